@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+
+.PHONY: demo test lint test-huge bench
+
+demo: $(VENV)/.package
+	$(BIN)/xframe-ckpt inspect examples/tiny-llama
+	$(BIN)/xframe-ckpt convert examples/tiny-llama build/demo/llama.pdparams --overwrite
+	$(BIN)/xframe-ckpt convert build/demo/llama.pdparams build/demo/llama.safetensors --overwrite
+	$(BIN)/xframe-ckpt compare examples/tiny-llama build/demo/llama.safetensors
+
+test: $(VENV)/.development
+	$(BIN)/python -m pytest -q -n 2
+
+lint: $(VENV)/.development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-huge: $(VENV)/.development
+	$(BIN)/python -m pytest -q -m huge
+
+bench: $(VENV)/.development
+	$(BIN)/python benchmarks/run.py $(BENCH)
+
+$(VENV)/.package: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.development: $(VENV)/.package requirements-dev.txt
+	$(PIP) --requirement requirements-dev.txt
+	touch $@

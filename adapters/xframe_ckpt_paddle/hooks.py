@@ -1,0 +1,96 @@
+"""Attached rules in Paddle, which has no load hook and never calls a child's override.
+
+A parent asks each child for its tensors through `_state_dict_impl`, to save and to load alike, so that is
+replaced on the instance. Loaders ask with `use_hook=False`, and get stand-ins whose `set_value` undoes the rules.
+"""
+
+from typing import Any
+
+import paddle
+from paddle import nn
+
+from xframe_ckpt.errors import CheckpointError
+from xframe_ckpt.formats.paddle_file import with_paddle_dtype
+from xframe_ckpt.models.attachment import Attachment
+from xframe_ckpt.models.live import spliced
+from xframe_ckpt.models.stock_loaders import Loader, Translation
+from xframe_ckpt.models.writing import native
+from xframe_ckpt.tensors.lookup import as_lazy
+
+_COLLECTOR = "_state_dict_impl"
+_LOADERS = ("set_state_dict", "set_dict", "load_dict", "load_state_dict")
+
+
+class Hooks:
+    """Installs the hooks. Calling it removes them."""
+
+    def __init__(self, layer: nn.Layer, attachment: Attachment) -> None:
+        code = getattr(getattr(nn.Layer, _COLLECTOR, None), "__code__", None)
+        if code is None or code.co_varnames[1:7] != _Collector.__call__.__code__.co_varnames[1:7]:
+            raise CheckpointError(
+                f"Attached rules need Layer.{_COLLECTOR} as Paddle 3.0 to 3.3 have it, and Paddle "
+                f"{paddle.__version__} does not. Pass the rules to xc.save and xc.load instead."
+            )
+        if isinstance(layer, paddle.DataParallel):
+            raise CheckpointError("Attach rules to the layer itself, before DataParallel wraps it.")
+        vars(layer)[_COLLECTOR] = _Collector(layer, attachment)
+        self._loaders = [Loader(layer, name) for name in _LOADERS if hasattr(layer, name)]
+
+    def __call__(self, layer: nn.Layer) -> None:
+        del vars(layer)[_COLLECTOR]
+        for loader in self._loaders:
+            loader.remove()
+
+
+class _Collector:
+    def __init__(self, layer: nn.Layer, attachment: Attachment) -> None:
+        self._layer, self._attachment = layer, attachment
+
+    def __call__(
+        self,
+        destination: Any = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        include_non_persistable_buffer: bool = False,
+        use_hook: bool = True,
+        keep_vars: bool = True,
+    ) -> Any:
+        layer, prefix = self._layer, structured_name_prefix
+        options = (include_sublayers, prefix, include_non_persistable_buffer, use_hook, keep_vars)
+        state = getattr(type(layer), _COLLECTOR)(layer, destination, *options)
+        # Exporters ask for every buffer, and need the live tensors.
+        if include_non_persistable_buffer or not include_sublayers or not any(self._attachment.active()):
+            return state
+        # A user's hook may have answered with a new dict, which a parent ignores.
+        for each in [state] if destination is None or destination is state else [state, destination]:
+            if use_hook:
+                self._attachment.store(layer, each, prefix)
+            else:
+                self._offer_stand_ins(each, prefix)
+        return state
+
+    def _offer_stand_ins(self, state: dict[str, Any], prefix: str) -> None:
+        translation = Translation(self._layer)
+        changed = set(translation.changed_outer)
+        part = {key: _StandIn(translation, key) if key in changed else state[prefix + key] for key in translation.outer}
+        rewritten = spliced(state, prefix, part)
+        state.clear()
+        state.update(rewritten)
+
+
+class _StandIn:
+    """What Paddle's loader takes for the parameter stored under an outer key."""
+
+    def __init__(self, translation: Translation, key: str) -> None:
+        self._translation, self._key = translation, key
+        self.shape = list(translation.outer[key].shape)
+        self.name = translation.outer.entries[key].name or key
+
+    def set_value(self, value: Any) -> None:
+        self._translation.write(self._key, with_paddle_dtype(as_lazy(value)))
+
+    def __getattr__(self, name: str) -> Any:
+        """For whoever asked with `use_hook=False` in order to read."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(native(self._translation.live.adapter, self._translation.outer[self._key]), name)

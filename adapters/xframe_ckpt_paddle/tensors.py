@@ -1,0 +1,193 @@
+"""The tensor protocol for Paddle. Where Paddle lacks a kernel for a dtype, numpy does the work."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from xframe_ckpt.errors import CheckpointError
+from xframe_ckpt.tensors import dtypes
+from xframe_ckpt.tensors.backend import Memory
+from xframe_ckpt.tensors.dtypes import Array, Shape
+from xframe_ckpt.tensors.numpy_backend import NUMPY
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+_WITHOUT_KERNELS = ("uint16", "uint32", "uint64")  # Paddle can hold these, and do next to nothing with them
+
+
+class _NoKernelError(Exception):
+    pass
+
+
+def _name(tensor: Tensor) -> str:
+    name = tensor.dtype.name.lower()  # not str(): that calls uint16 bfloat16
+    return str(_NAMES.get(name, name))
+
+
+def _kernel_input(tensor: Tensor) -> Tensor:
+    if _name(tensor) in _WITHOUT_KERNELS or 0 in tensor.shape:
+        raise _NoKernelError
+    # Making a strided tensor contiguous happens in place, even through `detach`; a new view takes the blow.
+    return tensor.detach() if tensor.is_contiguous() else tensor.detach().transpose(list(range(tensor.ndim)))
+
+
+def _integers(tensor: Tensor) -> Tensor:
+    return _kernel_input(tensor).view(dtypes.same_width_integer(_name(tensor)))
+
+
+def _or_on_host(method: Method) -> Method:
+    """Fall back on numpy's twin of a method, and put its result where the first tensor is."""
+
+    @wraps(method)
+    def attempt(self: "PaddleBackend", *arguments: Any) -> Tensor:
+        try:
+            return method(self, *arguments)
+        except (_NoKernelError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and "kernel" not in str(error):
+                raise
+        devices = []
+
+        def on_host(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return type(value)(map(on_host, value))
+            if not self.owns(value):
+                return value
+            devices.append(self.device(value))
+            return NUMPY.from_host(self.to_host(value), _name(value))
+
+        result = getattr(NUMPY, method.__name__)(*map(on_host, arguments))
+        return self.from_host(NUMPY.to_host(result).copy(), NUMPY.dtype(result), devices[0])
+
+    return cast(Method, attempt)
+
+
+class PaddleBackend:
+    name = "paddle"
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, Tensor)
+
+    def shape(self, tensor: Tensor) -> Shape:
+        return tuple(tensor.shape)
+
+    def dtype(self, tensor: Tensor) -> str:
+        return "sparse" if tensor.is_sparse() else _name(tensor)
+
+    def device(self, tensor: Tensor) -> str:
+        if not tensor._is_initialized() and 0 not in tensor.shape:
+            return "meta"
+        return str(tensor.place).removeprefix("Place(").removesuffix(")").replace("gpu:", "cuda:")
+
+    def memory(self, tensor: Tensor) -> Memory | None:
+        if not tensor._is_initialized() or 0 in tensor.shape or not tensor.is_dense():
+            return None
+        strides = tuple(stride * tensor.element_size() for stride in tensor.strides)
+        return Memory(self.device(tensor), tensor.data_ptr(), strides)
+
+    @_or_on_host
+    def permute(self, tensor: Tensor, axes: Sequence[int]) -> Tensor:
+        return _kernel_input(tensor).transpose(list(axes)) if axes else tensor.detach()
+
+    @_or_on_host
+    def reshape(self, tensor: Tensor, shape: Shape) -> Tensor:
+        return _kernel_input(tensor).reshape(list(shape))
+
+    @_or_on_host
+    def take(self, tensor: Tensor, indices: Sequence[int], axis: int) -> Tensor:
+        if not len(indices):
+            raise _NoKernelError
+        if isinstance(indices, range) and indices.step == 1:
+            return paddle.slice(_kernel_input(tensor), [axis], [indices.start], [indices.stop])
+        index = paddle.to_tensor(np.asarray(indices, np.int64), place=tensor.place)
+        return paddle.index_select(_kernel_input(tensor), index, axis)
+
+    @_or_on_host
+    def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
+        return paddle.concat([_kernel_input(tensor) for tensor in tensors], axis)
+
+    @_or_on_host
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        # Paddle's casts to float8 turn NaN and infinity into numbers, and its "uint16" is bfloat16.
+        if dtype != _name(tensor) and (dtype.startswith("float8") or dtype in _WITHOUT_KERNELS):
+            raise _NoKernelError
+        return _kernel_input(tensor).astype(getattr(paddle, dtype))
+
+    @_or_on_host
+    def view(self, tensor: Tensor, dtype: str) -> Tensor:
+        if dtype in _WITHOUT_KERNELS:
+            raise _NoKernelError
+        return _kernel_input(tensor).view(getattr(paddle, dtype))
+
+    @_or_on_host
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._arithmetic(paddle.add, a, b)
+
+    @_or_on_host
+    def subtract(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._arithmetic(paddle.subtract, a, b)
+
+    def _arithmetic(self, function: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tensor:
+        wide = dtypes.accumulator(_name(a), _name(b))
+        return self.cast(function(*(_kernel_input(self.cast(x, wide)) for x in (a, b))), _name(a))
+
+    @_or_on_host
+    def xor(self, a: Tensor, b: Tensor) -> Tensor:
+        if _name(a) == "complex128":
+            raise _NoKernelError
+        return paddle.bitwise_xor(_integers(a), _integers(b)).view(a.dtype)
+
+    @_or_on_host
+    def copy(self, tensor: Tensor) -> Tensor:
+        source = _kernel_input(tensor)
+        if not source.is_contiguous():
+            return source.contiguous().detach()
+        return paddle.concat([source.reshape([-1])]).reshape(source.shape)  # `clone` can keep a view's whole buffer
+
+    def copy_into(self, destination: Tensor, source: Tensor) -> None:
+        if (view := self.host_view(destination)) is not None:
+            np.copyto(view, self.to_host(source))
+        elif 0 not in destination.shape:
+            with paddle.no_grad():
+                destination[...] = source  # `set_value` would write a strided view in flat order
+
+    def to_host(self, tensor: Tensor) -> Array:
+        view = self.host_view(tensor)
+        bits: Array = tensor.detach().numpy() if view is None else view
+        return bits.view(dtypes.carrier(self.dtype(tensor))).reshape(tensor.shape)
+
+    def from_host(self, bits: Array, dtype: str, device: str | None = None) -> Tensor:
+        if not hasattr(paddle, dtype):
+            raise CheckpointError(f"Paddle {paddle.__version__} has no dtype {dtype}.")
+        bits = np.require(bits, requirements=["C", "A", "W"])
+        as_integers = dtype == "bfloat16" or dtype.startswith("float8")
+        tensor = paddle.from_dlpack(bits.view(dtypes.same_width_integer(dtype)) if as_integers else bits)
+        tensor = tensor.view(getattr(paddle, dtype)) if as_integers else tensor
+        try:
+            return tensor if device in (None, "cpu") else tensor.to(str(device).replace("cuda", "gpu"))
+        except (ValueError, RuntimeError) as error:
+            raise CheckpointError(f"Paddle cannot put a tensor on {device!r}: {error}") from error
+
+    def host_view(self, tensor: Tensor) -> Array | None:
+        memory = self.memory(tensor)
+        if memory is None or memory.device != "cpu" or _name(tensor) not in dtypes.NAMES:
+            return None
+        return np.asarray(_Exported(tensor.detach(), memory))
+
+
+class _Exported:
+    """numpy's array interface. Before Paddle 3.3, DLPack gives only a read-only array."""
+
+    def __init__(self, tensor: Tensor, memory: Memory) -> None:
+        self._tensor = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (memory.address, False),
+            "shape": tuple(tensor.shape),
+            "strides": memory.strides,
+            "typestr": dtypes.carrier(_name(tensor)).str,
+        }

@@ -1,0 +1,157 @@
+"""What torch's modules hold, and what each tensor is to its layer."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN
+from xframe_ckpt.models.adapter import Member
+from xframe_ckpt.models.stock_loaders import Loader
+from xframe_ckpt.tensors.dtypes import Shape
+from xframe_ckpt_torch import hooks
+from xframe_ckpt_torch.tensors import TorchBackend
+
+_KINDS: list[tuple[Any, str]] = [
+    (nn.Linear, "linear"),
+    ((nn.Embedding, nn.EmbeddingBag), "embedding"),
+    (nn.modules.conv._ConvNd, "conv"),
+    (nn.modules.batchnorm._BatchNorm, "batch_norm"),
+    (nn.modules.instancenorm._InstanceNorm, "instance_norm"),
+    ((nn.LayerNorm, nn.RMSNorm), "layer_norm"),
+    (nn.PReLU, "prelu"),
+    (nn.Bilinear, "bilinear"),
+    (nn.MultiheadAttention, "attention"),
+    ((nn.RNNBase, nn.RNNCellBase), "recurrent"),
+]
+# Other libraries' layers, by class name: fairscale's, Megatron's and transformers'.
+_KINDS_BY_NAME = {
+    "ColumnParallelLinear": "linear",
+    "RowParallelLinear": "linear",
+    "ParallelEmbedding": "embedding",
+    "VocabParallelEmbedding": "embedding",
+}
+_WEIGHT_NAMES = ("weight", "weight_v", "weight_orig", "original", "original1")
+_SAVING = (("state_dict", "_save_to_state_dict", "get_extra_state"), ("_state_dict_hooks", "_state_dict_pre_hooks"))
+_LOADING = (
+    ("load_state_dict", "_load_from_state_dict", "set_extra_state"),
+    ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+)
+
+
+def _kind(module: nn.Module) -> str | None:
+    for classes, kind in _KINDS:
+        if isinstance(module, classes):
+            return kind
+    for base in type(module).__mro__:
+        if base.__name__ == "Conv1D" and base.__module__.startswith("transformers."):
+            return "linear_in_out"
+        if base.__name__ in _KINDS_BY_NAME:
+            return _KINDS_BY_NAME[base.__name__]
+    return None
+
+
+def _role(kind: str | None, name: str) -> str | None:
+    if kind in ("linear", "linear_in_out"):
+        if name in _WEIGHT_NAMES:
+            return OUT_IN if kind == "linear" else IN_OUT
+        return KEEP if name in ("weight_g", "original0") else None
+    if name.endswith("_proj_weight") if kind == "attention" else kind == "recurrent" and name.startswith("weight_hr"):
+        return OUT_IN
+    return KEEP if kind and name.startswith(("weight", "bias", "original")) else None
+
+
+def _is_stock(function: Any) -> bool:
+    """Whether torch's own layers, or we, supply this method or hook."""
+    if isinstance(function, Loader):
+        return function.replaced is None
+    function = getattr(function, "hook", function)  # torch wraps some hooks
+    return str(getattr(function, "__module__", "")).startswith(("torch.nn.", hooks.__name__))
+
+
+def _parent(prefix: str, levels: int = 1) -> str:
+    return "".join(f"{name}." for name in prefix.split(".")[: -1 - levels])
+
+
+class TorchAdapter(TorchBackend):
+    def is_model(self, value: object) -> bool:
+        return isinstance(value, nn.Module)
+
+    def layers(self, model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+        for name, module in model.named_modules(remove_duplicate=False):
+            yield name and f"{name}.", module
+
+    def members(self, model: nn.Module) -> Iterator[Member]:
+        modules = dict(self.layers(model))
+        for prefix, module in modules.items():
+            buffers = [(n, b) for n, b in module._buffers.items() if n not in module._non_persistent_buffers_set]
+            owner = modules.get(_parent(prefix, 2), module) if prefix.endswith("parametrizations.weight.") else module
+            kind = _kind(owner)
+            layer = self._attention_kind(modules, prefix) or ("linear" if kind == "linear_in_out" else kind)
+            for name, tensor in (*module._parameters.items(), *buffers):
+                if tensor is not None:
+                    has_shape = not nn.parameter.is_lazy(tensor)
+                    yield Member(prefix + name, tensor, owner, layer, _role(kind, name), has_shape=has_shape)
+
+    def _attention_kind(self, modules: Mapping[str, nn.Module], prefix: str) -> str | None:
+        prefix = prefix.removesuffix("out_proj.")
+        if not isinstance(modules.get(prefix), nn.MultiheadAttention):
+            return None
+        in_decoder = isinstance(modules.get(_parent(prefix)), nn.TransformerDecoderLayer)
+        return "cross_attention" if in_decoder and prefix.endswith("multihead_attn.") else "attention"
+
+    def saves_plainly(self, model: nn.Module) -> bool:
+        return self._all_stock(model, *_SAVING)
+
+    def loads_plainly(self, model: nn.Module) -> bool:
+        return self._all_stock(model, *_LOADING)
+
+    def _all_stock(self, model: nn.Module, methods: tuple[str, ...], hook_tables: tuple[str, ...]) -> bool:
+        for module in model.modules():
+            # Only the root's `load_state_dict` is ever called.
+            names = [name for name in methods if module is model or name != "load_state_dict"]
+            functions = [
+                found for name in names for found in (vars(module).get(name), getattr(type(module), name)) if found
+            ]
+            functions += [hook for table in hook_tables for hook in vars(module).get(table, {}).values()]
+            if not all(map(_is_stock, functions)):
+                return False
+        return True
+
+    def state_dict(self, model: nn.Module) -> dict[str, Any]:
+        options = {"keep_vars": True} if _accepts(model.state_dict, "keep_vars") else {}
+        state: dict[str, Any] = model.state_dict(**options)
+        return state
+
+    def load_state(self, model: nn.Module, state: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+        options = {"strict": False} if _accepts(model.load_state_dict, "strict") else {}
+        missing, unexpected = model.load_state_dict(state, **options) or ([], [])
+        return list(missing), list(unexpected)
+
+    def detached(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if nn.parameter.is_lazy(tensor) else tensor.detach()
+
+    def allocate(self, tensor: torch.Tensor, shape: Shape) -> None:
+        if nn.parameter.is_lazy(tensor):
+            tensor.materialize(shape)
+            return
+        device = torch.get_default_device()
+        fresh = torch.empty(shape, dtype=tensor.dtype, device="cpu" if device.type == "meta" else device)
+        if isinstance(tensor, nn.Parameter):
+            fresh = torch.Tensor._make_subclass(type(tensor), fresh, tensor.requires_grad)
+        vars(fresh).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, fresh)  # the object stays, and with it every tie and reference
+
+    def mark_changed(self, tensor: torch.Tensor) -> None:
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+
+    def hook(self, layer: nn.Module, attachment: Any) -> Callable[[Any], None]:
+        return hooks.Hooks(layer, attachment)
+
+
+def _accepts(function: Callable[..., Any], name: str) -> bool:
+    parameters = inspect.signature(function).parameters
+    return name in parameters or any(each.kind == each.VAR_KEYWORD for each in parameters.values())

@@ -1,0 +1,135 @@
+"""Feeds damaged files to the parsers. The only outcomes allowed are a result and a CheckpointError.
+
+The tests run a few seeded mutations. For coverage-guided fuzzing, install atheris and run:
+
+    python tests/fuzzing.py SECONDS SEED [SEED...]
+"""
+
+import functools
+import io
+import random
+import shutil
+import sys
+import tempfile
+import warnings
+import zipfile
+from pathlib import Path
+
+SAMPLES = Path(__file__).parent / "samples"
+STORED = Path(__file__).parent / "stored"
+
+# A seed is a file, a file of a folder (FOLDER:NAME), or a member of a zip (ZIP!MEMBER).
+NAMES = [
+    "torch/views.pt",
+    "torch/views_legacy.pt",
+    *(
+        f"torch/{name}!data.pkl"
+        for name in ("views.pt", "lightning_like.ckpt", "script.pt", "omegaconf.pt", "parameters.pt")
+    ),
+    *(f"paddle331/{name}" for name in ("dtypes_p2.pdparams", "nested_p4.pdparams", "dense_tensor_nested.pdparams")),
+    "paddle331/model.safetensors",
+    "paddle331/jit:net.pdiparams",
+    "paddle331/jit:net.json",
+    "paddle262/jit:net.pdiparams.info",
+    "paddle262/export:net.pdmodel",
+    "paddle331/distcp_2rank:0.metadata",
+    "torch/dcp:.metadata",
+    "safetensors/sharded:model.safetensors.index.json",
+    "../stored/v1/model.npz",
+    "../stored/v1/model.pdparams",
+    "../stored/v1/nested.safetensors",
+    "../stored/v1/model.pt!xframe_ckpt.json",
+    "../stored/v1/rules.toml",
+]
+
+
+@functools.cache
+def _members(path):
+    with zipfile.ZipFile(SAMPLES / path) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def _original(seed):
+    path, _, member = seed.partition("!")
+    if member:
+        return next(data for name, data in _members(path).items() if name.split("/", 1)[1] == member)
+    return (SAMPLES / seed.replace(":", "/")).read_bytes()
+
+
+SEEDS = {name: functools.partial(_original, name) for name in NAMES}
+
+
+def _placed(seed, data, folder):
+    if ":" in seed:
+        source, _, name = seed.partition(":")
+        target = folder / source.replace("/", "_")
+        if not target.exists():
+            shutil.copytree(SAMPLES / source, target)
+        (target / name).write_bytes(data)
+        return target
+    path, _, member = seed.partition("!")
+    if member:
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(buffer, "w") as archive:
+            for name, contents in _members(path).items():
+                archive.writestr(name, data if name.split("/", 1)[1] == member else contents)
+        data = buffer.getvalue()
+    (folder / "file").write_bytes(data)
+    return folder / "file"
+
+
+def exercise(seed, data, folder):
+    """Whether `data`, in the seed's place, opens."""
+    import xframe_ckpt as xc
+    from xframe_ckpt.jobs.inspection import inspect
+
+    path = _placed(seed, data, folder)
+    opened = False
+    try:
+        if seed.endswith(".toml"):
+            rules, opened = xc.Rules.read(path), True
+            rules.inverse(like=STORED / "v1" / "model.pt")
+            return True
+        checkpoint, opened = xc.open(path), True
+        str(inspect(checkpoint, check=checkpoint.nbytes < 1 << 20))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for name in ("out.pt", "out.safetensors", "out.pdparams"):
+                xc.convert(checkpoint, folder / name, guess=True, dry_run=True)
+    except xc.CheckpointError:
+        pass
+    return opened
+
+
+def mutations(seed, count):
+    rng, original = random.Random(seed), SEEDS[seed]()
+    for _ in range(count):
+        data = bytearray(original)
+        for _ in range(rng.choice([1, 1, 2, 5])):
+            at, elsewhere, size = rng.randrange(len(data)), rng.randrange(len(data)), rng.randint(1, 8)
+            data[at : at + rng.choice([1, size])] = rng.choice(
+                [rng.randbytes(1), b"\xff" * size, data[elsewhere : elsewhere + size]]
+            )
+        yield bytes(data)
+
+
+def main(seconds, *seeds):
+    import atheris
+
+    with atheris.instrument_imports(include=["xframe_ckpt"]):
+        import xframe_ckpt.jobs.inspection  # noqa: F401
+
+    folder = Path(tempfile.mkdtemp())
+    (folder / "corpus").mkdir()
+    for index, seed in enumerate(seeds):
+        (folder / "corpus" / str(index)).write_bytes(bytes([index]) + SEEDS[seed]())
+    limits = [f"-max_total_time={seconds}", "-timeout=20", "-rss_limit_mb=1024", f"-artifact_prefix={folder}/"]
+    atheris.Setup(
+        [sys.argv[0], str(folder / "corpus"), *limits],
+        lambda data: data and exercise(seeds[data[0] % len(seeds)], data[1:], folder),
+    )
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

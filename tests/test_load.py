@@ -1,0 +1,218 @@
+"""Loading into live models."""
+
+import copy
+import os
+import pickle
+import signal
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import xframe_ckpt as xc
+from kit import Framework, array, assert_close, assert_same, snapshot, values
+from xframe_ckpt.tensors import executor
+
+
+@pytest.mark.parametrize("form", ["model", "dict", "numpy", "file", "safetensors", "checkpoint"])
+def test_any_source_into_either_framework(fw, other, tmp_path, form):
+    source = other.net()
+    path = other.save(source.state_dict(), tmp_path / f"a{other.suffix}")
+    save_file(snapshot(source), tmp_path / "a.safetensors")
+    forms = {"model": source, "dict": source.state_dict(), "numpy": snapshot(source), "file": path}
+    forms |= {"safetensors": str(tmp_path / "a.safetensors"), "checkpoint": xc.open(path)}
+    model, before = fw.net(), snapshot(source)
+    result = xc.load(model, forms[form])
+    assert result.ok and result == ([], []) and result.loaded == list(model.state_dict())
+    assert_close(fw.run(model), other.run(source))
+    assert_same(snapshot(source), before)
+
+
+def test_parameters_stay_the_same_objects_and_training_goes_on(fw, other):
+    model, source = fw.linear(4, 4), other.randomized(other.linear(4, 4))
+    weight, address = model.weight, model.weight.data_ptr()
+    optimizer = fw.module.optim.SGD([weight], 0.5) if fw.is_torch else fw.module.optimizer.SGD(0.5, [weight])
+    xc.load(model, source.state_dict())
+    assert model.weight is weight and weight.data_ptr() == address and weight.is_contiguous()
+    model(fw.tensor(np.ones((1, 4), "float32"))).sum().backward()
+    optimizer.step()
+    assert_close(fw.out_in(weight), other.out_in(source.weight) - 0.5)
+
+
+def test_autograd_notices_a_load_between_forward_and_backward(fw):
+    model = fw.linear(3, 3)
+    loss = model(fw.parameter(values((1, 3)))).sum()
+    xc.load(model, fw.linear(3, 3))
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_floats_are_cast_and_reported(fw):
+    model, bias = fw.linear(2, 3), values((3,), "float16")
+    result = xc.load(model, {"bias": bias}, strict=False)
+    assert result.casts == {"bias": ("float16", "float32")} and "from float16 to float32" in str(result)
+    assert_same(model.bias, bias.astype("float32"))
+
+
+def test_integers_are_not_taken_for_floats(fw):
+    with pytest.raises(xc.MismatchError, match="dtype uint16"):
+        xc.load(fw.linear(2, 1), {"bias": np.array([0x3F80], "uint16")}, strict=False)
+
+
+def tied(fw):
+    head = fw.linear(4, 4, bias=False) if fw.is_torch else fw.holder()
+    model = fw.holder(embedding=fw.nn.Embedding(4, 4), head=head)
+    head.weight = model.embedding.weight
+    return fw.randomized(model)
+
+
+def test_ties(fw, other):
+    model, source = tied(fw), tied(other)
+    for state in (source, snapshot(source), {"embedding.weight": source.embedding.weight}):
+        assert xc.load(fw.randomized(model), state, layout=other.name).ok
+        assert_same(model.head.weight, source.embedding.weight)
+    assert model.head.weight is model.embedding.weight
+    with pytest.raises(xc.MismatchError, match="'embedding.weight', 'head.weight' are one tensor"):
+        xc.load(model, {"embedding.weight": values((4, 4)), "head.weight": values((4, 4), seed=1)}, layout=fw.name)
+    assert_same(model.head.weight, source.embedding.weight)
+
+
+@pytest.mark.parametrize(
+    "wrapped", ["module.{}.{}", "_orig_mod.module.{}.{}", "_layers.{}.{}", "module.{}._orig_mod.{}"]
+)
+def test_wrapper_prefixes_are_removed(fw, other, wrapped):
+    source, model = other.net(), fw.net()
+    xc.load(model, {wrapped.format(*key.split(".")): value for key, value in source.state_dict().items()})
+    assert_close(fw.run(model), other.run(source))
+
+
+def test_a_wrapped_model_takes_bare_keys(torch, other):
+    fw, source = Framework("torch"), other.net()
+    model = fw.net()
+    model[2] = torch.nn.DataParallel(model[2])
+    xc.load(torch.nn.DataParallel(model), source)
+    assert_close(fw.run(model), other.run(source))
+
+
+def test_a_real_layer_called_module_is_left_alone(fw):
+    source, model = (fw.randomized(fw.holder(module=fw.holder(a=fw.linear(2, 2)), a=fw.linear(2, 2))) for _ in range(2))
+    xc.load(model, source.state_dict())
+    assert_same(snapshot(model), snapshot(source))
+
+
+def test_wrong_keys_change_nothing_and_suggest_the_nearest(fw):
+    model = fw.holder(encoder=fw.linear(2, 3), head=fw.linear(3, 2))
+    state = {key.replace("encoder", "encodr"): value + 1 for key, value in model.state_dict().items()}
+    before = snapshot(model)
+    with pytest.raises(xc.MismatchError, match="nearest to 'encoder.weight' is 'encodr.weight'"):
+        xc.load(model, state)
+    assert_same(snapshot(model), before)
+    assert xc.load(model, state, strict=False) == (["encoder.weight", "encoder.bias"], ["encodr.weight", "encodr.bias"])
+    with pytest.raises(xc.MismatchError, match="Nothing would be loaded"):
+        xc.load(model, {"x": values((1,))}, strict=False)
+
+
+def test_a_wrong_shape_is_refused_or_skipped(fw, other):
+    model, source = (each.holder(a=each.linear(2, 3), head=each.linear(3, n)) for each, n in ((fw, 5), (other, 7)))
+    before = snapshot(model)
+    with pytest.raises(xc.MismatchError, match=r"head.bias +shape \[7\], but the model has \[5\]"):
+        xc.load(model, source, strict=False)
+    assert_same(snapshot(model), before)
+    result = xc.load(model, source, on_mismatch="skip")
+    assert result == (["head.weight", "head.bias"], []) and result.mismatched == result.missing_keys and not result.ok
+    assert_same(fw.out_in(model.a.weight), other.out_in(source.a.weight))
+
+
+def test_load_result_is_a_pair_with_attributes_that_survive(fw):
+    result = xc.load(fw.linear(2, 3), {"bias": values((3,), "float16"), "x": values((1,))}, strict=False)
+    missing, unexpected = result
+    assert (missing, unexpected) == (["weight"], ["x"]) and result[0] is result.missing_keys
+    for twin in (pickle.loads(pickle.dumps(result)), copy.deepcopy(result), result._replace(unexpected_keys=["x"])):
+        assert twin == result and (twin.loaded, twin.casts) == (["bias"], {"bias": ("float16", "float32")})
+    assert result._replace(missing_keys=[], unexpected_keys=[]).ok
+
+
+def test_a_square_weight_of_unknown_layout_is_refused(fw):
+    model, state = fw.linear(3, 3, bias=False), {"weight": values((3, 3))}
+    with pytest.raises(xc.LayoutError, match="layout='torch' or layout='paddle'"):
+        xc.load(model, state)
+    xc.load(model, state, layout="torch")
+    assert_same(fw.out_in(model.weight), state["weight"])
+    xc.load(model, state, layout="same")
+    assert_same(model.weight, state["weight"])
+
+
+def test_one_conv1d_puts_the_square_weights_in_doubt(torch, paddle):
+    fw = Framework("paddle")
+    model = fw.holder(up=fw.linear(3, 5), square=fw.linear(3, 3))
+    state = {key: torch.tensor(value + 1) for key, value in snapshot(model).items()}  # [in, out], in torch
+    with pytest.raises(xc.LayoutError, match="square.weight"):
+        xc.load(model, state)
+    xc.load(model, state, roles={"square.weight": "linear_in_out"})
+    assert_same(snapshot(model), state)
+
+
+def test_a_custom_layers_square_matrix_needs_a_declared_role(torch, paddle):
+    fw, source = Framework("paddle"), torch.nn.Linear(3, 3, bias=False)
+    model = fw.holder(weight=fw.parameter(values((3, 3))))
+    with pytest.raises(xc.LayoutError):
+        xc.load(model, source)
+    model.xframe_roles = {"weight": "linear_in_out"}
+    xc.load(model, source)
+    assert_same(model.weight, array(source.weight).T)
+
+
+def test_sources_that_alias_the_model(fw):
+    model = fw.randomized(
+        fw.holder(a=fw.linear(3, 3, bias=False), b=fw.linear(3, 3, bias=False), c=fw.linear(3, 3, bias=False))
+    )
+    before = snapshot(model)
+    state = {"a.weight": model.b.weight, "b.weight": model.a.weight, "c.weight": model.c.weight.T}
+    xc.set_state_dict(model, state)
+    assert_same(
+        snapshot(model),
+        {"a.weight": before["b.weight"], "b.weight": before["a.weight"], "c.weight": before["c.weight"].T},
+    )
+
+
+def test_meta_and_lazy_guard_models_are_filled_and_keep_ties(fw, other):
+    with fw.module.device("meta") if fw.is_torch else fw.module.LazyGuard():
+        model = fw.nn.Sequential(fw.linear(4, 4), fw.linear(4, 4), fw.linear(4, 2))
+    model[1].weight = weight = model[0].weight
+    source = other.nn.Sequential(other.linear(4, 4), other.linear(4, 4), other.linear(4, 2))
+    source[1].weight = source[0].weight
+    with pytest.raises(xc.SourceError, match="no values yet"):
+        xc.load(source, model)
+    xc.load(model, other.randomized(source))
+    assert model[0].weight is model[1].weight is weight
+    assert_close(fw.run(model, values((2, 4))), other.run(source, values((2, 4))))
+    model(fw.tensor(values((2, 4)))).sum().backward()
+    assert weight.grad is not None
+
+
+def test_torch_lazy_modules_take_their_shapes(torch, other):
+    source = other.randomized(other.nn.Sequential(other.linear(4, 4), other.batch_norm(4), other.linear(4, 2)))
+    model = torch.nn.Sequential(torch.nn.LazyLinear(4), torch.nn.LazyBatchNorm1d(), torch.nn.LazyLinear(2)).eval()
+    xc.load(model, source.state_dict())
+    assert_close(Framework("torch").run(model, values((2, 4))), other.run(source, values((2, 4))))
+
+
+def test_a_truncated_file_leaves_the_model_alone(fw, tmp_path):
+    model, path = fw.net(), fw.save(fw.net().state_dict(), tmp_path / f"a{fw.suffix}")
+    opened, before = xc.open(path), snapshot(model)
+    os.truncate(path, path.stat().st_size - 200)
+    for source, words in ((path, "truncated"), (opened, "changed while it was open")):
+        with pytest.raises(xc.SourceError, match=words):
+            xc.load(model, source)
+    assert_same(snapshot(model), before)
+
+
+def test_ctrl_c_never_leaves_half_a_model(fw):
+    model, source = fw.net(), fw.net()
+    token = executor.progress.set(lambda done, added: done and signal.raise_signal(signal.SIGINT))
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            xc.load(model, snapshot(source))
+    finally:
+        executor.progress.reset(token)
+    assert_same(snapshot(model), snapshot(source))

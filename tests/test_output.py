@@ -1,0 +1,162 @@
+"""Output appears whole or not at all, and nothing that was there is lost."""
+
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+import xframe_ckpt as xc
+from kit import ENVIRONMENT, SAMPLES, assert_same, cli, listing, noise, run_python
+from xframe_ckpt.tensors import executor
+
+OLD = {"a": noise((64,)), "b": noise((64,), seed=1), "c": noise((64,), seed=2)}
+NEW = {"a": noise((1 << 20,), seed=3), "b": noise((1 << 20,), seed=4)}
+every_output = pytest.mark.parametrize("name", ["a.safetensors", "a.pt", "a.pdparams", "folder"])
+
+
+def save(state, path, **options):
+    return xc.save(state, path, max_shard_size=None if path.suffix else 256, **options)
+
+
+@contextmanager
+def midway(action):
+    """Call `action` once some bytes have been written."""
+    token = executor.progress.set(lambda done, added: done and action())
+    try:
+        yield
+    finally:
+        executor.progress.reset(token)
+
+
+@every_output
+def test_nothing_is_replaced_without_overwrite(tmp_path, name):
+    save(OLD, tmp_path / name)
+    before = listing(tmp_path)
+    with pytest.raises(xc.OutputError, match="already exists.*overwrite=True"):
+        save(NEW, tmp_path / name)
+    assert listing(tmp_path) == before
+    save(NEW, tmp_path / name, overwrite=True)
+    assert_same(xc.open(tmp_path / name), NEW)
+
+
+@every_output
+@pytest.mark.parametrize("exists", [True, False])
+def test_ctrl_c(tmp_path, name, exists):
+    if exists:
+        save(OLD, tmp_path / "deep" / name)
+    before = listing(tmp_path)
+    with midway(lambda: os.kill(os.getpid(), signal.SIGINT)), pytest.raises(KeyboardInterrupt):
+        save(NEW, tmp_path / "deep" / name, overwrite=True)
+    assert listing(tmp_path) == before
+
+
+def test_ctrl_c_on_the_command_line(tmp_path):
+    save(NEW, tmp_path / "a.pt")
+    script = """
+import os, signal
+from xframe_ckpt.cli import main
+from xframe_ckpt.tensors.sink import Sink
+Sink.reserve = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+main()"""
+    result = run_python("-c", script, "convert", tmp_path / "a.pt", tmp_path / "b.pdparams")
+    assert (result.returncode, len(result.stderr.splitlines()), list(listing(tmp_path))) == (130, 1, ["a.pt"])
+
+
+@every_output
+def test_a_kill_in_mid_write(tmp_path, name):
+    save(OLD, tmp_path / name)
+    save(NEW, tmp_path / "new.pt")
+    script = f"""
+import os, xframe_ckpt as xc
+from xframe_ckpt.tensors import executor
+executor.progress.set(lambda done, added: done and os._exit(9))
+xc.save({str(tmp_path / "new.pt")!r}, {str(tmp_path / name)!r}, overwrite=True)"""
+    assert run_python("-c", script).returncode == 9
+    assert_same(xc.open(tmp_path / name), OLD)
+
+
+def in_own_mounts(script):
+    """Run a shell script where it may mount file systems that no one else sees."""
+    if sys.platform != "linux" or subprocess.run("unshare -rm true", shell=True, capture_output=True).returncode:
+        pytest.skip("needs a mount namespace")
+    return subprocess.run(["unshare", "-rm", "sh", "-c", script], env=ENVIRONMENT, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(("option", "words"), [("size=1m", "No space left"), ("ro", "Read-only")])
+@pytest.mark.parametrize("name", ["a.pdparams", "folder"])
+def test_a_full_or_read_only_disk(tmp_path, name, option, words):
+    save(NEW, tmp_path / "new.pt")
+    (tmp_path / "disk").mkdir()
+    convert, old = f"{sys.executable} -m xframe_ckpt convert --to paddle --overwrite", SAMPLES / "torch/model.pt"
+    result = in_own_mounts(
+        f"cd {tmp_path} && mount -t tmpfs none disk && {convert} {old} disk/{name} >&- && cp -r disk before && "
+        f"mount -o remount,{option} disk && {{ {convert} new.pt disk/{name}; echo $?; diff -r disk before; }}".replace(
+            ">&-", "> log"
+        )
+    )
+    assert result.stdout == "2\n" and words in result.stderr and len(result.stderr.splitlines()) == 1
+
+
+@every_output
+def test_a_source_is_never_its_own_output(tmp_path, name):
+    save(OLD, tmp_path / name)
+    (tmp_path / "link").symlink_to(tmp_path)
+    before = listing(tmp_path / name if name == "folder" else tmp_path)
+    for source in (tmp_path / name, xc.open(tmp_path / "link" / name)):
+        with pytest.raises(xc.OutputError, match="also the source"):
+            xc.save(source, tmp_path / name, overwrite=True)
+    assert listing(tmp_path / name if name == "folder" else tmp_path) == before
+
+
+def test_a_source_that_changes_while_it_is_read(tmp_path):
+    save(NEW, tmp_path / "a.safetensors")
+    os.utime(tmp_path / "a.safetensors", (0, 0))
+
+    def scribble():
+        with open(tmp_path / "a.safetensors", "r+b") as file:
+            file.seek(-4, 2)
+            file.write(b"oops")
+
+    with midway(scribble), pytest.raises(xc.SourceError, match="changed while it was open"):
+        xc.save(tmp_path / "a.safetensors", tmp_path / "b.pt")
+    assert list(listing(tmp_path)) == ["a.safetensors"]
+
+
+def test_a_source_that_is_renamed_over_is_read_as_it_was(tmp_path):
+    save(OLD, tmp_path / "a.pt")
+    opened = xc.open(tmp_path / "a.pt")
+    save(NEW, tmp_path / "a.pt", overwrite=True)
+    assert_same(opened, OLD)
+
+
+@every_output
+@pytest.mark.parametrize("overwrite", [True, False])
+def test_two_writers_leave_one_whole_output(tmp_path, name, overwrite):
+    states = [{key: noise((1 << 16,), seed=10 * n + i) for i, key in enumerate("abcd"[: 2 + n % 3])} for n in range(6)]
+    with ThreadPoolExecutor(len(states)) as pool:
+        jobs = [pool.submit(save, state, tmp_path / name, overwrite=overwrite) for state in states]
+    winners = [state for state, job in zip(states, jobs) if not job.exception()]
+    assert all(isinstance(job.exception(), xc.OutputError | None) for job in jobs)
+    assert len(winners) == (len(states) if overwrite else 1)
+    assert any(xc.compare(tmp_path / name, state).ok for state in winners)
+    assert not [path for path in listing(tmp_path) if "/." in f"/{path}"]
+
+
+def test_replacing_a_folder_removes_old_shards_and_nothing_else(tmp_path):
+    save(OLD, tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "optimizer.pt").write_text("mine too")
+    xc.save(NEW, tmp_path, overwrite=True)
+    assert sorted(listing(tmp_path)) == ["model.safetensors", "notes.txt", "optimizer.pt"]
+
+
+def test_a_dry_run_writes_nothing_and_gives_each_fate(tmp_path):
+    result = cli("convert", SAMPLES / "torch/model.pt", tmp_path / "out" / "a.pdparams", "--dry-run")
+    rows = {line.split()[0]: line for line in result.stdout.splitlines() if line}
+    assert result.exit_code == 0 and not listing(tmp_path)
+    assert "transposed (by its bias's length)" in rows["zfc.weight"] and "from bn.running_mean" in rows["bn._mean"]
+    assert "dropped" in rows["bn.num_batches_tracked"] and "implied by .pdparams" in rows["layout"]

@@ -1,0 +1,91 @@
+"""Small models with square weights and grouped KV heads, where mistakes hide."""
+
+import pytest
+
+from kit import values
+
+_DECODER = {
+    "vocab_size": 24,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_ENCODER = {name: value for name, value in _DECODER.items() if name != "num_key_value_heads"}
+_T5 = {
+    "vocab_size": 24,
+    "d_model": 32,
+    "d_kv": 8,
+    "d_ff": 48,
+    "num_layers": 2,
+    "num_heads": 4,
+    "decoder_start_token_id": 0,
+}
+
+# By name: transformers' class, and its config.
+FAMILIES = {
+    "llama": ("LlamaForCausalLM", _DECODER),
+    "mistral": ("MistralForCausalLM", _DECODER),
+    "qwen2": ("Qwen2ForCausalLM", _DECODER),
+    "qwen3": ("Qwen3ForCausalLM", {**_DECODER, "head_dim": 8}),
+    "gemma2": ("Gemma2ForCausalLM", {**_DECODER, "head_dim": 8}),
+    "phi3": ("Phi3ForCausalLM", _DECODER),
+    "bert": ("BertForPreTraining", _ENCODER),
+    "roberta": ("RobertaForMaskedLM", _ENCODER),
+    "gpt2": (
+        "GPT2LMHeadModel",
+        {
+            "vocab_size": 24,
+            "n_embd": 32,
+            "n_layer": 2,
+            "n_head": 4,
+            "n_positions": 32,
+            "bos_token_id": 1,
+            "eos_token_id": 2,
+        },
+    ),
+    "t5": ("T5ForConditionalGeneration", _T5),
+    "t5-gated": ("T5ForConditionalGeneration", {**_T5, "feed_forward_proj": "gated-gelu"}),
+    "resnet": (
+        "ResNetForImageClassification",
+        {"embedding_size": 4, "hidden_sizes": [8, 8], "depths": [1, 1], "num_labels": 8},
+    ),
+}
+
+
+def transformers_model(name, seed=0, **changes):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    class_name, config = FAMILIES[name]
+    model_class = getattr(transformers, class_name)
+    torch.manual_seed(seed)
+    model = model_class(model_class.config_class(**{**config, **changes})).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.normal_(std=0.2)
+    return model
+
+
+LLAMA_CONFIG = {
+    "model_type": "llama",
+    "hidden_size": 48,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "vocab_size": 7,
+}
+
+
+def llama_state(dtype="float32", seed=0):
+    """Hugging Face's keys and layout, for `LLAMA_CONFIG`, with no framework."""
+    shapes = {"model.embed_tokens": (7, 48), "model.norm": (48,), "lm_head": (7, 48)}
+    for n in range(2):
+        layer = {"input_layernorm": (48,), "post_attention_layernorm": (48,)}
+        layer |= {f"self_attn.{name}_proj": (16 if name in "kv" else 48, 48) for name in "qkvo"}
+        layer |= {"mlp.gate_proj": (72, 48), "mlp.up_proj": (72, 48), "mlp.down_proj": (48, 72)}
+        shapes |= {f"model.layers.{n}.{name}": shape for name, shape in layer.items()}
+    return {
+        f"{name}.weight": values(shape, dtype, seed * 100 + index) for index, (name, shape) in enumerate(shapes.items())
+    }

@@ -1,0 +1,68 @@
+"""Checkpoints that belong to the model, not to the framework. Use it as `import xframe_ckpt as xc`."""
+
+from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.errors import CheckpointError, LayoutError, MismatchError, OutputError, RuleError, SourceError
+from xframe_ckpt.jobs.compare import compare
+from xframe_ckpt.jobs.convert import convert, save
+from xframe_ckpt.jobs.load import load, set_state_dict, state_dict
+from xframe_ckpt.jobs.rules import Rules
+from xframe_ckpt.jobs.sources import open
+from xframe_ckpt.models.attachment import attach, suspended
+from xframe_ckpt.models.result import LoadResult
+from xframe_ckpt.ops.fusion import fuse_qkv, split_qkv
+from xframe_ckpt.ops.shards import merge, split
+from xframe_ckpt.rules import (
+    Cast,
+    Drop,
+    Fuse,
+    FuseQKV,
+    Permute,
+    Rename,
+    Reshape,
+    Rotary,
+    Split,
+    SplitQKV,
+    Tie,
+    Transpose,
+)
+from xframe_ckpt.tensors.backend import Backend
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Backend",
+    "Cast",
+    "Checkpoint",
+    "CheckpointError",
+    "Drop",
+    "Fuse",
+    "FuseQKV",
+    "LayoutError",
+    "LoadResult",
+    "MismatchError",
+    "OutputError",
+    "Permute",
+    "Rename",
+    "Reshape",
+    "Rotary",
+    "RuleError",
+    "Rules",
+    "SourceError",
+    "Split",
+    "SplitQKV",
+    "Tie",
+    "Transpose",
+    "attach",
+    "compare",
+    "convert",
+    "fuse_qkv",
+    "load",
+    "merge",
+    "open",
+    "save",
+    "set_state_dict",
+    "split",
+    "split_qkv",
+    "state_dict",
+    "suspended",
+]

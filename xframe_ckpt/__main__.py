@@ -1,0 +1,4 @@
+from xframe_ckpt.cli import main
+
+if __name__ == "__main__":
+    main()

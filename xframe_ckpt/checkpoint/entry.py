@@ -1,0 +1,53 @@
+"""One tensor of a checkpoint, with what is known about it. Rules carry all of it along."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from xframe_ckpt.tensors.dtypes import Shape
+from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.lazy_backend import LAZY
+
+OUT_IN, IN_OUT, KEEP = ROLES = ("linear_out_in", "linear_in_out", "keep")
+LINEAR_ROLE = {"torch": OUT_IN, "paddle": IN_OUT}  # how each layout's own Linear stores its weight
+
+_FLIPPED: dict[str | None, str] = {OUT_IN: IN_OUT, IN_OUT: OUT_IN}
+
+
+@dataclass(frozen=True)
+class Entry:
+    tensor: LazyTensor
+    role: str | None = None  # how a matrix is stored now; None while that is unsettled
+    reason: str = ""  # the evidence for the role
+    layer: str | None = None  # the kind of stock layer it belongs to, such as "batch_norm"
+    full_shape: Shape | None = None  # torch's shape for a tensor that Paddle stores flat
+    name: str | None = None  # Paddle's generated name, such as "linear_0.w_0"
+    tie: str | None = None  # a file's word that entries with this label are tied; bytes have the last word
+    home: Mapping[str, Any] = field(default_factory=dict)  # how it was in the other layout, for the way back
+    turned: bool = False  # a rule has transposed it, so the layout step must not
+    sources: tuple[str, ...] = ()  # the keys it was made from, once it has changed
+    steps: tuple[str, ...] = ()  # what has been done to it
+
+    @property
+    def shape(self) -> Shape:
+        return self.tensor.shape
+
+    @property
+    def is_linear(self) -> bool:
+        return self.role in _FLIPPED
+
+    def after(self, step: str, tensor: LazyTensor | None = None, **changes: Any) -> "Entry":
+        return replace(self, tensor=tensor or self.tensor, steps=(*self.steps, step), **changes)
+
+    def transposed(self, **changes: Any) -> "Entry":
+        axes = (*range(self.tensor.ndim - 2), self.tensor.ndim - 1, self.tensor.ndim - 2)
+        role = _FLIPPED.get(self.role, self.role)
+        return self.after("transposed", LAZY.permute(self.tensor, axes), role=role, **changes)
+
+    def fate(self, key: str) -> str:
+        """What was done to make this entry, which is now called `key`, and why."""
+        origin = [f"from {', '.join(self.sources)}"] if self.sources not in ((), (key,)) else []
+        done = ", ".join([*origin, *self.steps])
+        if not self.reason or self.turned:
+            return done
+        return f"{done or 'unchanged'} (by {self.reason})"

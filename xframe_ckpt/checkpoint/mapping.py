@@ -1,0 +1,99 @@
+"""The `Checkpoint` class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from xframe_ckpt.checkpoint import tree
+from xframe_ckpt.checkpoint.entry import Entry
+from xframe_ckpt.checkpoint.tree import Slot
+from xframe_ckpt.errors import CheckpointError, SourceError
+from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.text import byte_size, count, did_you_mean, some
+
+
+class MissingKeyError(CheckpointError, KeyError):
+    __str__ = CheckpointError.__str__
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Checkpoint(Mapping[str, LazyTensor]):
+    """An ordered, read-only mapping from key to lazy tensor. Get one from `xc.open`.
+
+    Besides the mapping's methods, `select`, `extras` and `layout` are public.
+    """
+
+    entries: Mapping[str, Entry]
+    skeleton: Any = field(default_factory=dict)
+    layout: str | None = None  # "torch", "paddle", or None where the source does not say
+    label: str = "the checkpoint"  # what errors call it
+    format: str = "memory"
+    files: tuple[Path, ...] = ()
+    folder: Path | None = None  # where its config and tokenizer files are, if it was opened as a folder
+    config: Mapping[str, Any] = field(default_factory=dict)
+    sections: Mapping[str, Any] = field(default_factory=dict)  # parts of our record that one job owns
+    checksums: tuple[Callable[[], str | None], ...] = ()  # each reads some bytes and names any fault
+    notes: tuple[str, ...] = ()  # what the user should hear of the steps so far
+
+    def __getitem__(self, key: str) -> LazyTensor:
+        if key not in self.entries:
+            raise MissingKeyError(f"{self.label} has no tensor {key!r}.{did_you_mean(str(key), self)}")
+        return self.entries[key].tensor
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.entries
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.entries[key].tensor if key in self.entries else default
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.label!r}: {count(len(self), 'tensor')}, {byte_size(self.nbytes)}>"
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.values())
+
+    @property
+    def extras(self) -> dict[str, Any]:
+        """The values that are not tensors, by key: an epoch, a config, a log."""
+        return dict(tree.plain_values(self.skeleton))
+
+    def select(self, prefix: str) -> Checkpoint:
+        """The part under `prefix`, without the prefix: "state_dict", "encoder." or "state_dict/model"."""
+        if not prefix:
+            return self
+        starts = [prefix] if prefix.endswith(("/", ".")) else [prefix + "/", prefix + "."]
+        start = next((start for start in starts if any(key.startswith(start) for key in self)), None)
+        if start is None:
+            parts = dict.fromkeys(key.partition("/" if "/" in key else ".")[0] for key in self)
+            hint = did_you_mean(prefix, parts)
+            raise SourceError(f"{self.label} has no tensors under {prefix!r}. It has {some(parts, 10)}.{hint}")
+        entries = {key[len(start) :]: entry for key, entry in self.entries.items() if key.startswith(start)}
+        part = self.skeleton
+        for name in start.split("/")[:-1] if start.endswith("/") else [None]:
+            part = next((child for at, child in tree.children(part) if str(at) == name), {})
+        skeleton = tree.mapped(part, lambda node: Slot(node.key[len(start) :]) if isinstance(node, Slot) else node)
+        return replace(self, entries=entries, skeleton=skeleton)
+
+    def with_entries(self, entries: Mapping[str, Entry], **changes: Any) -> Checkpoint:
+        return replace(self, entries=entries, **changes)
+
+    def noting(self, *notes: str) -> Checkpoint:
+        return replace(self, notes=(*self.notes, *notes))
+
+    def check(self) -> None:
+        """Raise now whatever reading the tensors would raise later."""
+        for key, tensor in self.items():
+            try:
+                tensor.check()
+            except CheckpointError as error:
+                raise type(error)(f"Cannot read {key!r} of {self.label}: {error}") from None

@@ -1,0 +1,40 @@
+"""Every refusal is a `CheckpointError`. Its message names the file, the key, the cause and the way on."""
+
+from collections.abc import Collection
+
+from xframe_ckpt.text import did_you_mean, printable
+
+
+class CheckpointError(Exception):
+    """xframe_ckpt refused to go on."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("\n".join(map(printable, message.split("\n"))))
+
+
+class SourceError(CheckpointError):
+    """A source is missing, damaged or not a checkpoint."""
+
+
+class OutputError(CheckpointError):
+    """The output could not be written. Whatever was at its path is unchanged."""
+
+
+class LayoutError(CheckpointError):
+    """There is not enough evidence to tell how a tensor is stored."""
+
+
+class MismatchError(CheckpointError):
+    """Keys, shapes, dtypes or values do not fit their destination, which is unchanged."""
+
+
+class RuleError(CheckpointError):
+    """A rule is malformed, does not apply, or has no inverse."""
+
+
+def check_choice(
+    name: str, value: object, choices: Collection[str], error: type[CheckpointError] = CheckpointError
+) -> None:
+    if not isinstance(value, str) or value not in choices:
+        hint = did_you_mean(str(value), choices)
+        raise error(f"{name} is {value!r}, but must be one of {', '.join(choices)}.{hint}")

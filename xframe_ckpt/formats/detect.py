@@ -1,0 +1,72 @@
+"""Telling a file's format from its contents, and saying what it is when it is no checkpoint."""
+
+from pathlib import Path
+
+from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.errors import SourceError
+from xframe_ckpt.formats import npz_file, paddle_file, paddle_inference, safetensors_file, torch_file, zip_archive
+from xframe_ckpt.formats.reading import parsing
+from xframe_ckpt.tensors.storage import SourceFile
+
+_HEAD_BYTES = 512
+_UNPACK = "Unpack it first."
+_FOREIGN = {
+    b"version https://git-lfs": "a Git LFS pointer, not the file itself. Fetch it with: git lfs pull",
+    b"\x1f\x8b": f"a gzip archive. {_UNPACK}",
+    b"BZh": f"a bzip2 archive. {_UNPACK}",
+    b"\xfd7zXZ": f"an xz archive. {_UNPACK}",
+    b"\x28\xb5\x2f\xfd": f"a zstd archive. {_UNPACK}",
+    b"7z\xbc\xaf": f"a 7-Zip archive. {_UNPACK}",
+    b"Rar!": f"a RAR archive. {_UNPACK}",
+    b"\x93NUMPY": "a lone numpy array. Put it in an .npz file, under a name, with numpy.savez.",
+    b"GGUF": "a GGUF model, which xframe_ckpt does not read. Use the safetensors that it was made from.",
+    b"\x89HDF": "an HDF5 (Keras) file, which xframe_ckpt does not read.",
+}
+
+
+def read_file(path: Path) -> Checkpoint:
+    file = SourceFile(path)
+    head = file.read(0, min(file.size, _HEAD_BYTES))
+    with parsing(path):
+        if head[8:9] == b"{" and not any(head[4:8]):
+            return safetensors_file.read(file)
+        if head.startswith(zip_archive.MAGIC):
+            return _read_zip(file)
+        if head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
+            return torch_file.read_legacy(file) if torch_file.LEGACY_MAGIC in head[:32] else paddle_file.read(file)
+        if paddle_inference.looks_like(head):
+            return paddle_inference.read(file)
+    raise SourceError(f"{path} is {_what_else(path, head)}")
+
+
+def _read_zip(file: SourceFile) -> Checkpoint:
+    archive = zip_archive.Archive(file)
+    if torch_file.top_folder(archive) is not None:
+        return torch_file.read_zip(file, archive)
+    if all(name.endswith(".npy") for name in archive.members):
+        return npz_file.read(file, archive)
+    raise SourceError(f"{file.path} is a zip archive, but not one that torch or numpy wrote. {_UNPACK}")
+
+
+def _what_else(path: Path, head: bytes) -> str:
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not head:
+        return "empty. Its download or its save did not finish."
+    if not any(head):
+        return "blank at its start. Its download did not finish."
+    if path.suffix in (".pdmodel", ".json") and path.with_suffix(".pdiparams").exists():
+        return f"a Paddle program. Its weights are in {path.stem}.pdiparams: name that file."
+    for magic, description in _FOREIGN.items():
+        if head.startswith(magic):
+            return description
+    if head[257:262] == b"ustar":
+        return f"a tar archive. {_UNPACK}"
+    if text.startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
+        return "a web page, probably an error or a login form saved in place of the download."
+    if text.startswith((b"{", b"[")):
+        return "JSON text, not a checkpoint. If it is a model's config, give its folder."
+    if head[:1] == b"\x08" and head[2:3] in (b"\x12", b"\x3a"):
+        return "an ONNX model, which xframe_ckpt does not read. Use the checkpoint that it was exported from."
+    if len(head) < 9:
+        return f"truncated: it has only {len(head)} bytes. Download or copy it again."
+    return f"not a safetensors, torch, Paddle or .npz checkpoint. It starts with {head[:16]!r}."

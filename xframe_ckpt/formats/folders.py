@@ -1,0 +1,175 @@
+"""Model folders as Hugging Face and PaddleNLP lay them out: weights, perhaps sharded, and a config."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
+from xframe_ckpt.errors import SourceError
+from xframe_ckpt.formats.detect import read_file
+from xframe_ckpt.formats.plan import FilePlan
+from xframe_ckpt.formats.reading import read_json
+from xframe_ckpt.text import some
+
+INDEX_SUFFIX = ".index.json"
+WEIGHT_SUFFIXES = (".safetensors", ".pdparams", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".pdiparams")
+# In order of preference, for folders that hold one model in several formats.
+USUAL_NAMES = {"safetensors": "model.safetensors", "pdparams": "model_state.pdparams", "torch": "pytorch_model.bin"}
+
+_SHARD = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
+_COMPANION = re.compile(r".*\.(json|txt|model|jinja|tiktoken|spm|bpe)|LICENSE.*|NOTICE.*")
+
+
+def file_names(folder: Path) -> list[str]:
+    try:
+        return sorted(path.name for path in folder.iterdir() if not path.name.startswith(".") and not path.is_dir())
+    except OSError as error:
+        raise SourceError(f"Cannot read {folder}: {error.strerror}.") from error
+
+
+def _whole_name(name: str) -> str:
+    """The name that a sharded checkpoint would have as one file."""
+    shard = _SHARD.fullmatch(name)
+    return shard["stem"] + shard["suffix"] if shard else name.removesuffix(INDEX_SUFFIX)
+
+
+def weight_files(names: Sequence[str], where: object) -> list[str]:
+    """Of a folder's files, those of its one checkpoint: a single file, or shards with or without an index."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        if _whole_name(name).endswith(WEIGHT_SUFFIXES):
+            groups.setdefault(_whole_name(name), []).append(name)
+    usual = next((name for name in USUAL_NAMES.values() if name in groups), None)
+    indexed = [whole for whole, files in groups.items() if whole + INDEX_SUFFIX in files]
+    candidates = [usual] if usual else indexed or list(groups)
+    if not candidates:
+        raise SourceError(f"{where} holds no checkpoint. Its files: {some(names, 8) or 'none'}.")
+    if len(candidates) > 1:
+        raise SourceError(f"{where} holds several checkpoints: {some(candidates, 8)}. Name one of the files.")
+    files = groups[candidates[0]]
+    if candidates[0] in files and len(files) > 1:
+        raise SourceError(f"{where} holds both {candidates[0]} and shards of it. Name the file or the index.")
+    return files
+
+
+def read_folder(folder: Path) -> Checkpoint:
+    files = weight_files(file_names(folder), folder)
+    index = next((name for name in files if name.endswith(INDEX_SUFFIX)), None)
+    if index:
+        return replace(read_index(folder / index), label=str(folder))
+    if shard := _SHARD.fullmatch(files[0]):
+        names = _shard_names(_whole_name(files[0]), int(shard["count"]))
+        if strays := [name for name in files if name not in names]:
+            raise SourceError(f"{folder} holds shards of two checkpoints, and no index: {some(strays)}.")
+        return _merged(read_shards(folder, names), folder, None)
+    return with_companions(read_file(folder / files[0]), folder)
+
+
+def read_index(path: Path) -> Checkpoint:
+    places = read_json(path).get("weight_map")
+    if not isinstance(places, dict) or not places or not all(isinstance(name, str) for name in places.values()):
+        raise SourceError(f"{path} is not a checkpoint's index: it has no 'weight_map' from keys to file names.")
+    shards = read_shards(path.parent, list(dict.fromkeys(places.values())))
+    for key, name in places.items():
+        if key not in shards[name]:
+            raise SourceError(f"{path} puts {key!r} in {name}, which lacks it. The shards are of another save.")
+    return _merged(shards, path.parent, path)
+
+
+def check_shards(folder: Path, names: Sequence[str]) -> None:
+    for name in names:
+        # By name only: the Hugging Face cache's files are links to another folder, and that is fine.
+        if "\0" in name or any(p.anchor or ".." in p.parts for p in (PurePosixPath(name), PureWindowsPath(name))):
+            raise SourceError(f"The index in {folder} names {name!r}, which is outside that folder.")
+    if absent := [name for name in names if not os.path.isfile(folder / name)]:
+        raise SourceError(f"{folder} lacks the shard {some(absent)}. Download or copy the whole checkpoint.")
+
+
+def read_shards(folder: Path, names: Sequence[str]) -> dict[str, Checkpoint]:
+    check_shards(folder, names)
+    return {name: read_file(folder / name) for name in names}
+
+
+def _merged(shards: dict[str, Checkpoint], folder: Path, index: Path | None) -> Checkpoint:
+    entries: dict[str, Entry] = {}
+    for name, shard in shards.items():
+        if repeated := [key for key in shard if key in entries]:
+            raise SourceError(f"{folder / name} repeats {some(repeated)} of another shard. They are of two saves.")
+        entries.update(shard.entries)
+    if len({shard.layout for shard in shards.values()} - {None}) > 1:
+        raise SourceError(f"The shards in {folder} are in different layouts. They are of two saves.")
+    first = shards[min(shards)]
+    merged = first.with_entries(
+        entries,
+        skeleton={} if tree.is_flat(first.skeleton) else first.skeleton,
+        label=str(index or folder),
+        files=(*(folder / name for name in shards), *([index] if index else [])),
+        checksums=tuple(check for shard in shards.values() for check in shard.checksums),
+    )
+    return with_companions(merged, folder)
+
+
+def _config(folder: Path) -> dict[str, Any]:
+    found = (folder / name for name in ("config.json", "params.json"))
+    return next((read_json(path) for path in found if path.is_file()), {})
+
+
+def with_companions(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
+    return replace(checkpoint, folder=folder, config=_config(folder))
+
+
+def with_nearby_config(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
+    with suppress(SourceError):  # beside a lone file, a broken config may be anything's
+        return replace(checkpoint, config=_config(folder))
+    return checkpoint
+
+
+def is_companion(name: str) -> bool:
+    """Whether a file is a config, tokenizer or licence, which should travel with the weights."""
+    return bool(_COMPANION.fullmatch(name)) and not name.endswith(INDEX_SUFFIX)
+
+
+def is_weights(name: str) -> bool:
+    """Whether a file is, or is part of, a checkpoint under one of the usual names."""
+    return _whole_name(name) in USUAL_NAMES.values()
+
+
+def json_file(value: object) -> FilePlan:
+    return FilePlan.of(json.dumps(value, indent=2).encode() + b"\n")
+
+
+def _shard_names(name: str, count: int) -> list[str]:
+    stem, _, suffix = name.rpartition(".")
+    return [f"{stem}-{number:05}-of-{count:05}.{suffix}" for number in range(1, count + 1)]
+
+
+def plan_shards(
+    checkpoint: Checkpoint, name: str, plan: Callable[..., FilePlan], limit: int | None
+) -> dict[str, FilePlan]:
+    """One file called `name`, or shards of at most `limit` bytes and, last, their index."""
+    groups: list[dict[str, Entry]] = [{}]
+    size = 0
+    for key, entry in checkpoint.entries.items():
+        if limit and groups[-1] and size + entry.tensor.nbytes > limit:
+            groups.append({})
+            size = 0
+        groups[-1][key] = entry
+        size += entry.tensor.nbytes
+    if len(groups) == 1:
+        return {name: plan(checkpoint)}
+    shards = dict(zip(_shard_names(name, len(groups)), groups))
+    structure = None if tree.is_flat(checkpoint.skeleton) else checkpoint.skeleton
+    plans = {
+        file: plan(
+            checkpoint.with_entries(entries, skeleton=tree.fitted({}, entries)), structure=None if number else structure
+        )
+        for number, (file, entries) in enumerate(shards.items())
+    }
+    places = {key: file for file, entries in shards.items() for key in entries}
+    index = {"metadata": {"total_size": checkpoint.nbytes}, "weight_map": places}
+    return {**plans, name + INDEX_SUFFIX: json_file(index)}

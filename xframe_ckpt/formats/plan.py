@@ -1,0 +1,45 @@
+"""What a writer hands to the executor: every byte's place in a file, before any is written."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.errors import OutputError
+from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.sink import Sink
+from xframe_ckpt.text import option, some
+
+ALIGNMENT = 64
+
+
+@dataclass
+class FilePlan:
+    size: int = 0
+    literals: list[tuple[int, bytes]] = field(default_factory=list)
+    tensors: list[tuple[int, LazyTensor]] = field(default_factory=list)
+    finish: Callable[[Sink], None] | None = None  # runs once the tensors are in place
+
+    def add(self, contents: bytes | bytearray | LazyTensor) -> int:
+        """Append `contents`, and return its offset."""
+        offset = self.size
+        if isinstance(contents, LazyTensor):
+            self.tensors.append((offset, contents))
+            self.size += contents.nbytes
+        else:
+            self.literals.append((offset, bytes(contents)))
+            self.size += len(contents)
+        return offset
+
+    @classmethod
+    def of(cls, contents: bytes) -> "FilePlan":
+        return cls(len(contents), [(0, contents)])
+
+
+def check_dtypes(checkpoint: Checkpoint, held: Collection[str], format: str, other_format: str) -> None:
+    refused = [key for key, tensor in checkpoint.items() if tensor.dtype not in held]
+    if refused:
+        names = " or ".join(sorted({checkpoint[key].dtype for key in refused}))
+        raise OutputError(
+            f"A {format} file cannot hold {names}, the dtype of {some(refused)}. Write a {other_format} file, "
+            f"cast with {option('dtype')} or a Cast rule, or leave them out with {option('select')} or a Drop rule."
+        )

@@ -1,0 +1,142 @@
+"""What the readers share: a cursor over a file, checked tensors, JSON, and one answer to malformed input."""
+
+import io
+import json
+import math
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from xframe_ckpt.errors import SourceError
+from xframe_ckpt.tensors import blocks, dtypes
+from xframe_ckpt.tensors.dtypes import Shape
+from xframe_ckpt.tensors.leaves import Stored
+from xframe_ckpt.tensors.storage import SourceFile, Storage
+
+MOST_AXES = 32
+MOST_HEADER_BYTES = 256 << 20
+MOST_EXPANSION_BYTES = 4 << 30  # how far a broadcast tensor may outgrow the bytes behind it
+
+_MALFORMED = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+    struct.error,
+    zlib.error,
+)
+
+
+@contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """Turn whatever malformed contents make a parser raise into an error that names the file."""
+    try:
+        yield
+    except EOFError as error:
+        raise SourceError(f"{path} is truncated. Download or copy it again.") from error
+    except _MALFORMED as error:
+        cause = str(error)[:200] if type(error) is ValueError else "its contents are malformed"
+        raise SourceError(f"{path} is damaged: {cause}. Download or save it again.") from error
+    except SourceError as error:
+        if str(error).startswith("it "):
+            raise SourceError(f"Cannot open {path}: {error}") from None
+        raise
+
+
+class _Cursor(io.RawIOBase):
+    def __init__(self, storage: Storage, start: int, size: int) -> None:
+        self._storage, self._start, self._size, self._position = storage, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError("seek before the start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        part = memoryview(buffer)[: max(0, self._size - self._position)]
+        self._storage.read_into(part, self._start + self._position)
+        self._position += part.nbytes
+        return part.nbytes
+
+
+class Window:
+    """A run of a storage's bytes."""
+
+    def __init__(self, storage: Storage, start: int, size: int) -> None:
+        if start < 0 or size < 0 or start + size > storage.size:
+            raise EOFError
+        self.storage, self.start, self.size = storage, start, size
+
+    @classmethod
+    def of(cls, storage: Storage) -> "Window":
+        return cls(storage, 0, storage.size)
+
+    def part(self, start: int, size: int) -> "Window":
+        if start < 0 or start + size > self.size:
+            raise EOFError
+        return Window(self.storage, self.start + start, size)
+
+    def open(self) -> io.BufferedReader:
+        return io.BufferedReader(_Cursor(self.storage, self.start, self.size))
+
+    def read(self) -> bytes:
+        if self.size > MOST_HEADER_BYTES:
+            raise SourceError(f"it has over {MOST_HEADER_BYTES >> 20} MiB in one value that is not a tensor.")
+        return self.open().read(self.size)
+
+    def tensor(self, dtype: str, shape: Any, strides: Any = None, offset: Any = 0) -> Stored:
+        """A view of these bytes, from numbers that a file gave. Strides and offset count elements."""
+        shape = whole_numbers(shape)
+        strides = blocks.dense_strides(shape) if strides is None else whole_numbers(strides)
+        (offset,), itemsize = whole_numbers([offset]), dtypes.itemsize(dtype)
+        if len(strides) != len(shape) or math.prod(size or 1 for size in shape) * itemsize >= 1 << 62:
+            raise ValueError(f"a tensor has the shape {list(shape)} and the strides {list(strides)}")
+        if 0 in shape:
+            return Stored.dense(shape, dtype, self.storage, self.start)
+        last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides))
+        if (last + 1) * itemsize > self.size:
+            raise ValueError(f"a tensor of shape {list(shape)} reaches past its {self.size:,} bytes")
+        if math.prod(shape) * itemsize > self.size + MOST_EXPANSION_BYTES:
+            raise ValueError(f"a tensor of shape {list(shape)} is spun out of {self.size:,} bytes")
+        strides = tuple(0 if size == 1 else stride for size, stride in zip(shape, strides))
+        if blocks.is_dense(shape, strides):
+            strides = blocks.dense_strides(shape)  # one spelling, so that ties compare equal
+        return Stored(shape, dtype, self.storage, self.start + offset * itemsize, strides)
+
+    def array(self, dtype: str, shape: Any, fortran_order: bool = False) -> Stored:
+        """These bytes, all of them, as an array."""
+        shape = whole_numbers(shape)
+        if math.prod(shape) * dtypes.itemsize(dtype) != self.size:
+            raise ValueError(f"an array of {dtype} {list(shape)} has {self.size:,} bytes")
+        return self.tensor(dtype, shape, blocks.dense_strides(shape[::-1])[::-1] if fortran_order else None)
+
+
+def whole_numbers(values: Any) -> Shape:
+    if len(values) > MOST_AXES or not all(type(value) is int and 0 <= value < 1 << 62 for value in values):
+        raise ValueError("a tensor's shape, strides or offset are not sensible numbers")
+    return tuple(values)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with parsing(path):
+        data = Window.of(SourceFile(path)).read()
+        try:
+            value = json.loads(data)  # from bytes, so that it finds the encoding and skips a byte-order mark
+        except ValueError as error:
+            raise SourceError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise SourceError(f"{path} should hold a JSON object, but holds a {type(value).__name__}.")
+    return value

@@ -1,0 +1,105 @@
+"""safetensors. The package reads and checks the header; it cannot stream, so we write our own."""
+
+import json
+import math
+import os
+import struct
+from typing import Any
+
+from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
+from xframe_ckpt.errors import OutputError, SourceError
+from xframe_ckpt.formats import record
+from xframe_ckpt.formats.plan import ALIGNMENT, FilePlan, check_dtypes
+from xframe_ckpt.formats.reading import Window, whole_numbers
+from xframe_ckpt.tensors import dtypes
+from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.leaves import Unreadable
+from xframe_ckpt.tensors.storage import SourceFile
+
+MOST_HEADER_BYTES = 100_000_000
+
+_CODES = {
+    "bool": "BOOL",
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+}
+_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_SUB_BYTE_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+# The metadata's "format". PaddleNLP writes and demands "np", but so might any numpy user: it proves nothing.
+_FORMAT_OF_LAYOUT = {"torch": "pt", "paddle": "np"}
+_LAYOUT_OF_FORMAT = {"pt": "torch", "pd": "paddle", "paddle": "paddle"}
+
+
+def read(file: SourceFile) -> Checkpoint:
+    from safetensors import SafetensorError, safe_open
+
+    position = 8 + struct.unpack("<Q", file.read(0, 8))[0]
+    if position - 8 > MOST_HEADER_BYTES:
+        raise SourceError(f"it has a header of over {MOST_HEADER_BYTES:,} bytes.")
+    file.check_extent(0, position)
+    try:
+        with safe_open(file.path, framework="numpy") as opened:
+            metadata = opened.metadata() or {}
+            slices = ((key, opened.get_slice(key)) for key in opened.offset_keys())
+            listed = [(key, part.get_dtype(), part.get_shape()) for key, part in slices]
+    except (SafetensorError, OSError) as error:
+        if "incomplete" in str(error).lower():
+            raise SourceError(
+                f"{file.path} is truncated, or has bytes after its last tensor. Download or copy it again."
+            ) from None
+        raise ValueError(str(error)) from None
+    if not os.path.samestat(file.status, file.path.stat()):
+        raise SourceError("it was replaced while it was being opened. Try again.")
+
+    entries, whole = {}, Window.of(file)
+    for key, code, shape in listed:  # the format allows no gaps, so each starts where the last ended
+        tensor: LazyTensor
+        if code in _DTYPES:
+            size = math.prod(shape) * dtypes.itemsize(_DTYPES[code])
+            tensor = whole.part(position, size).array(_DTYPES[code], shape)
+        else:
+            size = math.prod(shape) * _SUB_BYTE_BITS[code] // 8
+            tensor = Unreadable(whole_numbers(shape), code, f"of the packed dtype {code}")
+        entries[key] = Entry(tensor)
+        position += size
+    layout = _LAYOUT_OF_FORMAT.get(metadata.get("format", ""))
+    checkpoint = Checkpoint(entries, {}, layout, str(file.path), "safetensors", (file.path,))
+    return record.applied(checkpoint, metadata.get(record.NAME))
+
+
+def plan(checkpoint: Checkpoint, *, structure: Any = None) -> FilePlan:
+    check_dtypes(checkpoint, _CODES, ".safetensors", ".pt")
+    if "__metadata__" in checkpoint:
+        raise OutputError("safetensors reserves the key '__metadata__'. Rename that tensor.")
+    # Widest first, so that every tensor is aligned.
+    keys = sorted(checkpoint, key=lambda key: -dtypes.itemsize(checkpoint[key].dtype))
+    if structure is None and (keys != list(checkpoint) or not tree.is_flat(checkpoint.skeleton)):
+        structure = checkpoint.skeleton
+    metadata = {"format": _FORMAT_OF_LAYOUT[checkpoint.layout]} if checkpoint.layout else {}
+    metadata[record.NAME] = record.encode(checkpoint, structure)
+
+    header: dict[str, Any] = {"__metadata__": metadata}
+    position = 0
+    for key in keys:
+        tensor = checkpoint[key]
+        extent = [position, position := position + tensor.nbytes]
+        header[key] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": extent}
+    try:
+        encoded = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise OutputError("A key is not valid Unicode, which safetensors needs. Write a .pt file.") from None
+    encoded += b" " * (-(8 + len(encoded)) % ALIGNMENT)
+    if len(encoded) > MOST_HEADER_BYTES:
+        raise OutputError("The keys and plain values are too many for a safetensors header. Write a .pt file.")
+    file = FilePlan.of(struct.pack("<Q", len(encoded)) + encoded)
+    for key in keys:
+        file.add(checkpoint[key])
+    return file

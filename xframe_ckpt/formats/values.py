@@ -1,0 +1,87 @@
+"""The values other than tensors that our files can hold, and their JSON form."""
+
+import base64
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from xframe_ckpt.checkpoint import tree
+from xframe_ckpt.checkpoint.tree import Placeholder, Slot
+from xframe_ckpt.errors import OutputError
+
+_SCALARS: tuple[Any, ...] = (int, float, complex, bytes)
+_MAPPINGS = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
+_SEQUENCES = {"tuple": tuple, "set": set}
+
+
+def storable(node: Any, left_out: list[str], path: str = "") -> Any:
+    """The skeleton with plain values only. Placeholders are left out and listed; live objects are refused."""
+    if isinstance(node, np.generic):
+        node = node.item()
+    if node is None or isinstance(node, Slot | bool):
+        return node
+    for plain in _SCALARS:
+        if isinstance(node, plain):
+            return plain(node)
+    if isinstance(node, str):
+        return str.__str__(node)
+    if isinstance(node, Placeholder):
+        left_out.append(f"{path.rstrip('/')} ({node.name})")
+        return None
+    if isinstance(node, set | frozenset):
+        return {storable(item, left_out, path) for item in node}
+    if not isinstance(node, Mapping | list | tuple):
+        raise OutputError(
+            f"{path.rstrip('/')!r} is a {type(node).__name__}, which could only be read back by running code. "
+            "Store it as numbers, strings, lists and dicts (vars() of a Namespace, str() of a path)."
+        )
+    items = [
+        (storable(name, left_out, path), value)
+        for name, child in tree.children(node)
+        if (value := storable(child, left_out, f"{path}{name}/")) is not None
+        or not (isinstance(child, Placeholder) and isinstance(node, Mapping))
+    ]
+    twin = tree.rebuilt(node, items)
+    if hasattr(twin, "_metadata"):
+        twin._metadata = storable(twin._metadata, left_out, f"{path}_metadata/")
+    return twin
+
+
+def to_json(node: Any) -> Any:
+    """Whatever JSON has no word for becomes an object with one key, which names its type."""
+    if isinstance(node, Slot):
+        return {"tensor": node.key}
+    if isinstance(node, float) and not math.isfinite(node):
+        return {"float": str(node)}
+    if isinstance(node, complex):
+        return {"complex": str(node)}
+    if isinstance(node, bytes):
+        return {"bytes": base64.b64encode(node).decode()}
+    if isinstance(node, list):
+        return [to_json(item) for item in node]
+    for tag, sequence in _SEQUENCES.items():
+        if isinstance(node, sequence):
+            return {tag: [to_json(item) for item in node]}
+    for tag, mapping in _MAPPINGS.items():
+        if isinstance(node, mapping):
+            return {tag: [[to_json(name), to_json(child)] for name, child in node.items()]}
+    return node
+
+
+def from_json(data: Any, depth: int = 0) -> Any:
+    if depth > 2 * tree.MOST_DEPTH:
+        raise ValueError("its values are nested too deep")
+    if isinstance(data, list):
+        return [from_json(item, depth + 1) for item in data]
+    if not isinstance(data, dict):
+        return data
+    ((tag, body),) = data.items()
+    if tag in _MAPPINGS:
+        return _MAPPINGS[tag](dict(from_json(body, depth)))
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag](from_json(body, depth))
+    readers: dict[str, Any] = {"tensor": Slot, "float": float, "complex": complex, "bytes": base64.b64decode}
+    return readers[tag](str(body))

@@ -1,0 +1,111 @@
+"""Writing a source to a file or folder: as it is, or for another framework."""
+
+from collections.abc import Mapping
+
+from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
+from xframe_ckpt.errors import LayoutError, SourceError, check_choice
+from xframe_ckpt.jobs import destination, pipeline, sources
+from xframe_ckpt.jobs.destination import Destination, PathLike
+from xframe_ckpt.jobs.pipeline import Steps
+from xframe_ckpt.jobs.reports import WriteReport
+from xframe_ckpt.jobs.sources import Source
+from xframe_ckpt.layouts.evidence import with_evidence
+from xframe_ckpt.models import fitting
+from xframe_ckpt.rules import RuleList, RuleSource
+from xframe_ckpt.text import option, some
+
+
+def save(
+    source: Source,
+    path: PathLike,
+    *,
+    rules: RuleSource = (),
+    overwrite: bool = False,
+    format: str | None = None,
+    max_shard_size: int | str | None = None,
+) -> WriteReport:
+    """Write `source` as it is, with no layout step. The suffix picks the format; a path without one is a folder."""
+    out = Destination.of(path, overwrite=overwrite, format=format, max_shard_size=max_shard_size)
+    opened = destination.with_tie_labels(sources.open(source))
+    rule_list = RuleList(rules)
+    checkpoint = Steps("same", rules=rule_list).run(opened, None) if rule_list or rule_list.questions else opened
+    return write(opened, checkpoint, out, "safetensors", dry_run=False)
+
+
+def convert(
+    source: Source,
+    path: PathLike,
+    *,
+    to: str | None = None,
+    layout: str | None = None,
+    roles: Mapping[str, str] | None = None,
+    rules: RuleSource = (),
+    like: Source = None,
+    select: str | None = None,
+    dtype: object = None,
+    overwrite: bool = False,
+    guess: bool = False,
+    format: str | None = None,
+    max_shard_size: int | str | None = None,
+    dry_run: bool = False,
+) -> WriteReport:
+    """Write `source` in the layout `to` ("torch" or "paddle"), which the suffix of `path` implies.
+
+    `layout` says what the source is, where it does not say so itself; "same" turns the layout step off.
+    `roles` maps key patterns to "linear_out_in", "linear_in_out" or "keep". `like` is the model that will load
+    the result, and settles the roles on its side. A matrix whose role is still unknown is refused, unless `guess`.
+    """
+    out = Destination.of(path, overwrite=overwrite, format=format, max_shard_size=max_shard_size)
+    target = None if like is None else with_evidence(sources.open(like))
+    to, why = _layout_to_write(to, target, out, layout)
+    opened = destination.with_tie_labels(sources.open(source).select(select or ""))
+    if not opened:
+        raise SourceError(f"{opened.label} holds no tensors.")
+    checkpoint = Steps(layout, roles, rules, guess).run(opened, to, target)
+    if target is not None:
+        checkpoint = _checked_against(checkpoint, target)
+    checkpoint = pipeline.with_floats_as(checkpoint, dtype)
+    summary = {"layout": "unchanged" if layout == "same" or to is None else f"{to}{why}"}
+    return write(opened, checkpoint, out, "pdparams" if to == "paddle" else "safetensors", dry_run, summary)
+
+
+def _layout_to_write(
+    to: str | None, target: Checkpoint | None, out: Destination, layout: str | None
+) -> tuple[str | None, str]:
+    if to is not None:
+        check_choice("to", to, LINEAR_ROLE, LayoutError)
+        if target is not None and target.layout not in (None, to):
+            raise LayoutError(f"{option('to', to)} contradicts {target.label}, which is in the {target.layout} layout.")
+        return to, ""
+    if target is not None and target.layout:
+        return target.layout, f", as {target.label} is"
+    if out.is_folder and layout != "same":
+        raise LayoutError(
+            f"A folder does not say whom it is for. Give {option('to', 'torch')} or {option('to', 'paddle')}."
+        )
+    return out.implied_layout, f", implied by {out.path.suffix}"
+
+
+def _checked_against(checkpoint: Checkpoint, target: Checkpoint) -> Checkpoint:
+    fit = fitting.fit(checkpoint, target)
+    fit.check_misfits()
+    fit.check_not_empty()
+    lists = ((f"{target.label} also needs", fit.missing), (f"{target.label} has no place for", fit.unexpected))
+    return checkpoint.noting(*destination.warned([f"Mind that {words} {some(keys)}." for words, keys in lists if keys]))
+
+
+def write(
+    source: Checkpoint,
+    checkpoint: Checkpoint,
+    out: Destination,
+    default_format: str,
+    dry_run: bool,
+    summary: Mapping[str, str] | None = None,
+) -> WriteReport:
+    if not dry_run:
+        checkpoint.check()
+    checkpoint = destination.storable(checkpoint, share=not dry_run)
+    plans = out.plan(checkpoint, default_format)
+    out.write(plans, checkpoint, dry_run=dry_run)
+    return WriteReport.of(source, destination.with_overflow_notes(checkpoint), out.path, plans, dry_run, summary)

@@ -1,0 +1,174 @@
+"""Where a job writes: the format that a path implies, and the files that a checkpoint becomes there."""
+
+import os
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
+from xframe_ckpt.errors import OutputError, check_choice
+from xframe_ckpt.formats import folders, hub, npz_file, output, paddle_file, safetensors_file, torch_file, values
+from xframe_ckpt.formats.plan import FilePlan
+from xframe_ckpt.formats.reading import Window, read_json
+from xframe_ckpt.tensors import measures
+from xframe_ckpt.tensors.arithmetic import overflow_notes
+from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.storage import SourceFile
+from xframe_ckpt.text import did_you_mean, on_command_line, option, some
+
+PathLike = str | os.PathLike[str]
+
+
+class Format(NamedTuple):
+    suffixes: tuple[str, ...]
+    layout: str | None  # what a file of this format is taken to be for
+    plan: Callable[..., FilePlan]
+
+
+FORMATS = {
+    "safetensors": Format((".safetensors",), "torch", safetensors_file.plan),
+    "pdparams": Format((".pdparams", ".pdopt", ".pdtensor"), "paddle", paddle_file.plan),
+    "torch": Format((".pt", ".pth", ".bin", ".ckpt", ".pth.tar"), "torch", torch_file.plan),
+    "npz": Format((".npz",), None, npz_file.plan),
+}
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?")
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: Path
+    format: str | None  # None for a folder whose format follows from the layout
+    is_folder: bool
+    overwrite: bool
+    shard_bytes: int | None = None
+
+    @classmethod
+    def of(
+        cls, path: PathLike, *, overwrite: bool, format: str | None = None, max_shard_size: int | str | None = None
+    ) -> "Destination":
+        given = os.fspath(path) if isinstance(path, str | os.PathLike) else ""
+        if not given or "\0" in given or given.startswith(hub.SCHEME):
+            raise OutputError(f"The output must be a local path, not {path!r}.")
+        if format is not None:
+            check_choice("format", format, FORMATS, OutputError)
+        path = Path(given).expanduser()
+        by_suffix = next((name for name, known in FORMATS.items() if path.name.lower().endswith(known.suffixes)), None)
+        has_suffix = path.suffix[1:].isalpha()  # "Llama-3.2-1B" has none
+        is_folder = os.path.isdir(path) or given.endswith(("/", os.sep)) or not has_suffix
+        if is_folder and os.path.lexists(path) and not os.path.isdir(path):
+            raise OutputError(f"{path} is a file, but its name is a folder's. Give it a suffix, such as .safetensors.")
+        if not is_folder and not (format or by_suffix):
+            known = [suffix for known in FORMATS.values() for suffix in known.suffixes]
+            raise OutputError(
+                f"The suffix of {path} names no format.{did_you_mean(path.suffix, known)} "
+                f"Use one of {' '.join(known)}, or end the path with / for a folder."
+            )
+        if max_shard_size is not None and not is_folder:
+            raise OutputError(f"{option('max_shard_size')} needs a folder to write to, and {path} is a file's name.")
+        return cls(path, format or (None if is_folder else by_suffix), is_folder, overwrite, _bytes(max_shard_size))
+
+    @property
+    def implied_layout(self) -> str | None:
+        return None if self.is_folder or self.format is None else FORMATS[self.format].layout
+
+    def plan(self, checkpoint: Checkpoint, default_format: str = "safetensors") -> dict[str, FilePlan]:
+        """The files by name, the one that readers start from last."""
+        format = self.format or default_format
+        if not self.is_folder:
+            return {self.path.name: FORMATS[format].plan(checkpoint)}
+        if format not in folders.USUAL_NAMES:
+            raise OutputError(f"A folder's format is one of {', '.join(folders.USUAL_NAMES)}, not {format}.")
+        shards = folders.plan_shards(checkpoint, folders.USUAL_NAMES[format], FORMATS[format].plan, self.shard_bytes)
+        return companions(checkpoint) | shards
+
+    def write(
+        self,
+        plans: Mapping[str, FilePlan],
+        source: Checkpoint,
+        *,
+        dry_run: bool,
+        is_weights: Callable[[str], bool] = folders.is_weights,
+    ) -> None:
+        """In a folder, the output takes the place of every file that `is_weights`, and of its own namesakes."""
+
+        def replaced() -> list[Path]:
+            names = folders.file_names(self.path) if os.path.isdir(self.path) else []
+            names.sort(key=lambda name: not name.endswith(folders.INDEX_SUFFIX))  # readers must lose that first
+            return [self.path / name for name in names if name in plans or is_weights(name)]
+
+        output.check_free(replaced() if self.is_folder else [self.path], source.files, self.overwrite)
+        if dry_run:
+            return
+        if self.is_folder:
+            fill = lambda folder, sync: output.write_plans(folder, plans, sync=sync)  # noqa: E731
+            output.write_folder(self.path, fill, list(plans), replaced, overwrite=self.overwrite)
+        else:
+            output.write_file(self.path, plans[self.path.name], overwrite=self.overwrite)
+
+
+def _bytes(size: int | str | None) -> int | None:
+    if size is None:
+        return None
+    parts = _SIZE.fullmatch(str(size).strip().upper())
+    scale = (1024 if parts[3] else 1000) ** " KMGT".index(parts[2] or " ") if parts else 0
+    if not parts or float(parts[1]) * scale < 1:
+        raise OutputError(f"{option('max_shard_size', size)} is no size. Write it as 500MB, 2GiB or a number of bytes.")
+    return int(float(parts[1]) * scale)
+
+
+def companions(checkpoint: Checkpoint) -> dict[str, FilePlan]:
+    """The config and tokenizer files of a source that was a folder, with the config brought up to date."""
+    folder, plans = checkpoint.folder, {}
+    if folder is None:
+        return {}
+    for name in filter(folders.is_companion, folders.file_names(folder)):
+        file = SourceFile(folder / name)
+        plans[name] = FilePlan()
+        plans[name].add(Window.of(file).array("uint8", [file.size]))
+    if "config.json" in plans and read_json(folder / "config.json") != checkpoint.config:
+        plans["config.json"] = folders.json_file(checkpoint.config)
+    return plans
+
+
+def with_tie_labels(checkpoint: Checkpoint) -> Checkpoint:
+    """Label what is tied now, so that the tie is remembered if only one of a pair is transposed."""
+    first: dict[LazyTensor, str] = {}
+    labels = {key: first.setdefault(entry.tensor, entry.tie or key) for key, entry in checkpoint.entries.items()}
+    return checkpoint.with_entries({key: _labelled(entry, labels[key]) for key, entry in checkpoint.entries.items()})
+
+
+def _labelled(entry: Entry, label: str | None) -> Entry:
+    return entry if entry.tie == label else replace(entry, tie=label)
+
+
+def storable(checkpoint: Checkpoint, *, share: bool = True) -> Checkpoint:
+    """The checkpoint as a writer takes it: plain values only, and ties that hold made into one tensor."""
+    sizes = Counter(entry.tie for entry in checkpoint.entries.values())
+    first: dict[str, LazyTensor] = {}
+    entries = {}
+    for key, entry in checkpoint.entries.items():
+        if entry.tie is None or sizes[entry.tie] == 1:
+            entry = _labelled(entry, None)
+        elif share and measures.same_bits(first.setdefault(entry.tie, entry.tensor), entry.tensor):
+            entry = replace(entry, tensor=first[entry.tie])
+        entries[key] = entry
+    left_out: list[str] = []
+    skeleton = values.storable(tree.fitted(checkpoint.skeleton, entries), left_out)
+    notes = [f"Left out objects that only their own classes could rebuild: {some(left_out)}."] if left_out else []
+    return checkpoint.with_entries(entries, skeleton=skeleton).noting(*warned(notes))
+
+
+def with_overflow_notes(checkpoint: Checkpoint) -> Checkpoint:
+    return checkpoint.noting(*warned(overflow_notes(checkpoint)))
+
+
+def warned(notes: list[str]) -> list[str]:
+    """A program may never look at its report, so a loss is also a warning."""
+    for note in () if on_command_line.get() else notes:
+        warnings.warn(note, stacklevel=5)
+    return notes

@@ -1,0 +1,77 @@
+"""The steps from a source to tensors that are ready for their destination. None reads a tensor."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
+from xframe_ckpt.errors import CheckpointError, LayoutError, check_choice
+from xframe_ckpt.formats.paddle_file import with_paddle_dtype
+from xframe_ckpt.layouts import evidence, wrappers
+from xframe_ckpt.layouts.aim import Aim
+from xframe_ckpt.layouts.step import layout_step
+from xframe_ckpt.rules import RuleList, RuleSource
+from xframe_ckpt.rules.single import cast_entry
+from xframe_ckpt.rules.table import Table
+from xframe_ckpt.tensors import dtypes
+from xframe_ckpt.text import option
+
+
+@dataclass(frozen=True)
+class Steps:
+    layout: str | None = None
+    roles: Mapping[str, str] | None = None
+    rules: RuleSource = ()
+    guess: bool = False
+
+    def run(
+        self, source: Checkpoint, to: str | None, target: Checkpoint | None = None, *, is_model: bool = False
+    ) -> Checkpoint:
+        """`to` is the destination's layout, and `target` its tensors where there is a model to ask."""
+        roles, rules = {} if self.roles is None else self.roles, RuleList(self.rules)
+        checkpoint = _settled(_with_layout(source, self.layout), roles, target)
+        if rules or rules.questions:
+            checkpoint = rules.run(checkpoint, target.entries if target else None)
+        if target is not None:
+            checkpoint = wrappers.wrapped_like(checkpoint, target)
+        if list(checkpoint) != list(source):
+            checkpoint = _settled(checkpoint, roles, target)
+        evidence.check_stated_roles(roles, [*source, *checkpoint])
+        if self.layout == "same" or (target is None and to in (None, checkpoint.layout)):
+            return checkpoint
+        return layout_step(checkpoint, Aim(to, target.entries if target else {}, is_model), guess=self.guess)
+
+
+def _settled(checkpoint: Checkpoint, roles: Mapping[str, str], target: Checkpoint | None) -> Checkpoint:
+    return evidence.with_evidence(evidence.with_stated_roles(checkpoint, roles), target)
+
+
+def _with_layout(checkpoint: Checkpoint, layout: str | None) -> Checkpoint:
+    if layout is None:
+        return checkpoint
+    check_choice("layout", layout, (*LINEAR_ROLE, "same"), LayoutError)
+    if layout in ("same", checkpoint.layout):
+        return checkpoint
+    if checkpoint.layout and any(entry.is_linear for entry in checkpoint.entries.values()):
+        raise LayoutError(
+            f"{checkpoint.label} is known to be in the {checkpoint.layout} layout, and {option('layout')} describes "
+            f"the source. Leave it out, or overrule single matrices with {option('roles')}."
+        )
+    entries = checkpoint.entries
+    if layout == "paddle" and checkpoint.files:  # Paddle's tools label bfloat16 as uint16
+        entries = {key: replace(entry, tensor=with_paddle_dtype(entry.tensor)) for key, entry in entries.items()}
+    return checkpoint.with_entries(entries, layout=layout)
+
+
+def with_floats_as(checkpoint: Checkpoint, dtype: object) -> Checkpoint:
+    if dtype is None:
+        return checkpoint
+    name = dtypes.parse(dtype)
+    if dtypes.kind(name) != "float":
+        raise CheckpointError(f"{option('dtype')} is for floating tensors, so it cannot be {name}. Use a Cast rule.")
+    table = Table(checkpoint)
+    for key, entry in checkpoint.entries.items():
+        if dtypes.kind(entry.tensor.dtype) == "float":
+            table.put(key, {key: cast_entry(entry, name)})
+    config = {key: name if key in ("dtype", "torch_dtype") else value for key, value in checkpoint.config.items()}
+    return replace(table.checkpoint(), config=config)

@@ -1,0 +1,1 @@
+"""What each tensor is to its layer, and the step from one framework's layout to the other's."""

@@ -1,0 +1,129 @@
+"""The layout step: transposes a matrix exactly where its source's role and its destination's differ."""
+
+from dataclasses import replace
+
+from xframe_ckpt.checkpoint import KEEP, Checkpoint, Entry
+from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
+from xframe_ckpt.layouts import evidence, families, spellings, unsettled, weight_norm
+from xframe_ckpt.layouts.aim import Aim
+from xframe_ckpt.layouts.attention import respell_attention
+from xframe_ckpt.layouts.recurrent import respell_recurrent
+from xframe_ckpt.layouts.stock_names import NAME_TABLE
+from xframe_ckpt.rules.table import Table
+from xframe_ckpt.text import count, some
+
+_BY_SHAPE = "the destination's shape"
+
+Decision = tuple[Entry, bool]  # the entry with its role, and whether to transpose it
+
+
+def layout_step(checkpoint: Checkpoint, aim: Aim, *, guess: bool = False) -> Checkpoint:
+    """`checkpoint` has been through `with_evidence`."""
+    table = Table(checkpoint)
+    for respell in (spellings.respell_norms, spellings.respell_parametrized, respell_attention, respell_recurrent):
+        respell(table, aim)
+    spellings.reshape_flattened(table, aim)
+
+    respelled = table.checkpoint()
+    decider = _Decider(respelled, aim)
+    decisions = {key: decider.decide(key, entry) for key, entry in decider.matrices.items()}
+    open_keys = [key for key, decision in decisions.items() if decision is None]
+    if open_keys and not guess:
+        raise unsettled.refusal(respelled, open_keys, has_target=bool(aim.entries))
+    before = dict(table.entries)
+    for key, decision in decisions.items():
+        entry, transpose = decision or decider.guess(key)
+        before[key] = entry
+        if entry.is_linear and checkpoint.layout != aim.layout:
+            entry = replace(entry, home={**entry.home, "role": entry.role})
+        table.put(key, {key: entry.transposed() if transpose else entry})
+    notes = weight_norm.follow_directions(table, aim, before)
+    if open_keys:
+        notes.append(f"Guessed the roles of {count(len(open_keys), 'matrix', 'matrices')}: {some(open_keys, 3)}.")
+    return replace(table.checkpoint(), layout=aim.layout).noting(*notes)
+
+
+class _Decider:
+    def __init__(self, source: Checkpoint, aim: Aim) -> None:
+        self._source, self._aim = source, aim
+        self._same_layout = source.layout == aim.layout
+        self._families = families.recognise(source)
+        self._embeddings = {entry.tensor for entry in aim.entries.values() if entry.role == KEEP}
+        self.matrices = {
+            key: entry for key, entry in source.entries.items() if evidence.is_matrix(key, entry) and not entry.turned
+        }
+        doubtful = {key: entry for key, entry in self.matrices.items() if self._is_doubtful(key, entry)}
+        self._doubtful_votes = {self._by_shape(entry, aim.entries[key]) for key, entry in doubtful.items()} - {None}
+        self._default_holds = not any(self._refutes_default(key, entry) for key, entry in self.matrices.items())
+
+    def decide(self, key: str, entry: Entry) -> Decision | None:
+        wanted = self._aim.entries.get(key)
+        if wanted is not None:
+            return self._for_model(key, entry, wanted)
+        if self._aim.is_model or self._same_layout or entry.role == KEEP:
+            return entry, False
+        return (entry, entry.role != self._default_role(key, entry)) if entry.role else None
+
+    def guess(self, key: str) -> Decision:
+        entry = replace(self.matrices[key], role=unsettled.proposal(key, self._source.layout), reason=evidence.STATED)
+        _, transpose = self.decide(key, entry) or (entry, False)
+        return replace(entry, reason=unsettled.GUESSED), transpose
+
+    def _default_role(self, key: str, entry: Entry) -> str | None:
+        """How a file in the aim's layout should store a linear weight."""
+        claimed = (family.role(kind, self._aim.layout) for family in self._families if (kind := family.kind(key)))
+        from_family = next(claimed, None) if entry.reason != evidence.BIAS else None
+        return (
+            entry.home.get("role") or (from_family != KEEP and from_family) or LINEAR_ROLE.get(self._aim.layout or "")
+        )
+
+    def _for_model(self, key: str, entry: Entry, wanted: Entry) -> Decision | None:
+        if KEEP in (entry.role, wanted.role) or not (wanted.role or len(wanted.shape) == 2):
+            return replace(entry, role=entry.role or KEEP, reason=entry.reason or wanted.reason), False
+        if self._is_doubtful(key, entry):
+            fits = self._by_shape(entry, wanted)
+            votes = self._doubtful_votes if fits is None else {fits}
+            return (replace(entry, reason=_BY_SHAPE), bool(next(iter(votes)))) if len(votes) == 1 else None
+        if wanted.role is None:  # a custom layer's
+            if self._same_layout:
+                return entry, False
+            if (fits := self._by_shape(entry, wanted)) is not None:
+                return replace(entry, reason=_BY_SHAPE), fits
+            if entry.reason == evidence.STATED:
+                return entry, entry.role != LINEAR_ROLE.get(self._aim.layout or "")
+            return None if entry.shape == wanted.shape else (entry, False)
+        if entry.role is None:
+            role = self._default_for(entry, wanted)
+            if role is None:
+                return None if entry.shape in (wanted.shape, wanted.shape[::-1]) else (entry, False)
+            entry = replace(entry, role=role, reason=f"the default of the {self._source.layout} layout")
+        return entry, entry.role != wanted.role
+
+    def _default_for(self, entry: Entry, wanted: Entry) -> str | None:
+        if self._same_layout or (wanted.tensor in self._embeddings and entry.shape == wanted.shape):
+            return wanted.role
+        return LINEAR_ROLE.get(self._source.layout or "") if self._default_holds else None
+
+    def _is_doubtful(self, key: str, entry: Entry) -> bool:
+        """Whether only shapes can tell, because the usual evidence fits both ways."""
+        wanted = self._aim.entries.get(key)
+        if wanted is None or not wanted.is_linear:
+            return False
+        if self._same_layout:  # the name table calls paddle.compat.nn.Linear "linear" too
+            return entry.reason == NAME_TABLE and entry.is_linear and wanted.role != entry.role
+        return wanted.turned and entry.role is None  # stored by a twin with the same rules, or by a stock layer
+
+    @staticmethod
+    def _by_shape(entry: Entry, wanted: Entry) -> bool | None:
+        """Whether to transpose, if only one way fits."""
+        fits = {entry.shape: False, entry.shape[::-1]: True}
+        return fits.get(wanted.shape) if len(fits) == 2 else None
+
+    def _refutes_default(self, key: str, entry: Entry) -> bool:
+        """Whether this matrix shows that the source has layers other than its layout's own Linear."""
+        wanted, default = self._aim.entries.get(key), LINEAR_ROLE.get(self._source.layout or "")
+        if wanted is None or not wanted.is_linear or wanted.turned or wanted.tensor in self._embeddings:
+            return False
+        if entry.role:
+            return entry.reason == evidence.BIAS and entry.role != default
+        return self._by_shape(entry, wanted) not in (None, default != wanted.role)

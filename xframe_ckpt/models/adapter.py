@@ -1,0 +1,69 @@
+"""What only a framework knows about its models. Provisional for third parties."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, cast
+
+from xframe_ckpt.errors import CheckpointError
+from xframe_ckpt.tensors.backend import Backend
+from xframe_ckpt.tensors.dtypes import Shape
+from xframe_ckpt.tensors.lookup import backend_named, framework_of
+
+
+class Member(NamedTuple):
+    """A parameter or persistent buffer, as its layer sees it."""
+
+    key: str
+    tensor: Any
+    owner: Any  # the layer that holds it
+    layer: str | None = None  # the kind of stock layer, if it is one
+    role: str | None = None
+    full_shape: Shape | None = None
+    name: str | None = None
+    has_shape: bool = True
+
+
+class Adapter(Backend, Protocol):
+    def is_model(self, value: object) -> bool: ...
+
+    def layers(self, model: Any) -> Iterator[tuple[str, Any]]:
+        """Every layer with its prefix in the state dict, parents first. A shared layer comes each time."""
+
+    def members(self, model: Any) -> Iterator[Member]:
+        """The model's own tensors in state-dict order, with no hook or override in between."""
+
+    def saves_plainly(self, model: Any) -> bool:
+        """Whether its state dict is just its members, apart from attached rules."""
+
+    def loads_plainly(self, model: Any) -> bool:
+        """Whether its loader just copies into its members, apart from attached rules."""
+
+    def state_dict(self, model: Any) -> dict[str, Any]:
+        """The model's own answer, with live tensors where it allows."""
+
+    def load_state(self, model: Any, state: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+        """Call the model's own loader, not strictly. Returns the missing and the unexpected keys."""
+
+    def detached(self, tensor: Any) -> Any: ...
+
+    def allocate(self, tensor: Any, shape: Shape) -> None:
+        """Give a meta or lazy member memory, keeping the object."""
+
+    def mark_changed(self, tensor: Any) -> None:
+        """Tell autograd that the tensor was written behind its back."""
+
+    def hook(self, layer: Any, attachment: Any) -> Callable[[Any], None]:
+        """Route the layer's stock state-dict calls through an `Attachment`. Returns a picklable undo(layer)."""
+
+
+def find_adapter(value: object) -> Adapter | None:
+    """The adapter for `value`, if it is a model."""
+    name = framework_of(value)
+    adapter = cast(Adapter, backend_named(name)) if name else None
+    return adapter if adapter and adapter.is_model(value) else None
+
+
+def adapter_of(model: object) -> Adapter:
+    adapter = find_adapter(model)
+    if adapter is None:
+        raise CheckpointError(f"Expected a torch Module or a Paddle Layer, not a {type(model).__name__}.")
+    return adapter

@@ -1,0 +1,96 @@
+"""Rules attached to a layer. The adapters' hooks call `Attachment`, so both frameworks behave alike."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from xframe_ckpt.checkpoint import Checkpoint, in_memory
+from xframe_ckpt.errors import RuleError
+from xframe_ckpt.models.adapter import adapter_of
+from xframe_ckpt.models.live import ATTACHMENT, LiveModel, spliced
+from xframe_ckpt.rules import RuleList, RuleSource
+
+
+class Attachment:
+    """All the rules on one layer. It holds no reference to the layer, so it is copied and pickled with it."""
+
+    def __init__(self) -> None:
+        self.rule_lists: list[RuleList] = []
+        self.suspensions = 0
+        self.unhook: Callable[[Any], None] | None = None
+
+    def active(self) -> list[RuleList]:
+        return [] if self.suspensions else self.rule_lists
+
+    def store(self, layer: Any, state: dict[str, Any], prefix: str) -> None:
+        """Rewrite, in place, the part of a state dict that `layer` has just added under `prefix`."""
+        if not any(self.active()):
+            return
+        part = {key[len(prefix) :]: value for key, value in state.items() if key.startswith(prefix)}
+        checkpoint = _described(part, LiveModel(layer, own_rules=False))
+        for rules in self.active():
+            checkpoint = rules.run(checkpoint)
+        rewritten = spliced(state, prefix, in_memory.to_mapping(checkpoint))
+        state.clear()
+        state.update(rewritten)
+
+
+def _described(state: Mapping[str, Any], live: LiveModel) -> Checkpoint:
+    """A layer's state dict, with the roles that its layers give."""
+    checkpoint = in_memory.from_mapping(state)
+    known = live.attached.entries
+    entries = {key: replace(known.get(key, entry), tensor=entry.tensor) for key, entry in checkpoint.entries.items()}
+    return checkpoint.with_entries(entries, layout=live.adapter.name, label=live.inner.label)
+
+
+class Handle:
+    """What `attach` returns."""
+
+    def __init__(self, layer: Any, rules: RuleList) -> None:
+        self._layer, self._rules = layer, rules
+
+    def remove(self) -> None:
+        """Take the rules off again. Once the last are gone, the layer is as it was."""
+        attachment = vars(self._layer).get(ATTACHMENT)
+        if attachment is None:
+            return
+        attachment.rule_lists = [rules for rules in attachment.rule_lists if rules is not self._rules]
+        if not attachment.rule_lists:
+            attachment.unhook(self._layer)
+            del vars(self._layer)[ATTACHMENT]
+
+
+def attach(layer: Any, rules: RuleSource = ()) -> Handle:
+    """Declare how `layer`'s stored form differs from its live one. Call it last in `__init__`.
+
+    The rules run from the layer's own names, relative to it, to the stored ones. From then on the framework's
+    `state_dict` and loaders speak the stored names, on the layer and on any parent.
+    """
+    adapter, rule_list = adapter_of(layer), RuleList(rules)
+    attachment = vars(layer).get(ATTACHMENT) or Attachment()
+    if attachment.suspensions:
+        raise RuleError("Rules cannot be attached while the layer is suspended.")
+    before = LiveModel(layer).attached
+    restored = RuleList(rule_list.inverse_on(before)).run(rule_list.run(before))
+    if {key: tensor.shape for key, tensor in restored.items()} != {key: tensor.shape for key, tensor in before.items()}:
+        raise RuleError(f"{rule_list!r} cannot be undone exactly, so {before.label} could not be loaded again.")
+    if attachment.unhook is None:
+        attachment.unhook = adapter.hook(layer, attachment)
+        vars(layer)[ATTACHMENT] = attachment
+    attachment.rule_lists.append(rule_list)
+    return Handle(layer, rule_list)
+
+
+@contextmanager
+def suspended(model: Any) -> Iterator[None]:
+    """Within the block, `model` and its layers ignore their attached rules, so a state dict is all live tensors."""
+    found = (vars(layer).get(ATTACHMENT) for _, layer in adapter_of(model).layers(model))
+    attachments = [attachment for attachment in found if attachment]
+    for attachment in attachments:
+        attachment.suspensions += 1
+    try:
+        yield
+    finally:
+        for attachment in attachments:
+            attachment.suspensions -= 1

@@ -1,0 +1,64 @@
+"""What a load reports."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from xframe_ckpt.text import count, printable, some, table
+
+
+class _Keys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class LoadResult(_Keys):
+    """A named tuple of `missing_keys` (in the model's order) and `unexpected_keys` (in the source's).
+
+    Its attributes say more: `ok`; `loaded` and `mismatched` (lists of keys); `casts` (key to both dtypes);
+    `reasons` (key to what was done and why); and `notes`.
+    """
+
+    loaded: list[str]
+    mismatched: list[str]
+    casts: dict[str, tuple[str, str]]
+    reasons: dict[str, str]
+    notes: list[str]
+
+    def __new__(
+        cls,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        *,
+        loaded: Iterable[str] = (),
+        mismatched: Iterable[str] = (),
+        casts: Mapping[str, tuple[str, str]] | None = None,
+        reasons: Mapping[str, str] | None = None,
+        notes: Iterable[str] = (),
+    ) -> "LoadResult":
+        self = super().__new__(cls, missing_keys, unexpected_keys)
+        self.loaded, self.mismatched, self.notes = list(loaded), list(mismatched), list(notes)
+        self.casts, self.reasons = dict(casts or {}), dict(reasons or {})
+        return self
+
+    @classmethod
+    def _make(cls, iterable: Iterable[Any]) -> "LoadResult":  # type: ignore[override]
+        return cls(*iterable)
+
+    def _replace(self, **changes: Any) -> "LoadResult":
+        return type(self)(**{**self._asdict(), **vars(self), **changes})
+
+    __replace__ = _replace
+
+    @property
+    def ok(self) -> bool:
+        return not (self.missing_keys or self.unexpected_keys)
+
+    def __str__(self) -> str:
+        rows = [("loaded", count(len(self.loaded), "tensor"))]
+        rows += [
+            ("cast", f"{count(n, 'tensor')} from {a} to {b}") for (a, b), n in Counter(self.casts.values()).items()
+        ]
+        lists = {"missing": self.missing_keys, "unexpected": self.unexpected_keys, "mismatched": self.mismatched}
+        rows += [(name, some(keys)) for name, keys in lists.items() if keys]
+        return "\n".join([table(rows), *map(printable, self.notes)])

@@ -1,0 +1,1 @@
+"""Operations on tensors of any backend, each written once over the protocol."""

@@ -1,0 +1,260 @@
+"""The rules that fuse, split or reorder along one axis. With dim="out", a weight's bias goes with it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any
+
+from xframe_ckpt.checkpoint import Entry
+from xframe_ckpt.errors import RuleError, check_choice
+from xframe_ckpt.ops import fusion, orders
+from xframe_ckpt.ops.orders import Fusion, Order
+from xframe_ckpt.ops.shards import share, whole_number
+from xframe_ckpt.rules import heads as configs
+from xframe_ckpt.rules.base import Match, Rule, whole_numbers
+from xframe_ckpt.rules.patterns import Captures, pattern
+from xframe_ckpt.rules.table import Table
+from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.lazy_backend import LAZY
+from xframe_ckpt.tensors.leaves import Constant
+
+Entries = Sequence[Entry]
+
+
+def _bias_of(weight: str) -> str:
+    return weight.removesuffix("weight") + "bias"
+
+
+@dataclass(frozen=True, repr=False)
+class _AlongAxis(Rule):
+    dim: int | str = field(default="out", kw_only=True)
+
+    def validate(self) -> None:
+        if isinstance(self.dim, str):
+            check_choice("dim", self.dim, ("out", "in"))
+        else:
+            self.normalize("dim", whole_number("dim", self.dim))
+        for name in ("heads", "kv_heads", "tp_size"):
+            if getattr(self, name, None) is not None:
+                self.normalize(name, whole_number(name, getattr(self, name), 1))
+
+    def matches_at(self, captures: Captures, table: Table) -> Iterator[Match]:
+        yield from super().matches_at(captures, table)
+        if self.dim == "out" and all(text.endswith("weight") for text in (*self.inputs, *self.outputs)):
+            twin = self.with_patterns(_bias_of)
+            biases = [key for text in twin.inputs if (key := pattern(text).fill(captures)) in table.entries]
+            if biases and not any(map(table.has_own_rule, biases)):
+                yield from twin.matches_at(captures, table)
+
+    def gather(self, keys: Sequence[str], table: Table) -> list[Entry]:
+        """An absent bias among present ones is zeros."""
+        known = next(table.entries[key] for key in keys if key in table.entries)
+        entries = []
+        for key in keys:
+            weight = table.entries.get(key.removesuffix("bias") + "weight") if key.endswith("bias") else None
+            if key not in table.entries and weight:
+                size = weight.shape[table.axis(weight, "out")]
+                entries.append(replace(known, tensor=Constant((size,), known.tensor.dtype)))
+            else:
+                entries += super().gather([key], table)
+        return entries
+
+    def sizes_of(self, entries: Entries, table: Table) -> tuple[int, ...]:
+        return tuple(entry.shape[table.axis(entry, self.dim)] for entry in entries)
+
+    def wanted_sizes(self, keys: Sequence[str], table: Table) -> tuple[int, ...] | None:
+        """The sizes that the destination has for `keys`, if it has them all and knows their axes."""
+        wanted = [table.target.get(key) for key in keys]
+        known = [entry for entry in wanted if entry and (len(entry.shape) == 1 or entry.is_linear)]
+        same_axes = isinstance(self.dim, str) or all(len(entry.shape) == 1 for entry in known)
+        return self.sizes_of(known, table) if len(known) == len(keys) and same_axes else None
+
+    def fuse(self, entries: Entries, how: Fusion, table: Table) -> Entries:
+        axis = table.axis(entries[0], self.dim)
+        if any(table.axis(entry, self.dim) != axis for entry in entries):
+            raise RuleError("Its parts are not all stored the same way round. Transpose some of them first.")
+        return [_made(entries[0], "fused", fusion.fused([entry.tensor for entry in entries], how, axis))]
+
+    def split(self, entry: Entry, how: Fusion, table: Table) -> Entries:
+        return [_made(entry, "split", part) for part in fusion.unfused(entry.tensor, how, table.axis(entry, self.dim))]
+
+
+def _made(entry: Entry, step: str, tensor: LazyTensor) -> Entry:
+    return entry.after(step, tensor, name=None, tie=None, full_shape=None)
+
+
+@dataclass(frozen=True, repr=False)
+class _Parts(_AlongAxis):
+    _: KW_ONLY
+    sizes: Sequence[int] | str | None = None
+    tp_size: int = 1
+
+    def validate(self) -> None:
+        super().validate()
+        parts = max(self.inputs, self.outputs, key=len)
+        if len(parts) < 2 or min(len(self.inputs), len(self.outputs)) != 1:
+            raise RuleError("It needs one key on one side and a list of two or more on the other.")
+        if self.sizes is not None and not (isinstance(self.sizes, str) and self.sizes == "equal"):
+            self.normalize("sizes", whole_numbers('sizes, unless "equal",', self.sizes, 0))
+            if len(self.sizes) != len(parts):
+                raise RuleError(f"There are {len(parts)} parts, but {len(self.sizes)} sizes.")
+
+    def stated_sizes(self, total: int, parts: int) -> tuple[int, ...] | None:
+        if isinstance(self.sizes, str):
+            return (len(share(total, parts, 0)),) * parts
+        return None if self.sizes is None else tuple(self.sizes)
+
+    def options(self, sizes: Any) -> dict[str, Any]:
+        return {"dim": self.dim, "sizes": sizes, "tp_size": self.tp_size, "optional": self.optional}
+
+
+@dataclass(frozen=True, repr=False)
+class Fuse(_Parts):
+    """Join `keys` end to end, or with `tp_size`, each rank's share of them in turn."""
+
+    keys: Sequence[str]
+    to: str
+
+    INPUTS, OUTPUTS, SEVERAL = ("keys",), ("to",), "keys"
+
+    def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
+        sizes = self.sizes_of(entries, table)
+        if self.stated_sizes(sum(sizes), len(sizes)) not in (None, sizes):
+            raise RuleError(f"Its parts' sizes are {list(sizes)}.")
+        return self.fuse(entries, orders.interleaved(sizes, self.tp_size), table)
+
+    def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
+        sizes = self.sizes or (seen and table and self.sizes_of(seen, table))
+        if not sizes:
+            raise self.lacks("sizes")
+        return Split(self.to, self.keys, **self.options(sizes))
+
+
+@dataclass(frozen=True, repr=False)
+class Split(_Parts):
+    """The inverse of `Fuse`. `sizes` is a list or "equal"; without it they come from the destination model."""
+
+    key: str
+    to: Sequence[str]
+
+    OUTPUTS, SEVERAL = ("to",), "to"
+
+    def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
+        (total,) = self.sizes_of(entries, table)
+        sizes = self.stated_sizes(total, len(keys)) or self.wanted_sizes(keys, table)
+        if sizes is None:
+            raise RuleError(f'Equal parts are never assumed. Give sizes that add up to {total}, or sizes="equal".')
+        if sum(sizes) != total:
+            raise RuleError(f"Its size is {total}, but the parts' sizes {list(sizes)} add up to {sum(sizes)}.")
+        return self.split(entries[0], orders.interleaved(sizes, self.tp_size), table)
+
+    def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
+        return Fuse(self.to, self.key, **self.options(self.sizes))
+
+
+@dataclass(frozen=True, repr=False)
+class _Attention(_AlongAxis):
+    _: KW_ONLY
+    order: Order
+    heads: int | None = None
+    kv_heads: int | None = None
+    tp_size: int = 1
+
+    def validate(self) -> None:
+        super().validate()
+        orders.check_order(self.order)
+        if not isinstance(self.order, str):
+            self.normalize("order", whole_numbers("order", self.order, 0))
+
+    def counts(self, table: Table) -> tuple[int | None, int | None]:
+        known = configs.from_config(table.source.config)
+        if self.heads not in (None, known.heads):
+            return self.heads, self.kv_heads
+        return known.heads, self.kv_heads or known.kv_heads
+
+    def options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("order", "heads", "kv_heads", "tp_size", "dim", "optional")}
+
+
+@dataclass(frozen=True, repr=False)
+class FuseQKV(_Attention):
+    """Fuse as `fuse_qkv` does. Head counts that are not given come from the source's config."""
+
+    q: str
+    k: str
+    v: str
+    to: str
+
+    INPUTS, OUTPUTS = ("q", "k", "v"), ("to",)
+
+    def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
+        how = orders.qkv(self.sizes_of(entries, table), self.order, *self.counts(table), self.tp_size)
+        return self.fuse(entries, how, table)
+
+    def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
+        options = self.options()
+        if seen and table:
+            options["heads"], options["kv_heads"] = self.counts(table)
+            if options["heads"] is None and self.order == "concat":
+                sizes = self.sizes_of(seen, table)
+                return Split(
+                    self.to, self.inputs, dim=self.dim, sizes=sizes, tp_size=self.tp_size, optional=self.optional
+                )
+        return SplitQKV(self.to, self.q, self.k, self.v, **options)
+
+
+@dataclass(frozen=True, repr=False)
+class SplitQKV(_Attention):
+    """The inverse of `FuseQKV`."""
+
+    key: str
+    q: str
+    k: str
+    v: str
+
+    OUTPUTS = ("q", "k", "v")
+
+    def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
+        (total,), (heads, kv_heads) = self.sizes_of(entries, table), self.counts(table)
+        wanted = self.wanted_sizes(keys, table)
+        if heads is None and wanted and sum(wanted) == total:
+            return self.split(entries[0], orders.qkv(wanted, self.order, None, kv_heads, self.tp_size), table)
+        return self.split(entries[0], orders.qkv_of_fused(total, self.order, heads, kv_heads, self.tp_size), table)
+
+    def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
+        options = self.options()
+        if table:
+            options["heads"], options["kv_heads"] = self.counts(table)
+        return FuseQKV(self.q, self.k, self.v, self.key, **options)
+
+
+@dataclass(frozen=True, repr=False)
+class Rotary(_AlongAxis):
+    """Reorder each head of Q or K `to` "halves" (Hugging Face's order) or "pairs" (Meta's).
+
+    `heads` is this tensor's own count, so K's is the number of KV heads. Without it, the config's head size decides.
+    """
+
+    key: str
+    _: KW_ONLY
+    heads: int | None = None
+    to: str
+
+    def validate(self) -> None:
+        super().validate()
+        check_choice("to", self.to, orders.ROTARY_ORDERS)
+
+    def _heads(self, entry: Entry, table: Table) -> int:
+        (size,), head_size = self.sizes_of([entry], table), configs.from_config(table.source.config).size
+        if self.heads is None and (not head_size or size % head_size):
+            raise RuleError("No config.json or params.json gives a head size that fits it. Give heads=.")
+        return self.heads or size // (head_size or 1)
+
+    def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
+        (entry,) = entries
+        axis = table.axis(entry, self.dim)
+        rows = orders.rotary(entry.shape[axis], self._heads(entry, table), self.to)
+        return [entry.after(f"rotary to {self.to}", LAZY.take(entry.tensor, rows, axis))]
+
+    def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
+        heads = self._heads(seen[0], table) if seen and table else self.heads
+        return replace(self, heads=heads, to="pairs" if self.to == "halves" else "halves")

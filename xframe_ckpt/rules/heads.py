@@ -1,0 +1,33 @@
+"""Head counts, from a model's config.json or params.json."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+_HEADS = ("num_attention_heads", "n_heads", "n_head", "num_heads", "encoder_attention_heads")
+_KV_HEADS = ("num_key_value_heads", "n_kv_heads", "num_kv_heads")
+_HEAD_SIZE = ("head_dim", "d_kv")
+_WIDTH = ("hidden_size", "dim", "n_embd", "d_model")
+
+
+class Heads(NamedTuple):
+    heads: int | None
+    kv_heads: int | None
+    size: int | None
+
+
+def number(config: Mapping[str, Any], names: tuple[str, ...]) -> int | None:
+    """The first positive whole number under any of `names`, at the top or in the config's language model."""
+    text = config.get("text_config")
+    parts = (config, text) if isinstance(text, dict) else (config,)
+    return next((value for part in parts for name in names if type(value := part.get(name)) is int and value > 0), None)
+
+
+def width(config: Mapping[str, Any]) -> int | None:
+    return number(config, _WIDTH)
+
+
+def from_config(config: Mapping[str, Any]) -> Heads:
+    heads, hidden = number(config, _HEADS), width(config)
+    multi_query = config.get("multi_query") is True and not config.get("new_decoder_architecture")
+    kv_heads = 1 if multi_query else number(config, _KV_HEADS) or heads
+    return Heads(heads, kv_heads, number(config, _HEAD_SIZE) or (hidden // heads if heads and hidden else None))

@@ -1,0 +1,213 @@
+"""The rules that take one tensor at a time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+from xframe_ckpt.checkpoint import Entry
+from xframe_ckpt.errors import RuleError
+from xframe_ckpt.ops.copies import agreed
+from xframe_ckpt.rules.base import Rule, whole_numbers
+from xframe_ckpt.rules.patterns import pattern
+from xframe_ckpt.rules.table import Table
+from xframe_ckpt.tensors import dtypes
+from xframe_ckpt.tensors.blocks import inverse_permutation
+from xframe_ckpt.tensors.lazy_backend import LAZY
+
+Entries = Sequence[Entry]
+
+
+@dataclass(frozen=True, repr=False)
+class Rename(Rule):
+    """Give other names to the keys that match `old`: `Rename("stages.{n}.*", "layer{n+1}.*")`."""
+
+    old: str
+    new: str
+
+    INPUTS, OUTPUTS = ("old",), ("new",)
+
+    def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
+        return entries
+
+    def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
+        return replace(self, old=self.new, new=self.old)
+
+
+@dataclass(frozen=True, repr=False)
+class Drop(Rule):
+    """Leave out the keys that match. It has no inverse."""
+
+    key: str
+
+    OUTPUTS = ()
+
+    def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
+        return ()
+
+    def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
+        raise RuleError(f"{self!r} has no inverse: what it drops is gone.")
+
+
+@dataclass(frozen=True, repr=False)
+class Transpose(Rule):
+    """Transpose the matrices that match, and rename them if `to` is given. The layout step then skips them."""
+
+    key: str
+    to: str | None = None
+
+    OUTPUTS = ("to",)
+
+    def __post_init__(self) -> None:
+        self.normalize("to", self.key if self.to is None else self.to)
+        super().__post_init__()
+
+    def arguments(self) -> dict[str, Any]:
+        return {name: value for name, value in super().arguments().items() if name != "to" or value != self.key}
+
+    def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
+        if len(entries[0].shape) != 2:
+            raise RuleError(f"Its shape is {list(entries[0].shape)}, not a matrix's. Narrow the pattern, or Permute.")
+        return [_turned(entries[0])]
+
+    def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
+        return replace(self, key=str(self.to), to=self.key)
+
+
+def _turned(entry: Entry) -> Entry:
+    return entry.transposed(turned=not entry.turned, name=None)  # Paddle's name would vouch for the old way
+
+
+@dataclass(frozen=True, repr=False)
+class Permute(Rule):
+    """Reorder the axes, as `numpy.transpose` does."""
+
+    key: str
+    axes: Sequence[int]
+
+    def validate(self) -> None:
+        axes = whole_numbers("axes", self.axes, -64)
+        self.normalize("axes", tuple(axis + len(axes) if axis < 0 else axis for axis in axes))
+        if sorted(self.axes) != list(range(len(axes))):
+            raise RuleError(f"axes must name each axis once, not {list(axes)}.")
+
+    def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
+        (entry,) = entries
+        if len(entry.shape) != len(self.axes):
+            raise RuleError(f"Its shape is {list(entry.shape)}, which does not have {len(self.axes)} axes.")
+        return [
+            _turned(entry) if self.axes == (1, 0) else entry.after("permuted", LAZY.permute(entry.tensor, self.axes))
+        ]
+
+    def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
+        return replace(self, axes=inverse_permutation(self.axes))
+
+
+@dataclass(frozen=True, repr=False)
+class Reshape(Rule):
+    """Give the same elements another shape. One size may be -1."""
+
+    key: str
+    shape: Sequence[int]
+    from_shape: Sequence[int] | None = field(default=None, kw_only=True)
+
+    def validate(self) -> None:
+        self.normalize("shape", whole_numbers("shape", self.shape, -1))
+        if self.from_shape is not None:
+            self.normalize("from_shape", whole_numbers("from_shape", self.from_shape, -1))
+
+    def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
+        (entry,) = entries
+        if self.from_shape is not None and _resolved(self.from_shape, entry) != entry.shape:
+            raise RuleError(f"Its shape is {list(entry.shape)}, not {list(self.from_shape)}.")
+        tensor = LAZY.reshape(entry.tensor, _resolved(self.shape, entry))
+        if tensor.shape == entry.shape:
+            return entries
+        return [entry.after("reshaped", tensor, role=None, reason="", full_shape=None, name=None)]
+
+    def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
+        shape = seen[0].shape if seen and self.from_shape is None else self.from_shape
+        if shape is None:
+            raise self.lacks("from_shape")
+        return replace(self, shape=shape, from_shape=self.shape)
+
+
+def _resolved(shape: Sequence[int], entry: Entry) -> tuple[int, ...]:
+    size, known = math.prod(entry.shape), math.prod(length for length in shape if length != -1)
+    resolved = tuple(size // (known or 1) if length == -1 else length for length in shape)
+    if math.prod(resolved) != size or list(shape).count(-1) > 1:
+        raise RuleError(f"Its shape {list(entry.shape)} cannot become {list(shape)}.")
+    return resolved
+
+
+@dataclass(frozen=True, repr=False)
+class Cast(Rule):
+    """Convert to `dtype`. A wildcard passes over other kinds: casting "*" to a float leaves integers alone."""
+
+    key: str
+    dtype: Any
+    from_dtype: Any = field(default=None, kw_only=True)
+
+    def validate(self) -> None:
+        self.normalize("dtype", dtypes.parse(self.dtype))
+        if self.from_dtype is not None:
+            self.normalize("from_dtype", dtypes.parse(self.from_dtype))
+
+    def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries | None:
+        (entry,) = entries
+        dtype = entry.tensor.dtype
+        if pattern(self.key).literal is None and dtypes.kind(dtype) != dtypes.kind(self.from_dtype or self.dtype):
+            return None
+        if self.from_dtype not in (None, dtype):
+            raise RuleError(f"Its dtype is {dtype}, not {self.from_dtype}.")
+        if dtypes.kind(dtype) == "complex" != dtypes.kind(self.dtype):
+            raise RuleError(f"A cast from {dtype} to {self.dtype} would lose the imaginary part.")
+        return [cast_entry(entry, self.dtype)]
+
+    def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
+        dtype = self.from_dtype or (seen and seen[0].tensor.dtype)
+        if not dtype:
+            raise self.lacks("from_dtype")
+        return replace(self, dtype=dtype, from_dtype=self.dtype)
+
+
+def cast_entry(entry: Entry, dtype: str) -> Entry:
+    return entry if entry.tensor.dtype == dtype else entry.after(f"cast to {dtype}", LAZY.cast(entry.tensor, dtype))
+
+
+@dataclass(frozen=True, repr=False)
+class Tie(Rule):
+    """Offer the tensor `key` under the name `alias` too. An `alias` that is already there must be equal."""
+
+    key: str
+    alias: str
+
+    INPUTS = ("key", "alias")
+    OUTPUTS: ClassVar[tuple[str, ...]] = INPUTS
+
+    def gather(self, keys: Sequence[str], table: Table) -> list[Entry]:
+        return super().gather(keys if keys[1] in table.entries else keys[:1], table)
+
+    def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
+        tensor = agreed({repr(key): entry.tensor for key, entry in zip(keys, entries)})
+        return [replace(entries[0], tensor=tensor), entries[0].after(f"tied to {keys[0]}", tensor)]
+
+    def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
+        return self if seen and len(seen) == 2 else Untie(self.key, self.alias, optional=self.optional)
+
+
+@dataclass(frozen=True, repr=False)
+class Untie(Tie):
+    """The inverse of `Tie`: keep only `key`, after checking that `alias` is equal to it."""
+
+    OUTPUTS = ("key",)
+
+    def gather(self, keys: Sequence[str], table: Table) -> list[Entry]:
+        return Rule.gather(self, [key for key in keys if key in table.entries], table)
+
+    def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
+        names = (repr(keys[0]), "its alias")
+        return [replace(entries[0], tensor=agreed({name: entry.tensor for name, entry in zip(names, entries)}))]
+
+    def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
+        return Tie(self.key, self.alias, optional=self.optional)

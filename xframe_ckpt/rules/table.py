@@ -1,0 +1,88 @@
+"""The working copy of a checkpoint's entries that rules edit."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from xframe_ckpt.checkpoint import IN_OUT, Checkpoint, Entry
+from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
+from xframe_ckpt.errors import LayoutError, RuleError
+from xframe_ckpt.ops.shards import axis_of
+from xframe_ckpt.rules.patterns import Captures, pattern
+from xframe_ckpt.text import option
+
+
+class Edit(NamedTuple):
+    """Some entries go, and others take their place."""
+
+    old: tuple[str, ...]
+    new: tuple[tuple[str, Entry], ...]
+
+
+class Table:
+    def __init__(self, checkpoint: Checkpoint, target: Mapping[str, Entry] | None = None) -> None:
+        self.source = checkpoint
+        self.target = target or {}  # the destination's entries, where there is a destination to ask
+        self.entries = dict(checkpoint.entries)
+        self.has_own_rule: Callable[[str], bool] = lambda key: False
+        self._rank: dict[str, tuple[int, ...]] = {key: (index,) for index, key in enumerate(self.entries)}
+
+    def checkpoint(self) -> Checkpoint:
+        return self.source.with_entries(
+            {key: self.entries[key] for key in sorted(self.entries, key=self._rank.__getitem__)}
+        )
+
+    def find(self, text: str) -> list[tuple[str, Captures]]:
+        compiled = pattern(text)
+        if compiled.literal is not None:
+            return [(compiled.literal, {})] if compiled.literal in self.entries else []
+        return [(key, found) for key in self.entries if (found := compiled.match(key)) is not None]
+
+    def apply(self, edits: Iterable[Edit]) -> None:
+        """Make the edits all at once, so that keys may take each other's names."""
+        edits = list(edits)
+        leaving = {key for edit in edits for key in edit.old}
+        arriving: dict[str, Entry] = {}
+        ranks = {}
+        for edit in edits:
+            sources = tuple(dict.fromkeys(source for key in edit.old for source in self.sources(key)))
+            for index, (key, entry) in enumerate(edit.new):
+                if key in arriving or (key in self.entries and key not in leaving):
+                    other = (arriving[key].sources if key in arriving else self.sources(key))[0]
+                    raise RuleError(f"{sources[0]!r} and {other!r} would both be {key!r}. Drop or rename one.")
+                arriving[key] = replace(entry, sources=sources)
+                ranks[key] = (*min(self._rank[old] for old in edit.old), index)
+        for key in leaving:
+            del self.entries[key]
+        self.entries.update(arriving)
+        self._rank.update(ranks)
+
+    def put(self, old: str | Iterable[str], new: Mapping[str, Entry]) -> None:
+        self.apply([Edit((old,) if isinstance(old, str) else tuple(old), tuple(new.items()))])
+
+    def rename(self, old: str, new: str) -> None:
+        self.put(old, {new: self.entries[old]})
+
+    def prefixes(self, ending: str) -> list[str]:
+        """What stands before `ending`, in the keys that end with those whole segments."""
+        found = (key.removesuffix(ending) for key in self.entries if key.endswith(ending))
+        return [prefix for prefix in found if prefix[-1:] in ("", ".", "/")]
+
+    def sources(self, key: str) -> tuple[str, ...]:
+        return self.entries[key].sources or (key,)
+
+    def axis(self, entry: Entry, dim: int | str) -> int:
+        """The axis that `dim` means: a number, or "out" or "in" by the entry's role."""
+        if not isinstance(dim, str):
+            return axis_of(dim, entry.shape)
+        if len(entry.shape) == 1:
+            return 0
+        if len(entry.shape) != 2:
+            raise RuleError(f"dim={dim!r} is for matrices and biases. Give the shape {list(entry.shape)} a number.")
+        role = entry.role or (None if entry.turned else LINEAR_ROLE.get(self.source.layout or ""))
+        if role is None:
+            raise LayoutError(
+                f"Cannot tell which axis is {dim!r}. Give dim as a number, or say how the source is stored: "
+                f"{option('layout', 'torch')} or {option('layout', 'paddle')}."
+            )
+        return int((role == IN_OUT) == (dim == "out"))

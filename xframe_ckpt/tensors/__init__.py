@@ -1,0 +1,1 @@
+"""The tensor protocol, its numpy and lazy backends, and the executor that streams lazy tensors."""

@@ -1,0 +1,80 @@
+"""The protocol that every operation is written against."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+from xframe_ckpt.tensors.dtypes import Array, Shape
+
+
+class Memory(NamedTuple):
+    """Where a tensor's elements lie. Tensors of one shape and dtype with equal `Memory` are tied."""
+
+    device: str
+    address: int
+    strides: Shape  # in bytes
+
+    def bounds(self, shape: Shape, itemsize: int) -> tuple[int, int]:
+        reaches = [(size - 1) * stride for size, stride in zip(shape, self.strides)]
+        low = self.address + sum(reach for reach in reaches if reach < 0)
+        return low, self.address + sum(reach for reach in reaches if reach > 0) + itemsize
+
+
+@runtime_checkable
+class Backend(Protocol):
+    """Operations on one library's tensors. Provisional for third parties: methods may be added.
+
+    Dtypes are names such as "bfloat16", devices are "cpu" or like "cuda:0", and axes are never negative.
+    A result is detached from autograd, lies on its input's device, and may be a view of that input.
+    """
+
+    name: str
+
+    def owns(self, value: object) -> bool:
+        """Whether `value` is one of this backend's tensors."""
+
+    def shape(self, tensor: Any) -> Shape: ...
+
+    def dtype(self, tensor: Any) -> str: ...
+
+    def device(self, tensor: Any) -> str: ...
+
+    def memory(self, tensor: Any) -> Memory | None:
+        """None for a tensor that has no memory: an empty, lazy or uninitialised one."""
+
+    def permute(self, tensor: Any, axes: Sequence[int]) -> Any: ...
+
+    def reshape(self, tensor: Any, shape: Shape) -> Any: ...
+
+    def take(self, tensor: Any, indices: Sequence[int], axis: int) -> Any:
+        """The slices at `indices` along `axis`. A `range` is the fast case."""
+
+    def concat(self, tensors: Sequence[Any], axis: int) -> Any: ...
+
+    def cast(self, tensor: Any, dtype: str) -> Any:
+        """Convert the values, rounding to nearest even."""
+
+    def view(self, tensor: Any, dtype: str) -> Any:
+        """The same bits as another dtype of the same width."""
+
+    def add(self, a: Any, b: Any) -> Any:
+        """The sum in `a`'s dtype. Floats are added in at least float32 and rounded once."""
+
+    def subtract(self, a: Any, b: Any) -> Any: ...
+
+    def xor(self, a: Any, b: Any) -> Any:
+        """The XOR of the bits of two tensors of one dtype, as that dtype."""
+
+    def copy(self, tensor: Any) -> Any:
+        """A contiguous copy that owns only its own bytes."""
+
+    def copy_into(self, destination: Any, source: Any) -> None:
+        """Overwrite `destination` in place with a tensor of its shape and dtype."""
+
+    def to_host(self, tensor: Any) -> Array:
+        """The bits, in the dtype's carrier. May share the tensor's memory: do not write to it."""
+
+    def from_host(self, bits: Array, dtype: str, device: str | None = None) -> Any:
+        """The inverse of `to_host`. May keep `bits` as its memory."""
+
+    def host_view(self, tensor: Any) -> Array | None:
+        """A writable carrier array over the tensor's own memory, or None where there can be none."""

@@ -1,0 +1,137 @@
+"""The protocol for lazy tensors: each call builds an expression, as simple as it can be, and reads nothing."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from xframe_ckpt.errors import CheckpointError
+from xframe_ckpt.tensors import blocks, dtypes, kernels
+from xframe_ckpt.tensors.arithmetic import Combined, Converted
+from xframe_ckpt.tensors.backend import Memory
+from xframe_ckpt.tensors.dtypes import Array, Shape
+from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.leaves import Held, Stored
+from xframe_ckpt.tensors.moves import Joined, Permuted, Reshaped, Taken, Viewed
+from xframe_ckpt.tensors.numpy_backend import NUMPY
+
+
+def _resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _compact(indices: Sequence[int]) -> range | tuple[int, ...]:
+    if isinstance(indices, range) and indices.step == 1:
+        return indices
+    listed = tuple(map(int, indices))
+    run = range(listed[0], listed[0] + len(listed)) if listed else range(0)
+    return run if listed == tuple(run) else listed
+
+
+class LazyBackend:
+    name = "lazy"
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, LazyTensor)
+
+    def shape(self, tensor: LazyTensor) -> Shape:
+        return tensor.shape
+
+    def dtype(self, tensor: LazyTensor) -> str:
+        return tensor.dtype
+
+    def device(self, tensor: LazyTensor) -> str:
+        return "cpu"
+
+    def memory(self, tensor: LazyTensor) -> Memory | None:
+        return None
+
+    def permute(self, tensor: LazyTensor, axes: Sequence[int]) -> LazyTensor:
+        axes = tuple(axes)
+        if axes == tuple(range(tensor.ndim)):
+            return tensor
+        if isinstance(tensor, Stored):
+            return tensor.permuted(axes)
+        if isinstance(tensor, Permuted):
+            return self.permute(tensor.source, [tensor.axes[axis] for axis in axes])
+        return Permuted(tuple(tensor.shape[axis] for axis in axes), tensor.dtype, tensor, axes)
+
+    def reshape(self, tensor: LazyTensor, shape: Shape) -> LazyTensor:
+        shape = tuple(shape)
+        if math.prod(shape) != math.prod(tensor.shape):
+            raise CheckpointError(f"Cannot reshape {list(tensor.shape)} to {list(shape)}.")
+        if shape == tensor.shape:
+            return tensor
+        if isinstance(tensor, Stored) and blocks.is_dense(tensor.shape, tensor.strides):
+            return Stored.dense(shape, tensor.dtype, tensor.storage, tensor.offset)
+        if isinstance(tensor, Reshaped):
+            return self.reshape(tensor.source, shape)
+        return Reshaped(shape, tensor.dtype, tensor)
+
+    def take(self, tensor: LazyTensor, indices: Sequence[int], axis: int) -> LazyTensor:
+        indices = _compact(indices)
+        if indices == range(tensor.shape[axis]):
+            return tensor
+        if isinstance(tensor, Taken) and tensor.axis == axis:
+            inner = tensor.indices
+            if isinstance(indices, range):
+                return self.take(tensor.source, inner[indices.start : indices.stop], axis)
+            return self.take(tensor.source, [inner[index] for index in indices], axis)
+        if isinstance(indices, range) and indices:
+            if isinstance(tensor, Stored):
+                return tensor.narrowed(blocks.with_axis(blocks.whole(tensor.shape), axis, indices))
+            if isinstance(tensor, Joined) and tensor.axis == axis:
+                parts = [
+                    self.take(part, range(held.start - start, held.stop - start), axis)
+                    for part, start, held in tensor.overlaps(indices)
+                ]
+                return self.concat(parts, axis)
+        return Taken(_resized(tensor.shape, axis, len(indices)), tensor.dtype, tensor, indices, axis)
+
+    def concat(self, tensors: Sequence[LazyTensor], axis: int) -> LazyTensor:
+        first = tensors[0]
+        if len(tensors) == 1:
+            return first
+        shape = _resized(first.shape, axis, sum(tensor.shape[axis] for tensor in tensors))
+        return Joined(shape, first.dtype, tuple(tensors), axis)
+
+    def cast(self, tensor: LazyTensor, dtype: str) -> LazyTensor:
+        return tensor if dtype == tensor.dtype else Converted(tensor.shape, dtype, (tensor,))
+
+    def view(self, tensor: LazyTensor, dtype: str) -> LazyTensor:
+        if dtype == tensor.dtype:
+            return tensor
+        if isinstance(tensor, Stored):
+            return replace(tensor, dtype=dtype)
+        return Viewed(tensor.shape, dtype, tensor)
+
+    def add(self, a: LazyTensor, b: LazyTensor) -> LazyTensor:
+        return self._combine("add", a, b)
+
+    def subtract(self, a: LazyTensor, b: LazyTensor) -> LazyTensor:
+        return self._combine("subtract", a, b)
+
+    def xor(self, a: LazyTensor, b: LazyTensor) -> LazyTensor:
+        return self._combine("xor", a, b)
+
+    def _combine(self, operation: kernels.Operation, a: LazyTensor, b: LazyTensor) -> LazyTensor:
+        if operation != "xor":
+            dtypes.accumulator(a.dtype, b.dtype)  # refuses now what could not run later
+        return Combined(a.shape, a.dtype, (a, b), operation)
+
+    def copy(self, tensor: LazyTensor) -> LazyTensor:
+        return tensor
+
+    def copy_into(self, destination: LazyTensor, source: LazyTensor) -> None:
+        raise CheckpointError("A checkpoint's tensors are read-only. Save a changed copy instead.")
+
+    def to_host(self, tensor: LazyTensor) -> Array:
+        return tensor.bits()
+
+    def from_host(self, bits: Array, dtype: str, device: str | None = None) -> LazyTensor:
+        return self.view(Held.of(NUMPY, bits), dtype)
+
+    def host_view(self, tensor: LazyTensor) -> Array | None:
+        return None
+
+
+LAZY = LazyBackend()
