@@ -112,9 +112,8 @@ def check_agreement(name, ours, peer):
 def benchmark(data, scratch, options):
     copy = median_of_runs(["cp", data / "model.safetensors", "OUT"], scratch / "copy", data, options)
     remove(scratch / "copy")
-    print(
-        f"{(data / 'model.safetensors').stat().st_size / 1e9:.1f} GB of {options.dtype}; `cp` takes {copy['seconds']:.2f} s.\n"
-    )
+    size = (data / "model.safetensors").stat().st_size
+    print(f"{size / 1e9:.1f} GB of {options.dtype}; `cp` takes {copy['seconds']:.2f} s.\n")
     print("| Job | Ours | Memory | Peer | Memory | Speed-up | Times `cp` |\n|---|--:|--:|--:|--:|--:|--:|")
     for name, job in jobs(data, options).items():
         if not any(word in name for word in options.only):

@@ -36,11 +36,11 @@ class Attention(nn.Layer):
             config["num_attention_heads"],
             config["num_key_value_heads"],
         )
-        self.head_size, self.theta = width // self.heads, config["rope_theta"]
-        self.q_proj = linear(width, width)
+        self.head_size, self.theta = config.get("head_dim") or width // self.heads, config["rope_theta"]
+        self.q_proj = linear(width, self.heads * self.head_size)
         self.k_proj = linear(width, self.kv_heads * self.head_size)
         self.v_proj = linear(width, self.kv_heads * self.head_size)
-        self.o_proj = linear(width, width)
+        self.o_proj = linear(self.heads * self.head_size, width)
 
     def by_head(self, x):
         x = x.reshape([0, 0, -1, self.head_size]).transpose([0, 2, 1, 3])

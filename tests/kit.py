@@ -11,6 +11,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "tests" / "samples"
@@ -235,3 +236,17 @@ class Framework:
     def out_in(self, weight):
         """A Linear's weight as [out, in]."""
         return array(weight) if self.is_torch else array(weight).T
+
+
+@contextlib.contextmanager
+def bytes_read():
+    """Gives a list that holds, after the block, how many bytes this process asked the system to read in it."""
+
+    def so_far():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    if not os.path.exists("/proc/self/io"):
+        pytest.skip("needs Linux's I/O counters")
+    counted, before = [], so_far()
+    yield counted
+    counted.append(so_far() - before)

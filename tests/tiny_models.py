@@ -16,6 +16,11 @@ _DECODER = {
     "eos_token_id": 2,
 }
 _ENCODER = {name: value for name, value in _DECODER.items() if name != "num_key_value_heads"}
+_SEQ2SEQ = {"vocab_size": 24, "d_model": 32, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 48))
+}
 _T5 = {
     "vocab_size": 24,
     "d_model": 32,
@@ -50,6 +55,20 @@ FAMILIES = {
     ),
     "t5": ("T5ForConditionalGeneration", _T5),
     "t5-gated": ("T5ForConditionalGeneration", {**_T5, "feed_forward_proj": "gated-gelu"}),
+    "bart": ("BartForConditionalGeneration", {**_SEQ2SEQ, "max_position_embeddings": 32}),
+    "whisper": (
+        "WhisperForConditionalGeneration",
+        {
+            **_SEQ2SEQ,
+            "num_mel_bins": 4,
+            "max_source_positions": 32,
+            "max_target_positions": 32,
+            "decoder_start_token_id": 1,
+            "suppress_tokens": None,
+            "begin_suppress_tokens": None,
+        },
+    ),
+    "vit": ("ViTForImageClassification", {**_ENCODER, "image_size": 8, "patch_size": 4, "num_labels": 32}),
     "resnet": (
         "ResNetForImageClassification",
         {"embedding_size": 4, "hidden_sizes": [8, 8], "depths": [1, 1], "num_labels": 8},

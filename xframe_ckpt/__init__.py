@@ -1,10 +1,20 @@
 """Checkpoints that belong to the model, not to the framework. Use it as `import xframe_ckpt as xc`."""
 
 from xframe_ckpt.checkpoint import Checkpoint
-from xframe_ckpt.errors import CheckpointError, LayoutError, MismatchError, OutputError, RuleError, SourceError
+from xframe_ckpt.errors import (
+    CheckpointError,
+    DiffError,
+    LayoutError,
+    MismatchError,
+    OutputError,
+    RuleError,
+    SourceError,
+)
 from xframe_ckpt.jobs.compare import compare
 from xframe_ckpt.jobs.convert import convert, save
+from xframe_ckpt.jobs.diffs import apply_diff, load_diff_checkpoint, make_diff
 from xframe_ckpt.jobs.load import load, set_state_dict, state_dict
+from xframe_ckpt.jobs.reshard import reshard
 from xframe_ckpt.jobs.rules import Rules
 from xframe_ckpt.jobs.sources import open
 from xframe_ckpt.models.attachment import attach, suspended
@@ -34,6 +44,7 @@ __all__ = [
     "Cast",
     "Checkpoint",
     "CheckpointError",
+    "DiffError",
     "Drop",
     "Fuse",
     "FuseQKV",
@@ -52,13 +63,17 @@ __all__ = [
     "SplitQKV",
     "Tie",
     "Transpose",
+    "apply_diff",
     "attach",
     "compare",
     "convert",
     "fuse_qkv",
     "load",
+    "load_diff_checkpoint",
+    "make_diff",
     "merge",
     "open",
+    "reshard",
     "save",
     "set_state_dict",
     "split",

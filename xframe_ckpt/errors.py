@@ -32,6 +32,10 @@ class RuleError(CheckpointError):
     """A rule is malformed, does not apply, or has no inverse."""
 
 
+class DiffError(CheckpointError):
+    """A diff does not go with its base, or was taken for a model."""
+
+
 def check_choice(
     name: str, value: object, choices: Collection[str], error: type[CheckpointError] = CheckpointError
 ) -> None:

@@ -8,7 +8,7 @@ import paddle
 from paddle import nn
 
 from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN
-from xframe_ckpt.models.adapter import Member
+from xframe_ckpt.models.adapter import Member, parallel_cut
 from xframe_ckpt.models.stock_loaders import Loader
 from xframe_ckpt.tensors import dtypes
 from xframe_ckpt.tensors.dtypes import Shape
@@ -109,7 +109,16 @@ class PaddleAdapter(PaddleBackend):
             for name, tensor in (*layer._parameters.items(), *buffers):
                 if tensor is not None:
                     role, full_shape = _role(layer, kind, name), _full_shape(layer, kind, name)
-                    yield Member(prefix + name, tensor, layer, outer_kind, role, full_shape, tensor.name)
+                    yield Member(
+                        prefix + name,
+                        tensor,
+                        layer,
+                        outer_kind,
+                        role,
+                        full_shape,
+                        tensor.name,
+                        cut=parallel_cut(layer, name),
+                    )
 
     def _attention_kind(self, layers: Mapping[str, nn.Layer], prefix: str) -> str | None:
         prefix = _parent(prefix) if prefix.endswith("_proj.") else prefix

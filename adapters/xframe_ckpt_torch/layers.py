@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN
-from xframe_ckpt.models.adapter import Member
+from xframe_ckpt.models.adapter import Member, parallel_cut
 from xframe_ckpt.models.stock_loaders import Loader
 from xframe_ckpt.tensors.dtypes import Shape
 from xframe_ckpt_torch import hooks
@@ -93,7 +93,15 @@ class TorchAdapter(TorchBackend):
             for name, tensor in (*module._parameters.items(), *buffers):
                 if tensor is not None:
                     has_shape = not nn.parameter.is_lazy(tensor)
-                    yield Member(prefix + name, tensor, owner, layer, _role(kind, name), has_shape=has_shape)
+                    yield Member(
+                        prefix + name,
+                        tensor,
+                        owner,
+                        layer,
+                        _role(kind, name),
+                        has_shape=has_shape,
+                        cut=parallel_cut(owner, name),
+                    )
 
     def _attention_kind(self, modules: Mapping[str, nn.Module], prefix: str) -> str | None:
         prefix = prefix.removesuffix("out_proj.")

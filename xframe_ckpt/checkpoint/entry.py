@@ -14,6 +14,34 @@ LINEAR_ROLE = {"torch": OUT_IN, "paddle": IN_OUT}  # how each layout's own Linea
 _FLIPPED: dict[str | None, str] = {OUT_IN: IN_OUT, IN_OUT: OUT_IN}
 
 
+CUT_KINDS = (
+    "column",
+    "row",
+    "vocabulary",
+    "replicated",
+    "query",
+    "kv",
+    "gate_up",
+    "qkv_concat",
+    "qkv_per_head",
+    "qkv_per_group",
+)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """How a tensor is shared among tensor-parallel ranks."""
+
+    kind: str
+    axis: int | None = None  # None if it is replicated, or while the axis is still to be found from the role
+    heads: int | None = None
+    kv_heads: int | None = None
+    size: int | None = None  # in a rank's file, a vocabulary's size before it was padded
+
+
+REPLICATED = Cut("replicated")
+
+
 @dataclass(frozen=True)
 class Entry:
     tensor: LazyTensor
@@ -23,6 +51,7 @@ class Entry:
     full_shape: Shape | None = None  # torch's shape for a tensor that Paddle stores flat
     name: str | None = None  # Paddle's generated name, such as "linear_0.w_0"
     tie: str | None = None  # a file's word that entries with this label are tied; bytes have the last word
+    cut: Cut | None = None
     home: Mapping[str, Any] = field(default_factory=dict)  # how it was in the other layout, for the way back
     turned: bool = False  # a rule has transposed it, so the layout step must not
     sources: tuple[str, ...] = ()  # the keys it was made from, once it has changed
@@ -40,9 +69,9 @@ class Entry:
         return replace(self, tensor=tensor or self.tensor, steps=(*self.steps, step), **changes)
 
     def transposed(self, **changes: Any) -> "Entry":
-        axes = (*range(self.tensor.ndim - 2), self.tensor.ndim - 1, self.tensor.ndim - 2)
         role = _FLIPPED.get(self.role, self.role)
-        return self.after("transposed", LAZY.permute(self.tensor, axes), role=role, **changes)
+        cut = replace(self.cut, axis=1 - self.cut.axis) if self.cut and self.cut.axis is not None else self.cut
+        return self.after("transposed", LAZY.permute(self.tensor, (1, 0)), role=role, cut=cut, **changes)
 
     def fate(self, key: str) -> str:
         """What was done to make this entry, which is now called `key`, and why."""

@@ -34,6 +34,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
     files: tuple[Path, ...] = ()
     folder: Path | None = None  # where its config and tokenizer files are, if it was opened as a folder
     config: Mapping[str, Any] = field(default_factory=dict)
+    config_name: str = "config.json"
     sections: Mapping[str, Any] = field(default_factory=dict)  # parts of our record that one job owns
     checksums: tuple[Callable[[], str | None], ...] = ()  # each reads some bytes and names any fault
     notes: tuple[str, ...] = ()  # what the user should hear of the steps so far

@@ -6,7 +6,7 @@ integer keys, keys that hold a "/", and the values that are not tensors.
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from xframe_ckpt.errors import SourceError
@@ -28,6 +28,7 @@ class Placeholder:
     """Stands for an object whose class a pickle names. The class was not imported, and nothing of it ran."""
 
     name: str
+    attributes: Mapping[str, Any] = field(default_factory=dict, compare=False)  # where it had plain ones
 
     def __repr__(self) -> str:
         return f"<placeholder for {self.name[:200]!r}>"

@@ -3,15 +3,16 @@
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 import xframe_ckpt as xc
 from xframe_ckpt.cli import options as o
 from xframe_ckpt.cli.running import run
 from xframe_ckpt.jobs import inspection
+from xframe_ckpt.jobs.reports import RecipeList
 
 app = typer.Typer(
-    help="Inspect, convert and compare PyTorch and Paddle checkpoints. Neither framework is needed.",
+    help="Inspect, convert, compare, diff and reshard PyTorch and Paddle checkpoints. Neither framework is needed.",
     epilog="Exit status: 0 done, 1 a difference or fault found, 2 a refusal.",
     no_args_is_help=True,
     add_completion=False,
@@ -59,6 +60,7 @@ def convert(
     like: o.Like = None,
     guess: o.Guess = False,
     select: o.Select = None,
+    recipe: o.Recipe = None,
     rules: o.RuleFiles = None,
     reverse: o.Reverse = False,
     rename: o.Renames = None,
@@ -84,6 +86,7 @@ def convert(
             layout=layout,
             roles=o.roles(role),
             rules=o.rules(rules, reverse, rename, drop, model),
+            recipe=recipe,
             like=model,
             select=select,
             dtype=dtype,
@@ -106,3 +109,106 @@ def compare(
 ) -> None:
     """Tell whether two checkpoints have the same keys and bits."""
     run(lambda: xc.compare(a, b, tolerance=tolerance), json)
+
+
+@app.command()
+def diff(
+    base: o.Source,
+    tuned: o.Source,
+    output: o.Output,
+    mode: Annotated[
+        str, Option(metavar="exact|add", help="exact restores every bit; add is for other tools.")
+    ] = "exact",
+    dry_run: o.DryRun = False,
+    overwrite: o.Overwrite = False,
+    json: o.Json = False,
+) -> None:
+    """Write what turns BASE into TUNED, with fingerprints of both."""
+    run(lambda: xc.save(xc.make_diff(base, tuned, mode=mode), output, overwrite=overwrite, dry_run=dry_run), json)
+
+
+@app.command()
+def apply(
+    base: o.Source,
+    diffs: Annotated[list[str], Argument(help="Our diffs, other tools' additive deltas, or PEFT LoRA folders.")],
+    output: o.Output,
+    grow: Annotated[bool, Option("--grow", help="Extend the base with zeros where a delta has more tokens.")] = False,
+    untie: Annotated[bool, Option("--untie", help="Let a LoRA change one of two tied tensors.")] = False,
+    to: o.To = None,
+    dtype: o.DType = None,
+    max_shard_size: o.MaxShardSize = None,
+    dry_run: o.DryRun = False,
+    overwrite: o.Overwrite = False,
+    json: o.Json = False,
+) -> None:
+    """Apply diffs to BASE in turn. The layout stays, unless --to or a .pdparams output asks for another."""
+
+    def job() -> object:
+        result = xc.apply_diff(base, *diffs, grow=grow, untie=untie)
+        layout = None if to or output.endswith(".pdparams") else "same"
+        return xc.convert(
+            result,
+            output,
+            to=to,
+            layout=layout,
+            select="",
+            dtype=dtype,
+            max_shard_size=max_shard_size,
+            dry_run=dry_run,
+            overwrite=overwrite,
+        )
+
+    run(job, json)
+
+
+@app.command()
+def reshard(
+    source: o.Source,
+    folder: Annotated[str, Argument(help="Where the ranks' files go.")],
+    tp: Annotated[int, Option("--tp", "--tp-size", metavar="N", help="The number of ranks to write.")],
+    plan: Annotated[str | None, Option(metavar="FILE", help="How to cut each key, where no family says.")] = None,
+    like: o.Like = None,
+    format: Annotated[
+        str | None, Option(metavar="NAME", help="safetensors, meta, accessory or paddlenlp. Default: the source's.")
+    ] = None,
+    replicas: Annotated[str, Option(metavar="error|first|mean", help="What to do with copies that differ.")] = "error",
+    to: o.To = None,
+    layout: o.Layout = None,
+    role: o.Roles = None,
+    select: o.Select = None,
+    recipe: o.Recipe = None,
+    rules: o.RuleFiles = None,
+    dtype: o.DType = None,
+    dry_run: o.DryRun = False,
+    overwrite: o.Overwrite = False,
+    json: o.Json = False,
+) -> None:
+    """Write a checkpoint, whole or of any number of ranks, as N tensor-parallel ranks."""
+
+    def job() -> object:
+        return xc.reshard(
+            source,
+            folder,
+            tp,
+            plan=plan,
+            like=o.model_or_source(like),
+            format=format,
+            replicas=replicas,
+            to=to,
+            layout=layout,
+            roles=o.roles(role),
+            select=select,
+            recipe=recipe,
+            rules=rules or (),
+            dtype=dtype,
+            dry_run=dry_run,
+            overwrite=overwrite,
+        )
+
+    run(job, json)
+
+
+@app.command()
+def recipes(json: o.Json = False) -> None:
+    """List the shipped recipes, and the architectures that each knows."""
+    run(RecipeList, json)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
 
 from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
 from xframe_ckpt.errors import SourceError
@@ -17,10 +16,12 @@ from xframe_ckpt.formats.reading import read_json
 from xframe_ckpt.text import some
 
 INDEX_SUFFIX = ".index.json"
+CONFIG_NAMES = ("config.json", "params.json")
 WEIGHT_SUFFIXES = (".safetensors", ".pdparams", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".pdiparams")
 # In order of preference, for folders that hold one model in several formats.
 USUAL_NAMES = {"safetensors": "model.safetensors", "pdparams": "model_state.pdparams", "torch": "pytorch_model.bin"}
 
+_ADAPTER_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
 _SHARD = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
 _COMPANION = re.compile(r".*\.(json|txt|model|jinja|tiktoken|spm|bpe)|LICENSE.*|NOTICE.*")
 
@@ -44,7 +45,7 @@ def weight_files(names: Sequence[str], where: object) -> list[str]:
     for name in names:
         if _whole_name(name).endswith(WEIGHT_SUFFIXES):
             groups.setdefault(_whole_name(name), []).append(name)
-    usual = next((name for name in USUAL_NAMES.values() if name in groups), None)
+    usual = next((name for name in (*USUAL_NAMES.values(), *_ADAPTER_NAMES) if name in groups), None)
     indexed = [whole for whole, files in groups.items() if whole + INDEX_SUFFIX in files]
     candidates = [usual] if usual else indexed or list(groups)
     if not candidates:
@@ -114,18 +115,18 @@ def _merged(shards: dict[str, Checkpoint], folder: Path, index: Path | None) -> 
     return with_companions(merged, folder)
 
 
-def _config(folder: Path) -> dict[str, Any]:
-    found = (folder / name for name in ("config.json", "params.json"))
-    return next((read_json(path) for path in found if path.is_file()), {})
+def _with_config(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
+    name = next((name for name in CONFIG_NAMES if os.path.isfile(folder / name)), None)
+    return replace(checkpoint, config=read_json(folder / name), config_name=name) if name else checkpoint
 
 
 def with_companions(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
-    return replace(checkpoint, folder=folder, config=_config(folder))
+    return _with_config(replace(checkpoint, folder=folder), folder)
 
 
 def with_nearby_config(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
     with suppress(SourceError):  # beside a lone file, a broken config may be anything's
-        return replace(checkpoint, config=_config(folder))
+        return _with_config(checkpoint, folder)
     return checkpoint
 
 

@@ -1,6 +1,7 @@
 """Sources of the form hf://owner/name[@revision][/file], through huggingface_hub and its cache."""
 
 import re
+from collections.abc import Callable
 from glob import escape
 from pathlib import Path
 
@@ -12,7 +13,7 @@ SCHEME = "hf://"
 _ADDRESS = re.compile(r"(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>[^/]+))?(?:/(?P<inside>.*))?")
 
 
-def download(address: str) -> Path:
+def download(address: str, is_rank_file: Callable[[str], bool] = lambda name: False) -> Path:
     """Fetch one format of the weights, with the config and tokenizer. Returns the local folder or file."""
     parts = _ADDRESS.fullmatch(address.removeprefix(SCHEME))
     if not parts or ".." in (parts["inside"] or "").split("/"):
@@ -31,7 +32,7 @@ def download(address: str) -> Path:
                 return Path(cached) / inside
             except Exception:
                 raise unreachable from None
-        wanted = [escape(name) for name in _wanted(names, inside, address)]
+        wanted = [escape(name) for name in _wanted(names, inside, address, is_rank_file)]
         return Path(hub.snapshot_download(repo, revision=revision, allow_patterns=wanted)) / inside
     except CheckpointError:
         raise
@@ -40,10 +41,13 @@ def download(address: str) -> Path:
         raise SourceError(f"Cannot download {address}. Check its name, your login and the network. {cause}") from error
 
 
-def _wanted(names: list[str], inside: str, address: str) -> list[str]:
+def _wanted(names: list[str], inside: str, address: str, is_rank_file: Callable[[str], bool]) -> list[str]:
     if inside in names:
         return [inside, "config.json"]
     prefix = f"{inside}/" if inside else ""
     below = [name[len(prefix) :] for name in names if name.startswith(prefix)]
     here = [name for name in below if "/" not in name]
-    return [prefix + name for name in (*folders.weight_files(here, address), *filter(folders.is_companion, here))]
+    ranks = [name for name in here if is_rank_file(name) and not any(map(folders.is_weights, here))]
+    return [
+        prefix + name for name in (*(ranks or folders.weight_files(here, address)), *filter(folders.is_companion, here))
+    ]

@@ -127,7 +127,7 @@ class Resolver:
             value = self.resolve(contents, depth)
             if self._tensors > tensors:
                 return value
-        return Placeholder(node.name)
+        return Placeholder(node.name, self.resolve(state, depth) if type(state) is dict else {})
 
     def _module_weights(self, module: Any, depth: int, prefix: str = "") -> dict[str, Any]:
         """The state dict of a pickled torch module, or of a TorchScript one."""

@@ -33,7 +33,7 @@ _MALFORMED = (
 
 
 @contextmanager
-def parsing(path: Path) -> Iterator[None]:
+def parsing(path: Path | str) -> Iterator[None]:
     """Turn whatever malformed contents make a parser raise into an error that names the file."""
     try:
         yield

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from xframe_ckpt.checkpoint import ROLES, Checkpoint, Entry, tree
-from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
+from xframe_ckpt.checkpoint.entry import CUT_KINDS, LINEAR_ROLE, Cut
 from xframe_ckpt.errors import SourceError
 from xframe_ckpt.formats import values
 from xframe_ckpt.formats.reading import whole_numbers
@@ -23,6 +23,7 @@ def encode(checkpoint: Checkpoint, structure: Any = None) -> str:
     record: dict[str, Any] = {"version": VERSION, "layout": checkpoint.layout, "tensors": {}}
     for key, entry in checkpoint.entries.items():
         facts = {field: getattr(entry, field) for field in (*_TEXT_FIELDS, "full_shape", "home")}
+        facts["cut"] = entry.cut and {name: value for name, value in vars(entry.cut).items() if value is not None}
         if facts := {field: value for field, value in facts.items() if value}:
             record["tensors"][key] = {"shape": entry.shape, **facts}
     if checkpoint.sections:
@@ -68,4 +69,9 @@ def _informed(entry: Entry, facts: dict[str, Any]) -> Entry:
     ):
         raise ValueError("its record is malformed")
     full_shape = whole_numbers(facts["full_shape"]) if "full_shape" in facts else None
-    return replace(entry, reason=REASON if "role" in texts else "", full_shape=full_shape, home=home, **texts)
+    cut = Cut(**facts["cut"]) if "cut" in facts else None
+    if cut:
+        whole_numbers([number for number in (cut.axis, cut.heads, cut.kv_heads, cut.size) if number is not None])
+        if cut.kind not in CUT_KINDS or (cut.axis is not None and cut.axis >= len(entry.shape)):
+            raise ValueError("its record has a malformed cut")
+    return replace(entry, reason=REASON if "role" in texts else "", full_shape=full_shape, home=home, cut=cut, **texts)

@@ -4,14 +4,16 @@ from collections.abc import Mapping
 
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
+from xframe_ckpt.diffs.chain import check_not_diff
 from xframe_ckpt.errors import LayoutError, SourceError, check_choice
 from xframe_ckpt.jobs import destination, pipeline, sources
 from xframe_ckpt.jobs.destination import Destination, PathLike
 from xframe_ckpt.jobs.pipeline import Steps
 from xframe_ckpt.jobs.reports import WriteReport
 from xframe_ckpt.jobs.sources import Source
-from xframe_ckpt.layouts.evidence import with_evidence
+from xframe_ckpt.layouts import locating
 from xframe_ckpt.models import fitting
+from xframe_ckpt.parallel.plans import Plan
 from xframe_ckpt.rules import RuleList, RuleSource
 from xframe_ckpt.text import option, some
 
@@ -24,13 +26,16 @@ def save(
     overwrite: bool = False,
     format: str | None = None,
     max_shard_size: int | str | None = None,
+    dry_run: bool = False,
 ) -> WriteReport:
     """Write `source` as it is, with no layout step. The suffix picks the format; a path without one is a folder."""
     out = Destination.of(path, overwrite=overwrite, format=format, max_shard_size=max_shard_size)
     opened = destination.with_tie_labels(sources.open(source))
     rule_list = RuleList(rules)
-    checkpoint = Steps("same", rules=rule_list).run(opened, None) if rule_list or rule_list.questions else opened
-    return write(opened, checkpoint, out, "safetensors", dry_run=False)
+    checkpoint = (
+        Steps("same", rules=rule_list).run(check_not_diff(opened), None) if rule_list or rule_list.questions else opened
+    )
+    return write(opened, checkpoint, out, "safetensors", dry_run)
 
 
 def convert(
@@ -41,6 +46,7 @@ def convert(
     layout: str | None = None,
     roles: Mapping[str, str] | None = None,
     rules: RuleSource = (),
+    recipe: str | None = None,
     like: Source = None,
     select: str | None = None,
     dtype: object = None,
@@ -53,16 +59,23 @@ def convert(
     """Write `source` in the layout `to` ("torch" or "paddle"), which the suffix of `path` implies.
 
     `layout` says what the source is, where it does not say so itself; "same" turns the layout step off.
-    `roles` maps key patterns to "linear_out_in", "linear_in_out" or "keep". `like` is the model that will load
+    `roles` maps key patterns to "linear_out_in", "linear_in_out" or "keep". `recipe` names shipped rules.
+    `like` is the model that will load
     the result, and settles the roles on its side. A matrix whose role is still unknown is refused, unless `guess`.
     """
     out = Destination.of(path, overwrite=overwrite, format=format, max_shard_size=max_shard_size)
-    target = None if like is None else with_evidence(sources.open(like))
+    target = None if like is None else sources.open_target(like)
     to, why = _layout_to_write(to, target, out, layout)
-    opened = destination.with_tie_labels(sources.open(source).select(select or ""))
+    steps = Steps(layout, roles, rules, guess, recipe)
+    opened = destination.with_tie_labels(
+        steps.selected(check_not_diff(sources.open_planned(source, Plan(like=target))), select)
+    )
     if not opened:
         raise SourceError(f"{opened.label} holds no tensors.")
-    checkpoint = Steps(layout, roles, rules, guess).run(opened, to, target)
+    checkpoint = steps.renamed(opened, to, target, locate=select is None)
+    if select is None and target is None and layout != "same" and to not in (None, checkpoint.layout):
+        checkpoint = locating.without_wrapper(checkpoint)  # an optimizer's state means nothing to the other side
+    checkpoint = steps.laid_out(checkpoint, to, target)
     if target is not None:
         checkpoint = _checked_against(checkpoint, target)
     checkpoint = pipeline.with_floats_as(checkpoint, dtype)

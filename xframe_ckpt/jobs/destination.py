@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
+from xframe_ckpt.diffs import recorded
 from xframe_ckpt.errors import OutputError, check_choice
 from xframe_ckpt.formats import folders, hub, npz_file, output, paddle_file, safetensors_file, torch_file, values
 from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.formats.reading import Window, read_json
+from xframe_ckpt.parallel.rank_folders import is_rank_file
 from xframe_ckpt.tensors import measures
 from xframe_ckpt.tensors.arithmetic import overflow_notes
 from xframe_ckpt.tensors.lazy import LazyTensor
@@ -49,7 +51,13 @@ class Destination:
 
     @classmethod
     def of(
-        cls, path: PathLike, *, overwrite: bool, format: str | None = None, max_shard_size: int | str | None = None
+        cls,
+        path: PathLike,
+        *,
+        overwrite: bool,
+        format: str | None = None,
+        max_shard_size: int | str | None = None,
+        is_folder: bool = False,
     ) -> "Destination":
         given = os.fspath(path) if isinstance(path, str | os.PathLike) else ""
         if not given or "\0" in given or given.startswith(hub.SCHEME):
@@ -59,7 +67,7 @@ class Destination:
         path = Path(given).expanduser()
         by_suffix = next((name for name, known in FORMATS.items() if path.name.lower().endswith(known.suffixes)), None)
         has_suffix = path.suffix[1:].isalpha()  # "Llama-3.2-1B" has none
-        is_folder = os.path.isdir(path) or given.endswith(("/", os.sep)) or not has_suffix
+        is_folder = is_folder or os.path.isdir(path) or given.endswith(("/", os.sep)) or not has_suffix
         if is_folder and os.path.lexists(path) and not os.path.isdir(path):
             raise OutputError(f"{path} is a file, but its name is a folder's. Give it a suffix, such as .safetensors.")
         if not is_folder and not (format or by_suffix):
@@ -79,6 +87,10 @@ class Destination:
     def plan(self, checkpoint: Checkpoint, default_format: str = "safetensors") -> dict[str, FilePlan]:
         """The files by name, the one that readers start from last."""
         format = self.format or default_format
+        if recorded.mode_of(checkpoint) == "exact" and format != "safetensors":
+            raise OutputError(
+                f"An exact diff goes in a .safetensors file. For other formats, use {option('mode', 'add')}."
+            )
         if not self.is_folder:
             return {self.path.name: FORMATS[format].plan(checkpoint)}
         if format not in folders.USUAL_NAMES:
@@ -86,20 +98,16 @@ class Destination:
         shards = folders.plan_shards(checkpoint, folders.USUAL_NAMES[format], FORMATS[format].plan, self.shard_bytes)
         return companions(checkpoint) | shards
 
-    def write(
-        self,
-        plans: Mapping[str, FilePlan],
-        source: Checkpoint,
-        *,
-        dry_run: bool,
-        is_weights: Callable[[str], bool] = folders.is_weights,
-    ) -> None:
-        """In a folder, the output takes the place of every file that `is_weights`, and of its own namesakes."""
+    def write(self, plans: Mapping[str, FilePlan], source: Checkpoint, *, dry_run: bool) -> None:
+        """In a folder, the output takes the place of its own namesakes and of any other checkpoint by a usual name."""
 
         def replaced() -> list[Path]:
-            names = folders.file_names(self.path) if os.path.isdir(self.path) else []
-            names.sort(key=lambda name: not name.endswith(folders.INDEX_SUFFIX))  # readers must lose that first
-            return [self.path / name for name in names if name in plans or is_weights(name)]
+            ours = {self.path / name for name in plans}
+            there = [
+                f / name for f in {path.parent for path in ours} if os.path.isdir(f) for name in folders.file_names(f)
+            ]
+            old = [path for path in there if path in ours or folders.is_weights(path.name) or is_rank_file(path.name)]
+            return sorted(old, key=lambda path: not path.name.endswith(folders.INDEX_SUFFIX))  # readers lose that first
 
         output.check_free(replaced() if self.is_folder else [self.path], source.files, self.overwrite)
         if dry_run:
@@ -123,15 +131,19 @@ def _bytes(size: int | str | None) -> int | None:
 
 def companions(checkpoint: Checkpoint) -> dict[str, FilePlan]:
     """The config and tokenizer files of a source that was a folder, with the config brought up to date."""
-    folder, plans = checkpoint.folder, {}
+    folder, config_name = checkpoint.folder, checkpoint.config_name
     if folder is None:
         return {}
-    for name in filter(folders.is_companion, folders.file_names(folder)):
+    names = [name for name in folders.file_names(folder) if folders.is_companion(name)]
+    if config_name not in names:  # a recipe has replaced one library's config with another's
+        names = [name for name in names if name not in folders.CONFIG_NAMES]
+    plans = {}
+    for name in names:
         file = SourceFile(folder / name)
         plans[name] = FilePlan()
         plans[name].add(Window.of(file).array("uint8", [file.size]))
-    if "config.json" in plans and read_json(folder / "config.json") != checkpoint.config:
-        plans["config.json"] = folders.json_file(checkpoint.config)
+    if checkpoint.config and (config_name not in plans or read_json(folder / config_name) != checkpoint.config):
+        plans[config_name] = folders.json_file(checkpoint.config)
     return plans
 
 

@@ -1,9 +1,13 @@
 """Loading into live models, and their state dicts."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from xframe_ckpt.checkpoint import tree
+from xframe_ckpt.checkpoint import Checkpoint, tree
+from xframe_ckpt.checkpoint.entry import REPLICATED
+from xframe_ckpt.diffs import lora
+from xframe_ckpt.diffs.chain import check_not_diff
 from xframe_ckpt.errors import check_choice
 from xframe_ckpt.jobs import sources
 from xframe_ckpt.jobs.pipeline import Steps
@@ -12,6 +16,9 @@ from xframe_ckpt.models.adapter import adapter_of
 from xframe_ckpt.models.live import LiveModel
 from xframe_ckpt.models.loading import Load
 from xframe_ckpt.models.result import LoadResult
+from xframe_ckpt.ops.shards import check_rank
+from xframe_ckpt.parallel import ranks
+from xframe_ckpt.parallel.plans import Plan, PlanSource
 from xframe_ckpt.rules import RuleSource
 from xframe_ckpt.tensors.leaves import Held
 
@@ -26,21 +33,50 @@ def load(
     layout: str | None = None,
     roles: Mapping[str, str] | None = None,
     rules: RuleSource = (),
+    recipe: str | None = None,
     select: str | None = None,
     on_mismatch: str = "error",
     guess: bool = False,
+    tp_size: int | None = None,
+    tp_rank: int | None = None,
+    plan: PlanSource = None,
 ) -> LoadResult:
     """Load any source, in either layout, into a torch or Paddle model, in place.
 
     Everything is checked before the model changes. `strict=False` allows missing and unexpected keys, and
-    `on_mismatch="skip"` tensors of the wrong shape. The other options are those of `convert`.
+    `on_mismatch="skip"` tensors of the wrong shape. With `tp_size` and `tp_rank`, the model is that rank's
+    shard, cut as `plan`, its parallel layers or its family say. The other options are those of `convert`.
     """
     check_choice("on_mismatch", on_mismatch, ON_MISMATCH)
-    live = LiveModel(model)
-    opened = sources.open(source).select(select or "")
-    checkpoint = Steps(layout, roles, rules, guess).run(opened, live.adapter.name, live.outer, is_model=True)
-    at_home = layout == "same" or (layout or opened.layout) in (None, live.adapter.name)
-    return Load(live, checkpoint, strict=strict, on_mismatch=on_mismatch, offer_unexpected=at_home).run()
+    live, steps = LiveModel(model), Steps(layout, roles, rules, guess, recipe)
+    stated = Plan.of(plan, live.outer)
+    opened = steps.selected(check_not_diff(sources.open_planned(source, stated)), select)
+    checkpoint = steps.renamed(opened, live.adapter.name, live.outer, locate=select is None)
+    if tp_size is not None or tp_rank is not None:
+        checkpoint = _own_shard(checkpoint, stated, tp_size, tp_rank)
+    return prepared(live, checkpoint, steps, strict, on_mismatch).run()
+
+
+def prepared(live: LiveModel, checkpoint: Checkpoint, steps: Steps, strict: bool, on_mismatch: str) -> Load:
+    """The layout step and all the checks, for a checkpoint that `steps` has renamed."""
+    at_home = steps.layout == "same" or checkpoint.layout in (None, live.adapter.name)
+    checkpoint = steps.laid_out(checkpoint, live.adapter.name, live.outer, is_model=True)
+    for key in (key for key, entry in checkpoint.entries.items() if lora.STEP in entry.steps and key in live.outer):
+        tied = (other for other, tensor in live.outer.items() if other != key and tensor == live.outer[key])
+        if partner := next((other for other in tied if other not in checkpoint), None):
+            raise lora.tie_refusal(checkpoint.label, key, partner)
+    return Load(live, checkpoint, strict=strict, on_mismatch=on_mismatch, offer_unexpected=at_home)
+
+
+def _own_shard(checkpoint: Checkpoint, plan: Plan, tp_size: Any, tp_rank: Any) -> Checkpoint:
+    check_rank(tp_size, tp_rank)
+    whole, model = ranks.prepared(checkpoint, plan, tp_size), dict(plan.like or {})
+    kept_whole = {
+        key: replace(entry, cut=REPLICATED)
+        for key, entry in whole.entries.items()
+        if key in model and sorted(model[key].shape) == sorted(entry.shape)
+    }
+    return ranks.one_rank(whole.with_entries({**whole.entries, **kept_whole}), tp_size, tp_rank)
 
 
 def state_dict(model: Any, *, keep_vars: bool = False) -> dict[str, Any]:
@@ -65,4 +101,4 @@ def state_dict(model: Any, *, keep_vars: bool = False) -> dict[str, Any]:
 
 def set_state_dict(model: Any, state: Mapping[str, Any], *, strict: bool = False) -> LoadResult:
     """The inverse of `state_dict`: no layout step, and keys as they are. All is checked before any write."""
-    return Load(LiveModel(model), sources.open(state), strict=strict, allow_empty=True).run()
+    return Load(LiveModel(model), check_not_diff(sources.open(state)), strict=strict, allow_empty=True).run()

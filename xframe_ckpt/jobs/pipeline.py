@@ -7,9 +7,10 @@ from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
 from xframe_ckpt.errors import CheckpointError, LayoutError, check_choice
 from xframe_ckpt.formats.paddle_file import with_paddle_dtype
-from xframe_ckpt.layouts import evidence, wrappers
+from xframe_ckpt.layouts import evidence, locating, wrappers
 from xframe_ckpt.layouts.aim import Aim
 from xframe_ckpt.layouts.step import layout_step
+from xframe_ckpt.recipes import catalogue
 from xframe_ckpt.rules import RuleList, RuleSource
 from xframe_ckpt.rules.single import cast_entry
 from xframe_ckpt.rules.table import Table
@@ -23,23 +24,43 @@ class Steps:
     roles: Mapping[str, str] | None = None
     rules: RuleSource = ()
     guess: bool = False
+    recipe: str | None = None
 
     def run(
         self, source: Checkpoint, to: str | None, target: Checkpoint | None = None, *, is_model: bool = False
     ) -> Checkpoint:
         """`to` is the destination's layout, and `target` its tensors where there is a model to ask."""
+        return self.laid_out(self.renamed(source, to, target), to, target, is_model=is_model)
+
+    def renamed(
+        self, source: Checkpoint, to: str | None, target: Checkpoint | None, *, locate: bool = False
+    ) -> Checkpoint:
+        """Everything before the layout step. With `locate`, the target's keys may lie under a prefix."""
         roles, rules = {} if self.roles is None else self.roles, RuleList(self.rules)
         checkpoint = _settled(_with_layout(source, self.layout), roles, target)
+        if self.recipe is not None:
+            checkpoint = catalogue.applied(self.recipe, checkpoint, to)
         if rules or rules.questions:
             checkpoint = rules.run(checkpoint, target.entries if target else None)
         if target is not None:
-            checkpoint = wrappers.wrapped_like(checkpoint, target)
+            checkpoint = wrappers.wrapped_like(locating.for_model(checkpoint, target) if locate else checkpoint, target)
         if list(checkpoint) != list(source):
             checkpoint = _settled(checkpoint, roles, target)
         evidence.check_stated_roles(roles, [*source, *checkpoint])
+        return checkpoint
+
+    def laid_out(
+        self, checkpoint: Checkpoint, to: str | None, target: Checkpoint | None, *, is_model: bool = False
+    ) -> Checkpoint:
         if self.layout == "same" or (target is None and to in (None, checkpoint.layout)):
             return checkpoint
         return layout_step(checkpoint, Aim(to, target.entries if target else {}, is_model), guess=self.guess)
+
+    def selected(self, source: Checkpoint, select: str | None) -> Checkpoint:
+        """The part that the user chose, or that a recipe expects at the top."""
+        if select is not None:
+            return source.select(select)
+        return locating.without_wrapper(source) if self.recipe else source
 
 
 def _settled(checkpoint: Checkpoint, roles: Mapping[str, str], target: Checkpoint | None) -> Checkpoint:

@@ -1,11 +1,12 @@
 """What the jobs that write files report."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.formats.plan import FilePlan
+from xframe_ckpt.recipes import catalogue
 from xframe_ckpt.text import byte_size, count, folded_table, printable, table
 
 
@@ -60,3 +61,12 @@ class WriteReport:
             fates = [*self.fates.items(), *((key, "dropped") for key in self.dropped)]
             lines[:0] = [folded_table(fates, ("key", "fate")), ""]
         return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class RecipeList:
+    recipes: dict[str, list[str]] = field(default_factory=catalogue.architectures)
+    ok: bool = True
+
+    def __str__(self) -> str:
+        return table(((name, ", ".join(known)) for name, known in self.recipes.items()), ("recipe", "architectures"))

@@ -67,3 +67,12 @@ def recognise(checkpoint: Checkpoint) -> list[Family]:
         if family.is_named_by(checkpoint.config)
         or all(any(map(any_ending([text]).search, keys)) for text in family.data["signature"])
     ]
+
+
+def word_embedding(checkpoint: Checkpoint) -> str | None:
+    """The key of the table that a language model's output head may be tied to."""
+    regex = any_ending(
+        text for family in recognise(checkpoint) for text in family.data.get("parallel", {}).get("vocabulary", ())
+    )
+    kept = (key for family in recognise(checkpoint) for key in checkpoint if family.kind(key) == "keep")
+    return next(filter(regex.search, kept), None)

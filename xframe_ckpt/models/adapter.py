@@ -3,10 +3,18 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, cast
 
+from xframe_ckpt.checkpoint.entry import Cut
 from xframe_ckpt.errors import CheckpointError
 from xframe_ckpt.tensors.backend import Backend
 from xframe_ckpt.tensors.dtypes import Shape
 from xframe_ckpt.tensors.lookup import backend_named, framework_of
+
+_WEIGHT_CUTS = {
+    "RowParallelLinear": Cut("row"),
+    "RowSequenceParallelLinear": Cut("row"),
+    "VocabParallelEmbedding": Cut("vocabulary", 0),
+    "ParallelEmbedding": Cut("column", 1),
+}
 
 
 class Member(NamedTuple):
@@ -20,6 +28,7 @@ class Member(NamedTuple):
     full_shape: Shape | None = None
     name: str | None = None
     has_shape: bool = True
+    cut: Cut | None = None  # if it is a tensor-parallel layer's shard
 
 
 class Adapter(Backend, Protocol):
@@ -67,3 +76,13 @@ def adapter_of(model: object) -> Adapter:
     if adapter is None:
         raise CheckpointError(f"Expected a torch Module or a Paddle Layer, not a {type(model).__name__}.")
     return adapter
+
+
+def parallel_cut(layer: object, name: str) -> Cut | None:
+    """The cut of a tensor-parallel layer's tensor. Paddle fleet, Megatron and fairscale all use these class names."""
+    for base in type(layer).__mro__:
+        if base.__name__ in ("ColumnParallelLinear", "ColumnSequenceParallelLinear") and name in ("weight", "bias"):
+            return Cut("column")
+        if base.__name__ in _WEIGHT_CUTS and name == "weight":
+            return _WEIGHT_CUTS[base.__name__]
+    return None

@@ -62,7 +62,7 @@ class LiveModel:
             check_choice(f"{type(member.owner).__name__}.{DECLARED_ROLES}: a role", role, ROLES, LayoutError)
         role = role if tensor.ndim == 2 or not member.has_shape else None
         reason = f"its layer, {type(member.owner).__name__}" if role else ""
-        return Entry(tensor, role, reason, member.layer, member.full_shape, member.name)
+        return Entry(tensor, role, reason, member.layer, member.full_shape, member.name, cut=member.cut)
 
     def _add_stage(self, prefix: str, rules: RuleList) -> None:
         before = self.inner.with_entries(_under(prefix, self.attached.entries))

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 from xframe_ckpt.checkpoint import Entry
+from xframe_ckpt.checkpoint.entry import Cut
 from xframe_ckpt.errors import RuleError, check_choice
 from xframe_ckpt.ops import fusion, orders
 from xframe_ckpt.ops.orders import Fusion, Order
@@ -79,7 +80,7 @@ class _AlongAxis(Rule):
 
 
 def _made(entry: Entry, step: str, tensor: LazyTensor) -> Entry:
-    return entry.after(step, tensor, name=None, tie=None, full_shape=None)
+    return entry.after(step, tensor, name=None, tie=None, full_shape=None, cut=None)
 
 
 @dataclass(frozen=True, repr=False)
@@ -188,7 +189,10 @@ class FuseQKV(_Attention):
 
     def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
         how = orders.qkv(self.sizes_of(entries, table), self.order, *self.counts(table), self.tp_size)
-        return self.fuse(entries, how, table)
+        (fused,) = self.fuse(entries, how, table)
+        if self.tp_size > 1 or not isinstance(self.order, str):
+            return [fused]
+        return [replace(fused, cut=Cut(f"qkv_{self.order}", table.axis(fused, self.dim), *self.counts(table)))]
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
         options = self.options()

@@ -96,7 +96,9 @@ class Permute(Rule):
         if len(entry.shape) != len(self.axes):
             raise RuleError(f"Its shape is {list(entry.shape)}, which does not have {len(self.axes)} axes.")
         return [
-            _turned(entry) if self.axes == (1, 0) else entry.after("permuted", LAZY.permute(entry.tensor, self.axes))
+            _turned(entry)
+            if self.axes == (1, 0)
+            else entry.after("permuted", LAZY.permute(entry.tensor, self.axes), cut=None)
         ]
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
@@ -123,7 +125,7 @@ class Reshape(Rule):
         tensor = LAZY.reshape(entry.tensor, _resolved(self.shape, entry))
         if tensor.shape == entry.shape:
             return entries
-        return [entry.after("reshaped", tensor, role=None, reason="", full_shape=None, name=None)]
+        return [entry.after("reshaped", tensor, role=None, reason="", full_shape=None, name=None, cut=None)]
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
         shape = seen[0].shape if seen and self.from_shape is None else self.from_shape

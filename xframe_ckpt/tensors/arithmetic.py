@@ -76,6 +76,13 @@ class Combined(Elementwise):
 
 
 @dataclass(frozen=True, repr=False)
+class Mean(Elementwise):
+    def apply(self, out: Array, operands: list[Array]) -> None:
+        total = sum(each.view(dtypes.to_numpy(self.dtype)).astype(np.float64) for each in operands)
+        kernels.cast(out, self.dtype, np.asarray(total / len(operands)), "float64")
+
+
+@dataclass(frozen=True, repr=False)
 class Adjusted(Elementwise):
     """What a file says must be done to its bytes to get the values."""
 

@@ -1,0 +1,1 @@
+"""Diffs: making them, and laying them over a base as one lazy expression."""

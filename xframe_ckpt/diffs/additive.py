@@ -1,0 +1,45 @@
+"""Other tools' deltas, which say nothing about their base."""
+
+from dataclasses import replace
+
+from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.errors import DiffError
+from xframe_ckpt.parallel.cutting import zero_extended
+from xframe_ckpt.tensors import dtypes, measures
+from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.lazy_backend import LAZY
+from xframe_ckpt.text import option, some
+
+
+def summed(key: str, base: LazyTensor, delta: LazyTensor, *, grow: bool = False) -> LazyTensor:
+    """`base + delta` in the base's dtype. Integers add exactly, and booleans are replaced."""
+    if base.shape != delta.shape:
+        grown = [axis for axis, sizes in enumerate(zip(base.shape, delta.shape)) if sizes[0] != sizes[1]]
+        can_grow = base.ndim == delta.ndim and len(grown) == 1 and base.shape[grown[0]] < delta.shape[grown[0]]
+        if not (grow and can_grow):
+            advice = f" If tokens were added, apply the diff with {option('grow', True)}." if can_grow else ""
+            raise DiffError(f"{key!r} is {list(base.shape)} in the base, but {list(delta.shape)} in the diff.{advice}")
+        base = zero_extended(base, grown[0], delta.shape[grown[0]])
+    kind = dtypes.kind(base.dtype)
+    if kind != dtypes.kind(delta.dtype):  # some tools store every tensor as a float
+        converted = LAZY.cast(delta, base.dtype)
+        if (
+            kind not in ("bool", "integer")
+            or dtypes.kind(delta.dtype) in ("complex", "other")
+            or measures.gap(delta, converted, 0).values
+        ):
+            raise DiffError(f"{key!r} is {base.dtype} in the base, so a diff of {delta.dtype} cannot be added to it.")
+        delta = converted
+    return delta if kind == "bool" else LAZY.add(base, delta)
+
+
+def apply(base: Checkpoint, delta: Checkpoint, *, grow: bool) -> Checkpoint:
+    if not any(key in base for key in delta):
+        raise DiffError(f"{delta.label} has no key in common with {base.label}. It has {some(delta, 3)}.")
+    entries = dict(base.entries)
+    sums = {key: summed(key, base[key], tensor, grow=grow) for key, tensor in delta.items() if key in base}
+    by_tie = {base[key]: tensor for key, tensor in sums.items()}
+    for key, entry in base.entries.items():
+        if (tensor := sums.get(key) or by_tie.get(entry.tensor)) is not None:
+            entries[key] = replace(entry, tensor=tensor, steps=(*entry.steps, "changed by a diff"))
+    return base.with_entries(entries | {key: entry for key, entry in delta.entries.items() if key not in base})

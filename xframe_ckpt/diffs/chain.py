@@ -1,0 +1,66 @@
+"""Chains: a base, then diffs that change it and full checkpoints that override it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.diffs import additive, lora, recorded
+from xframe_ckpt.errors import DiffError
+from xframe_ckpt.layouts import wrappers
+from xframe_ckpt.layouts.aim import Aim
+from xframe_ckpt.layouts.evidence import with_evidence
+from xframe_ckpt.layouts.step import layout_step
+from xframe_ckpt.parallel.rank_folders import ACCESSORY_DIFF, ACCESSORY_PREFIX
+from xframe_ckpt.text import on_command_line
+
+
+def is_diff(checkpoint: Checkpoint) -> bool:
+    """Whether its record, its folder or its keys say so."""
+    by_format = checkpoint.format.startswith(ACCESSORY_DIFF) or checkpoint.label.endswith(".model-diff.pth")
+    marked = recorded.SECTION in checkpoint.sections or any(key.endswith("::xor") for key in checkpoint)
+    return marked or by_format or lora.is_adapter(checkpoint)
+
+
+def check_not_diff(checkpoint: Checkpoint) -> Checkpoint:
+    if is_diff(checkpoint):
+        way = "xframe-ckpt apply BASE DIFF OUT" if on_command_line.get() else "give the list [base, diff] as the source"
+        raise DiffError(f"{checkpoint.label} is a diff, not a model. It needs its base first: {way}.")
+    return checkpoint
+
+
+def chain(
+    links: Sequence[Checkpoint], *, all_diffs: bool = False, grow: bool = False, untie: bool = False
+) -> Checkpoint:
+    """With `all_diffs`, a link that does not say what it is adds; otherwise it overrides."""
+    if not links:
+        raise DiffError("A chain needs at least one checkpoint.")
+    result = check_not_diff(links[0])
+    for link in links[1:]:
+        base = aligned(result, link)
+        if recorded.mode_of(link):
+            result = recorded.apply(base, link)
+        elif any(key.endswith("::xor") for key in link):
+            raise DiffError(f"{link.label} is an exact diff that has lost its record. Use the file as it was written.")
+        elif lora.is_adapter(link):
+            result = lora.apply(with_evidence(base), link, untie=untie)
+        elif all_diffs or is_diff(link):
+            result = additive.apply(base, link, grow=grow)
+        else:
+            result = base.with_entries({**base.entries, **link.entries})
+        result = replace(result, label=f"{base.label} + {link.label}", files=(*base.files, *link.files))
+    return result
+
+
+def aligned(base: Checkpoint, link: Checkpoint) -> Checkpoint:
+    """`base` in the link's layout, and with its keys wrapped as the link's are."""
+    if any(key.startswith(ACCESSORY_PREFIX) for key in link) and not any(
+        key.startswith(ACCESSORY_PREFIX) for key in base
+    ):
+        base = base.with_entries({ACCESSORY_PREFIX + key: entry for key, entry in base.entries.items()})
+    if not lora.is_adapter(link):
+        base = wrappers.wrapped_like(base, {key.removesuffix("::xor") for key in link})
+    layout = link.layout or (None if recorded.mode_of(link) else with_evidence(link).layout)
+    if layout is None or layout == base.layout:
+        return base
+    base = with_evidence(base)
+    return base if base.layout in (None, layout) else layout_step(base, Aim(layout))

@@ -1,0 +1,195 @@
+"""PEFT's LoRA adapters as diffs: W + scale * B @ A."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from xframe_ckpt.checkpoint import IN_OUT, OUT_IN, Checkpoint, Entry
+from xframe_ckpt.errors import DiffError
+from xframe_ckpt.formats.reading import parsing
+from xframe_ckpt.layouts import families
+from xframe_ckpt.tensors import blocks, kernels, measures
+from xframe_ckpt.tensors.blocks import Box
+from xframe_ckpt.tensors.dtypes import Array
+from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.lazy_backend import LAZY
+from xframe_ckpt.text import option
+
+SECTION = "lora"
+CONFIG_NAME = "adapter_config.json"
+STEP = "merged with a LoRA"
+
+_PART = re.compile(r"(?P<module>.+)\.lora_(?P<part>A\.weight|B\.weight|B\.bias|embedding_A|embedding_B)", re.S)
+_VARIANTS = {
+    "use_dora": "DoRA",
+    "use_qalora": "QALoRA",
+    "alora_invocation_tokens": "activated LoRA",
+    "arrow_config": "Arrow",
+    "use_bdlora": "BD-LoRA",
+    "layer_replication": "layer replication",
+    "target_parameters": "LoRA on bare parameters",
+    "trainable_token_indices": "trainable tokens",
+}
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+@dataclass(frozen=True, repr=False)
+class _LowRank(LazyTensor):
+    left: LazyTensor
+    right: LazyTensor
+    scale: float
+
+    @property
+    def inputs(self) -> tuple[LazyTensor, ...]:
+        return self.left, self.right
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return 0, 1
+
+    def fill(self, box: Box, out: Array) -> None:
+        inner = range(self.left.shape[1])
+        factors = []
+        for factor, part in ((self.left, (box[0], inner)), (self.right, (inner, box[1]))):
+            factors.append(np.empty(blocks.extent(part), np.float32))
+            factor.fill(part, factors[-1])
+        kernels.copy(out, factors[0] @ factors[1] * np.float32(self.scale))
+
+
+def _product(left: LazyTensor, right: LazyTensor, scale: float) -> LazyTensor:
+    left, right = (LAZY.cast(LAZY.reshape(t, (t.shape[0], math.prod(t.shape[1:]))), "float32") for t in (left, right))
+    return _LowRank((left.shape[0], right.shape[1]), "float32", left, right, scale)
+
+
+def is_adapter(checkpoint: Checkpoint) -> bool:
+    return SECTION in checkpoint.sections
+
+
+def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool) -> Checkpoint:
+    """`base` is in torch's layout, with its roles."""
+    config = adapter.sections[SECTION]
+    _check_variant(adapter, config)
+    modules: dict[str, dict[str, LazyTensor]] = {}
+    whole: dict[str, Entry] = {}  # modules_to_save, trained biases and resized embeddings
+    for key, entry in adapter.entries.items():
+        name = key.removeprefix("base_model.model.")
+        if parts := _PART.fullmatch(name):
+            modules.setdefault(parts["module"], {})[parts["part"]] = entry.tensor
+        elif ".lora_" in name:
+            raise DiffError(f"{adapter.label} has {key!r}, from a variant of LoRA that is not implemented.")
+        else:
+            whole[_base_key(name.replace(".base_layer.", "."), base)] = entry
+    adapted = {module: _base_key(f"{module}.weight", base) for module in modules}
+    base = _with_ties_settled(base, set(adapted.values()), whole, adapter.label, untie)
+    entries = dict(base.entries)
+    for key, entry in whole.items():
+        old = base.entries.get(key)
+        entries[key] = replace(old, tensor=LAZY.cast(entry.tensor, old.tensor.dtype)) if old else entry
+    base = base.with_entries(dict(entries))
+    for module, tensors in modules.items():
+        key = adapted[module]
+        if key not in base:
+            raise DiffError(f"{adapter.label} adapts {key!r}, which {base.label} lacks. Is that its base model?")
+        with parsing(adapter.label):
+            deltas = _deltas(key, module, tensors, base.entries[key], config)
+        for name, delta in deltas.items():
+            if name not in base or base[name].shape != delta.shape:
+                raise DiffError(
+                    f"{adapter.label} adds {list(delta.shape)} to {name!r}, which does not fit {base.label}."
+                )
+            entries[name] = entries[name].after(STEP, LAZY.add(base[name], delta), tie=None)
+    return base.with_entries(entries)
+
+
+def _check_variant(adapter: Checkpoint, config: Mapping[str, Any]) -> None:
+    start = str(config.get("init_lora_weights")).lower()
+    variants = [name for flag, name in _VARIANTS.items() if config.get(flag)]
+    variants += [f"{start} initialisation, which changes the base"] if start.startswith(_CHANGE_THE_BASE) else []
+    variants += [str(config.get("peft_type"))] if config.get("peft_type") != "LORA" else []
+    if variants:
+        raise DiffError(
+            f"{adapter.label} uses {variants[0]}, which xframe_ckpt does not implement. Merge it with peft."
+        )
+
+
+def _base_key(key: str, base: Checkpoint) -> str:
+    """A base model's file may lack the prefix, such as "transformer.", that the adapted class gives it."""
+    bare = key.partition(".")[2]
+    return bare if key not in base and "." in bare and bare in base else key
+
+
+def _for_module(config: Mapping[str, Any], name: str, patterns: str, module: str) -> Any:
+    try:
+        matching = (
+            value for text, value in (config.get(patterns) or {}).items() if re.fullmatch(rf"(.*\.)?({text})", module)
+        )
+        return next(matching, config[name])
+    except re.error as error:
+        raise ValueError(f"its {patterns} has a malformed pattern") from error
+
+
+def _deltas(
+    key: str, module: str, tensors: Mapping[str, LazyTensor], weight: Entry, config: Mapping[str, Any]
+) -> dict[str, LazyTensor]:
+    is_embedding = "embedding_A" in tensors
+    a, b = (tensors[f"embedding_{part}" if is_embedding else f"{part}.weight"] for part in "AB")
+    rank = _for_module(config, "r", "rank_pattern", module)
+    if not a.shape[0] == b.shape[1] == math.prod(b.shape[1:]) == rank:
+        raise ValueError(f"{module!r} has rank {a.shape[0]}, but its config says {rank}")
+    scale = _for_module(config, "lora_alpha", "alpha_pattern", module) / (
+        math.sqrt(rank) if config.get("use_rslora") else rank
+    )
+    delta = _product(b, a, scale)
+    if a.ndim > 2 and delta.nbytes == LazyTensor(weight.shape, "float32").nbytes:  # a convolution
+        delta = LAZY.reshape(delta, weight.shape)
+    elif is_embedding or _is_in_out(weight, delta, config):
+        delta = LAZY.permute(delta, (1, 0))
+    if "B.bias" not in tensors:
+        return {key: delta}
+    bias = LAZY.reshape(tensors["B.bias"], (1, b.shape[0]))
+    scaled = _product(LAZY.from_host(np.ones((1, 1), np.float32), "float32"), bias, scale)
+    return {key: delta, key.removesuffix("weight") + "bias": LAZY.reshape(scaled, (b.shape[0],))}
+
+
+def _is_in_out(weight: Entry, delta: LazyTensor, config: Mapping[str, Any]) -> bool:
+    """peft corrects the config's flag layer by layer, so it has the last word only."""
+    if weight.role in (IN_OUT, OUT_IN):
+        return weight.role == IN_OUT
+    return bool(config.get("fan_in_fan_out")) if delta.shape == delta.shape[::-1] else weight.shape != delta.shape
+
+
+def _with_ties_settled(
+    base: Checkpoint, adapted: set[str], whole: Mapping[str, Entry], label: str, untie: bool
+) -> Checkpoint:
+    """An adapter may change one side of a tie, which a file may show only by its config or by having no head."""
+    groups: dict[LazyTensor, list[str]] = {}
+    for key, tensor in base.items():
+        groups.setdefault(tensor, []).append(key)
+    ties, entries = [keys for keys in groups.values() if len(keys) > 1], dict(base.entries)
+    head = next((key for key in (*base, *adapted, *whole) if key.endswith("lm_head.weight")), "lm_head.weight")
+    embedding = families.word_embedding(base)
+    if embedding and (base.config.get("tie_word_embeddings") or (head not in base and head in adapted)):
+        ties.append([embedding, head])
+        entries.setdefault(head, replace(base.entries[embedding], role=OUT_IN))
+
+    def stays_tied(keys: list[str]) -> bool:
+        values = [(whole.get(key) or entries[key]).tensor for key in keys if key in whole or key in base]
+        return adapted.isdisjoint(keys) and all(measures.same_bits(values[0], value) for value in values[1:])
+
+    broken = [keys for keys in ties if not stays_tied(keys)]
+    if not broken:
+        return base
+    if not untie:
+        raise tie_refusal(label, *sorted(broken[0], key=lambda key: key not in adapted and key not in whole)[:2])
+    return base.with_entries(entries, config={**base.config, "tie_word_embeddings": False} if base.config else {})
+
+
+def tie_refusal(label: str, key: str, partner: str) -> DiffError:
+    return DiffError(
+        f"{label} changes {key!r}, which is tied to {partner!r}. Apply it with {option('untie', True)}, "
+        "and load the result into a model that keeps them apart."
+    )

@@ -1,0 +1,133 @@
+"""Writing a source as one file a rank."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
+from xframe_ckpt.diffs import chain
+from xframe_ckpt.errors import LayoutError, OutputError, check_choice
+from xframe_ckpt.formats import folders
+from xframe_ckpt.formats.plan import FilePlan
+from xframe_ckpt.jobs import destination, pipeline, sources
+from xframe_ckpt.jobs.destination import FORMATS, Destination, PathLike
+from xframe_ckpt.jobs.pipeline import Steps
+from xframe_ckpt.jobs.reports import WriteReport
+from xframe_ckpt.jobs.sources import Source
+from xframe_ckpt.ops.shards import whole_number
+from xframe_ckpt.parallel import rank_folders, ranks
+from xframe_ckpt.parallel.plans import Plan, PlanSource
+from xframe_ckpt.parallel.rank_folders import ACCESSORY_DIFF, NAMINGS
+from xframe_ckpt.recipes import trtllm, trtllm_config
+from xframe_ckpt.rules import RuleSource
+from xframe_ckpt.text import option
+
+
+def reshard(
+    source: Source,
+    folder: PathLike,
+    tp_size: int,
+    *,
+    plan: PlanSource = None,
+    like: Source = None,
+    overwrite: bool = False,
+    to: str | None = None,
+    layout: str | None = None,
+    roles: Mapping[str, str] | None = None,
+    rules: RuleSource = (),
+    recipe: str | None = None,
+    select: str | None = None,
+    dtype: object = None,
+    format: str | None = None,
+    replicas: str = "error",
+    dry_run: bool = False,
+) -> WriteReport:
+    """Write `source`, whole or of any number of ranks, to `folder` as `tp_size` ranks.
+
+    How each tensor is cut comes from `plan` (patterns to cuts, or a TOML file), the parallel layers of the model
+    `like`, our record, or the source's family. `format` is "safetensors", "meta", "accessory" or "paddlenlp";
+    by default, the source's. The other options are those of `convert` and `open`.
+    """
+    tp_size = whole_number("tp_size", tp_size, 1)
+    out = Destination.of(folder, overwrite=overwrite, is_folder=True)
+    stated = Plan.of(plan, None if like is None else sources.open_target(like))
+    opened = destination.with_tie_labels(sources.open_planned(source, stated, replicas).select(select or ""))
+    if not opened.format.startswith(ACCESSORY_DIFF):
+        chain.check_not_diff(opened)
+    if to is not None:
+        check_choice("to", to, LINEAR_ROLE, LayoutError)
+    if recipe == trtllm.NAME:
+        return _for_trtllm(opened, out, tp_size, Steps(layout, roles, rules), dtype, dry_run)
+
+    format = _naming(opened, format, to, recipe)
+    if to is not None and NAMINGS[format].layout not in (None, to):
+        raise LayoutError(f"{option('format', format)} is read by {NAMINGS[format].layout}, not by {to}.")
+    whole = Steps(layout, roles, rules, recipe=recipe).run(opened, to or NAMINGS[format].layout)
+    whole = ranks.prepared(pipeline.with_floats_as(whole, dtype), stated, tp_size)
+    if "tensor_parallel_degree" in whole.config or (whole.config and format == "paddlenlp"):
+        whole = replace(whole, config={**whole.config, "tensor_parallel_degree": tp_size})
+    parts = {
+        rank_folders.file_name(format, tp_size, rank): rank_folders.as_stored(
+            ranks.one_rank(whole, tp_size, rank), format
+        )
+        for rank in reversed(range(tp_size))
+    }
+    if format == "paddlenlp" and tp_size == 1:  # an ordinary checkpoint
+        parts = dict.fromkeys(parts, whole)
+    summary = {"ranks": f"{tp_size}, named as {format} does", "layout": whole.layout or "unchanged"}
+    shown = ranks.one_rank(whole, tp_size, 0)
+    return _write(
+        opened, shown, parts, destination.companions(whole), NAMINGS[format].file_format, out, dry_run, summary
+    )
+
+
+def _naming(source: Checkpoint, format: str | None, to: str | None, recipe: str | None) -> str:
+    own = source.format.removesuffix(" ranks") if source.format.endswith(" ranks") else None
+    if own == ACCESSORY_DIFF:
+        if format not in (None, own):
+            raise OutputError(
+                f"{source.label} is a diff, and only its own file names say so. Leave out {option('format')}."
+            )
+        return own
+    if format is not None:
+        check_choice("format", format, [name for name in NAMINGS if name != ACCESSORY_DIFF], OutputError)
+        return format
+    if own and recipe is None and to in (None, NAMINGS[own].layout or to):
+        return own
+    if recipe == "meta" and own not in ("meta", "accessory"):
+        return "meta"
+    return "paddlenlp" if to == "paddle" or (to is None and source.format.startswith("pdparams")) else "safetensors"
+
+
+def _for_trtllm(
+    source: Checkpoint, out: Destination, tp_size: int, steps: Steps, dtype: object, dry_run: bool
+) -> WriteReport:
+    whole = pipeline.with_floats_as(trtllm.converted(steps.run(trtllm.weights_of(source), "torch")), dtype)
+    whole = ranks.prepared(whole, Plan(), tp_size)
+    parts, configs = {}, {}
+    for component, config in trtllm_config.configs(whole, tp_size).items():
+        configs[f"{component}/config.json"] = folders.json_file(config)
+        for rank in range(tp_size):
+            parts[f"{component}/rank{rank}.safetensors"] = ranks.one_rank(whole.select(f"{component}/"), tp_size, rank)
+    summary = {"ranks": f"{tp_size}, for TensorRT-LLM"}
+    return _write(source, ranks.one_rank(whole, tp_size, 0), parts, configs, "safetensors", out, dry_run, summary)
+
+
+def _write(
+    source: Checkpoint,
+    shown: Checkpoint,
+    parts: Mapping[str, Checkpoint],
+    companions: Mapping[str, FilePlan],
+    file_format: str,
+    out: Destination,
+    dry_run: bool,
+    summary: Mapping[str, str],
+) -> WriteReport:
+    """`shown` is the rank that the report describes."""
+    for part in () if dry_run else parts.values():
+        part.check()
+    stored = {name: destination.storable(part, share=not dry_run) for name, part in parts.items()}
+    plans = {**companions, **{name: FORMATS[file_format].plan(part) for name, part in stored.items()}}
+    out.write(plans, source, dry_run=dry_run)
+    notes = [note for part in stored.values() for note in destination.with_overflow_notes(part).notes]
+    return WriteReport.of(source, replace(shown, notes=tuple(dict.fromkeys(notes))), out.path, plans, dry_run, summary)

@@ -1,0 +1,1 @@
+"""Recipes: shipped rules between Hugging Face's names and another library's."""
