@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test lint test-huge bench
+.PHONY: demo test lint test-huge test-ecosystem bench
 
 demo: $(VENV)/.package
 	$(BIN)/xframe-ckpt inspect examples/tiny-llama
@@ -23,6 +23,9 @@ lint: $(VENV)/.development
 test-huge: $(VENV)/.development
 	$(BIN)/python -m pytest -q -m huge
 
+test-ecosystem: $(VENV)/.development .venv-paddlenlp/.ready .venv-paddleformers/.ready
+	$(BIN)/python -m pytest -q -m ecosystem
+
 bench: $(VENV)/.development
 	$(BIN)/python benchmarks/run.py $(BENCH)
 
@@ -33,4 +36,9 @@ $(VENV)/.package: pyproject.toml
 
 $(VENV)/.development: $(VENV)/.package requirements-dev.txt
 	$(PIP) --requirement requirements-dev.txt
+	touch $@
+
+.venv-%/.ready: tests/ecosystem/%.txt
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet --requirement $<
 	touch $@

@@ -160,7 +160,9 @@ class Framework:
         values = np.array(values, order="C")
         name = values.dtype.name
         exotic = name == "bfloat16" or name.startswith("float8")
-        tensor = self.module.from_dlpack(values.view(f"int{8 * values.itemsize}") if exotic else values)
+        bits = values.view(f"int{8 * values.itemsize}") if exotic else values
+        by_dlpack = self.is_torch or name in ("uint16", "uint32", "uint64")
+        tensor = self.module.from_dlpack(bits) if by_dlpack else self.module.to_tensor(bits, place="cpu")
         tensor = tensor.view(getattr(self.module, name)) if exotic else tensor
         return tensor if self.device == "cpu" else tensor.cuda()
 

@@ -13,7 +13,7 @@ import xframe_ckpt as xc
 from kit import LazyMaker, assert_same, noise, values
 from xframe_ckpt.tensors import arithmetic, executor, kernels, leaves, measures, moves
 from xframe_ckpt.tensors.lazy_backend import LAZY
-from xframe_ckpt.tensors.lookup import as_lazy
+from xframe_ckpt.tensors.lookup import as_lazy, backend_named
 
 
 @pytest.fixture
@@ -106,3 +106,15 @@ def test_copying_across_file_systems(tmp_path):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         xc.save(tmp_path / "a.safetensors", f"{folder}/b.safetensors")
         assert_same(load_file(f"{folder}/b.safetensors"), state)
+
+
+def test_the_device_path_gives_what_the_host_path_does(fw, tmp_path, monkeypatch):
+    """A GPU's tensors are filled this way: bytes go up as they lie in the file, and the framework does the rest."""
+    if fw.is_torch:
+        monkeypatch.setattr("xframe_ckpt_torch.tensors._STAGING_BYTES", 1000)
+        monkeypatch.setattr("xframe_ckpt_torch.tensors._staging.turns", {})
+    leaf, backend = LazyMaker(tmp_path).tensor, backend_named(fw.name)
+    turned = LAZY.permute(leaf(values((50, 60), "bfloat16")), (1, 0))
+    joined = LAZY.concat([LAZY.take(turned, [3, 1], 0), LAZY.reshape(leaf(values((100,), "bfloat16")), (2, 50))], 0)
+    for tensor in (turned, LAZY.add(LAZY.cast(joined, "float32"), joined), leaf(values(())), leaf(values((0, 2)))):
+        assert_same(tensor.compute(backend, fw.device), tensor.numpy())

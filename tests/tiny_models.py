@@ -39,6 +39,7 @@ FAMILIES = {
     "qwen3": ("Qwen3ForCausalLM", {**_DECODER, "head_dim": 8}),
     "gemma2": ("Gemma2ForCausalLM", {**_DECODER, "head_dim": 8}),
     "phi3": ("Phi3ForCausalLM", _DECODER),
+    "ernie4_5": ("Ernie4_5ForCausalLM", {**_DECODER, "head_dim": 8}),
     "bert": ("BertForPreTraining", _ENCODER),
     "roberta": ("RobertaForMaskedLM", _ENCODER),
     "gpt2": (

@@ -14,13 +14,17 @@ from xframe_ckpt.jobs.compare import compare
 from xframe_ckpt.jobs.convert import convert, save
 from xframe_ckpt.jobs.diffs import apply_diff, load_diff_checkpoint, make_diff
 from xframe_ckpt.jobs.load import load, set_state_dict, state_dict
+from xframe_ckpt.jobs.manager import CheckpointManager
+from xframe_ckpt.jobs.match import match
 from xframe_ckpt.jobs.reshard import reshard
+from xframe_ckpt.jobs.restore import restore
 from xframe_ckpt.jobs.rules import Rules
 from xframe_ckpt.jobs.sources import open
 from xframe_ckpt.models.attachment import attach, suspended
 from xframe_ckpt.models.result import LoadResult
 from xframe_ckpt.ops.fusion import fuse_qkv, split_qkv
 from xframe_ckpt.ops.shards import merge, split
+from xframe_ckpt.porting.verify import verify
 from xframe_ckpt.rules import (
     Cast,
     Drop,
@@ -44,6 +48,7 @@ __all__ = [
     "Cast",
     "Checkpoint",
     "CheckpointError",
+    "CheckpointManager",
     "DiffError",
     "Drop",
     "Fuse",
@@ -71,13 +76,16 @@ __all__ = [
     "load",
     "load_diff_checkpoint",
     "make_diff",
+    "match",
     "merge",
     "open",
     "reshard",
+    "restore",
     "save",
     "set_state_dict",
     "split",
     "split_qkv",
     "state_dict",
     "suspended",
+    "verify",
 ]

@@ -8,11 +8,14 @@ import paddle
 from paddle import nn
 
 from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN
-from xframe_ckpt.models.adapter import Member, parallel_cut
+from xframe_ckpt.formats.team import Team
+from xframe_ckpt.models.adapter import Block, Member, parallel_cut
 from xframe_ckpt.models.stock_loaders import Loader
 from xframe_ckpt.tensors import dtypes
 from xframe_ckpt.tensors.dtypes import Shape
-from xframe_ckpt_paddle import hooks
+from xframe_ckpt_paddle import distributed, hooks
+from xframe_ckpt_paddle.optimizers import PaddleTraining
+from xframe_ckpt_paddle.probes import PaddleProbe
 from xframe_ckpt_paddle.tensors import PaddleBackend
 
 # By the name of a class that Paddle defines: `paddle.compat` is not in every version, nor fleet in every process.
@@ -88,6 +91,9 @@ def _overrides(layer: nn.Layer, name: str) -> bool:
 
 
 class PaddleAdapter(PaddleBackend):
+    training = PaddleTraining()
+    probe = PaddleProbe()
+
     def is_model(self, value: object) -> bool:
         return isinstance(value, nn.Layer)
 
@@ -151,12 +157,24 @@ class PaddleAdapter(PaddleBackend):
         return tensor.detach() if tensor._is_initialized() else tensor
 
     def allocate(self, tensor: paddle.Tensor, shape: Shape) -> None:
+        if tensor.is_dist():
+            tensor.initialize()
+            return
         dtype = self.dtype(tensor)
         empty = self.from_host(np.empty(shape, dtypes.carrier(dtype)), dtype, paddle.get_device())
         empty._share_underline_tensor_to(tensor)
 
     def mark_changed(self, tensor: paddle.Tensor) -> None:
         tensor._bump_inplace_version()
+
+    def block_of(self, member: Member) -> Block | None:
+        return distributed.block_of(member.tensor, member.owner)
+
+    def local(self, tensor: Any) -> Any:
+        return tensor._local_value() if tensor.is_dist() and tensor._is_initialized() else tensor
+
+    def team(self, start: bool = False) -> Team:
+        return distributed.team(start)
 
     def hook(self, layer: nn.Layer, attachment: Any) -> Callable[[Any], None]:
         return hooks.Hooks(layer, attachment)

@@ -10,9 +10,10 @@ from paddle import Tensor
 
 from xframe_ckpt.errors import CheckpointError
 from xframe_ckpt.tensors import dtypes
-from xframe_ckpt.tensors.backend import Memory
+from xframe_ckpt.tensors.backend import Memory, from_one_block
 from xframe_ckpt.tensors.dtypes import Array, Shape
 from xframe_ckpt.tensors.numpy_backend import NUMPY
+from xframe_ckpt.tensors.sharded import SPREAD
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -84,7 +85,7 @@ class PaddleBackend:
         return str(tensor.place).removeprefix("Place(").removesuffix(")").replace("gpu:", "cuda:")
 
     def memory(self, tensor: Tensor) -> Memory | None:
-        if not tensor._is_initialized() or 0 in tensor.shape or not tensor.is_dense():
+        if not tensor._is_initialized() or 0 in tensor.shape or not tensor.is_dense() or tensor.is_dist():
             return None
         strides = tuple(stride * tensor.element_size() for stride in tensor.strides)
         return Memory(self.device(tensor), tensor.data_ptr(), strides)
@@ -156,6 +157,8 @@ class PaddleBackend:
                 destination[...] = source  # `set_value` would write a strided view in flat order
 
     def to_host(self, tensor: Tensor) -> Array:
+        if tensor.is_dist():
+            raise CheckpointError(SPREAD)
         view = self.host_view(tensor)
         bits: Array = tensor.detach().numpy() if view is None else view
         return bits.view(dtypes.carrier(self.dtype(tensor))).reshape(tensor.shape)
@@ -165,12 +168,22 @@ class PaddleBackend:
             raise CheckpointError(f"Paddle {paddle.__version__} has no dtype {dtype}.")
         bits = np.require(bits, requirements=["C", "A", "W"])
         as_integers = dtype == "bfloat16" or dtype.startswith("float8")
-        tensor = paddle.from_dlpack(bits.view(dtypes.same_width_integer(dtype)) if as_integers else bits)
-        tensor = tensor.view(getattr(paddle, dtype)) if as_integers else tensor
+        if dtype in _WITHOUT_KERNELS:
+            tensor = paddle.from_dlpack(bits)
+        else:  # a copy, because Paddle can deadlock when it frees memory that it took from numpy by DLPack
+            tensor = paddle.to_tensor(
+                bits.view(dtypes.same_width_integer(dtype)) if as_integers else bits, place=paddle.CPUPlace()
+            )
+            tensor = tensor.view(getattr(paddle, dtype)) if as_integers else tensor
         try:
             return tensor if device in (None, "cpu") else tensor.to(str(device).replace("cuda", "gpu"))
         except (ValueError, RuntimeError) as error:
             raise CheckpointError(f"Paddle cannot put a tensor on {device!r}: {error}") from error
+
+    from_blocks = from_one_block
+
+    def from_dlpack(self, tensor: Any) -> Tensor:
+        return paddle.from_dlpack(tensor)
 
     def host_view(self, tensor: Tensor) -> Array | None:
         memory = self.memory(tensor)

@@ -8,10 +8,13 @@ import torch
 from torch import nn
 
 from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN
-from xframe_ckpt.models.adapter import Member, parallel_cut
+from xframe_ckpt.formats.team import Team
+from xframe_ckpt.models.adapter import Block, Member, parallel_cut
 from xframe_ckpt.models.stock_loaders import Loader
 from xframe_ckpt.tensors.dtypes import Shape
-from xframe_ckpt_torch import hooks
+from xframe_ckpt_torch import distributed, hooks
+from xframe_ckpt_torch.optimizers import TorchTraining
+from xframe_ckpt_torch.probes import TorchProbe
 from xframe_ckpt_torch.tensors import TorchBackend
 
 _KINDS: list[tuple[Any, str]] = [
@@ -68,7 +71,9 @@ def _is_stock(function: Any) -> bool:
     if isinstance(function, Loader):
         return function.replaced is None
     function = getattr(function, "hook", function)  # torch wraps some hooks
-    return str(getattr(function, "__module__", "")).startswith(("torch.nn.", hooks.__name__))
+    return str(getattr(function, "__module__", "")).startswith(
+        ("torch.nn.", "torch.distributed.fsdp._fully_shard.", hooks.__name__)
+    )
 
 
 def _parent(prefix: str, levels: int = 1) -> str:
@@ -76,6 +81,9 @@ def _parent(prefix: str, levels: int = 1) -> str:
 
 
 class TorchAdapter(TorchBackend):
+    training = TorchTraining()
+    probe = TorchProbe()
+
     def is_model(self, value: object) -> bool:
         return isinstance(value, nn.Module)
 
@@ -85,6 +93,9 @@ class TorchAdapter(TorchBackend):
 
     def members(self, model: nn.Module) -> Iterator[Member]:
         modules = dict(self.layers(model))
+        for module in modules.values():
+            if hasattr(type(module), "_get_fsdp_state"):  # FSDP2 may have left whole parameters after a forward pass
+                module.reshard()
         for prefix, module in modules.items():
             buffers = [(n, b) for n, b in module._buffers.items() if n not in module._non_persistent_buffers_set]
             owner = modules.get(_parent(prefix, 2), module) if prefix.endswith("parametrizations.weight.") else module
@@ -146,15 +157,27 @@ class TorchAdapter(TorchBackend):
             tensor.materialize(shape)
             return
         device = torch.get_default_device()
-        fresh = torch.empty(shape, dtype=tensor.dtype, device="cpu" if device.type == "meta" else device)
-        if isinstance(tensor, nn.Parameter):
-            fresh = torch.Tensor._make_subclass(type(tensor), fresh, tensor.requires_grad)
+        if distributed.is_dtensor(tensor):
+            fresh = torch.empty_like(tensor, device=tensor.device_mesh.device_type).requires_grad_(tensor.requires_grad)
+        else:
+            fresh = torch.empty(shape, dtype=tensor.dtype, device="cpu" if device.type == "meta" else device)
+            if isinstance(tensor, nn.Parameter):
+                fresh = torch.Tensor._make_subclass(type(tensor), fresh, tensor.requires_grad)
         vars(fresh).update(vars(tensor))
         torch.utils.swap_tensors(tensor, fresh)  # the object stays, and with it every tie and reference
 
     def mark_changed(self, tensor: torch.Tensor) -> None:
         if not tensor.is_inference():
             torch.autograd.graph.increment_version(tensor)
+
+    def block_of(self, member: Member) -> Block | None:
+        return distributed.block_of(member.tensor)
+
+    def local(self, tensor: Any) -> Any:
+        return tensor._local_tensor if distributed.is_dtensor(tensor) else tensor
+
+    def team(self, start: bool = False) -> Team:
+        return distributed.team(start)
 
     def hook(self, layer: nn.Module, attachment: Any) -> Callable[[Any], None]:
         return hooks.Hooks(layer, attachment)

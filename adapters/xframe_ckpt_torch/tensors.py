@@ -1,5 +1,8 @@
 """The tensor protocol for torch."""
 
+import math
+import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,9 +11,33 @@ import torch
 from torch import Tensor
 
 from xframe_ckpt.errors import CheckpointError
-from xframe_ckpt.tensors import dtypes
+from xframe_ckpt.tensors import blocks, dtypes
 from xframe_ckpt.tensors.backend import Memory
+from xframe_ckpt.tensors.blocks import Box
 from xframe_ckpt.tensors.dtypes import Array, Shape
+from xframe_ckpt.tensors.sharded import SPREAD
+from xframe_ckpt_torch.distributed import is_dtensor
+
+_STAGING_BYTES = 16 << 20
+
+
+class _Staging(threading.local):
+    """Each thread's host buffers, with the event that ends the last copy out of each."""
+
+    def __init__(self) -> None:
+        self.turns: dict[bool, deque[list[Any]]] = {}
+
+    def next(self, pinned: bool) -> list[Any]:
+        turns = self.turns.setdefault(pinned, deque())
+        if len(turns) < 2:
+            turns.appendleft([torch.empty(_STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=pinned), None])
+        turns.rotate(-1)
+        if turns[-1][1] is not None:
+            turns[-1][1].synchronize()
+        return turns[-1]
+
+
+_staging = _Staging()
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
@@ -108,6 +135,8 @@ class TorchBackend:
             destination.copy_(source)
 
     def to_host(self, tensor: Tensor) -> Array:
+        if is_dtensor(tensor):
+            raise CheckpointError(SPREAD)
         carrier = dtypes.carrier(self.dtype(tensor))
         host = _values(tensor).cpu()
         bits: Array = (host if host.is_complex() else _integers(host)).numpy()
@@ -122,6 +151,23 @@ class TorchBackend:
             return host.view(getattr(torch, dtype)).to(device or "cpu")
         except (AssertionError, RuntimeError) as error:
             raise CheckpointError(f"torch cannot put a tensor on {device!r}: {error}") from error
+
+    def from_blocks(self, shape: Shape, dtype: str, device: str, fill: Callable[[Box, Array], None]) -> Tensor:
+        """Through two pinned buffers in turn, so that one is being read into while the other is being copied."""
+        out = torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+        flat, done = out.view(-1).view(torch.uint8), 0
+        for box in blocks.bands(blocks.whole(shape), range(len(shape)), _STAGING_BYTES // out.element_size()):
+            turn = _staging.next(pinned=out.is_cuda)
+            size = math.prod(blocks.extent(box)) * out.element_size()
+            buffer = turn[0][:size]
+            fill(box, buffer.numpy().view(dtypes.carrier(dtype)).reshape(blocks.extent(box)))
+            flat[done : done + size].copy_(buffer, non_blocking=True)
+            turn[1] = torch.cuda.current_stream(out.device).record_event() if out.is_cuda else None
+            done += size
+        return out
+
+    def from_dlpack(self, tensor: Any) -> Tensor:
+        return torch.from_dlpack(tensor)
 
     def host_view(self, tensor: Tensor) -> Any:
         usable = _is_ordinary(tensor) and tensor.device.type == "cpu" and _name(tensor) in dtypes.NAMES

@@ -80,11 +80,11 @@ def flatten(root: object, as_leaf: Callable[[Any], Leaf | None]) -> tuple[Any, d
     return visit(root, ()), leaves
 
 
-def walk(node: object, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def walk(node: object, path: tuple[Any, ...] = (), most_depth: int = -1) -> Iterator[tuple[tuple[Any, ...], Any]]:
     """Every node with its path, parents first."""
     yield path, node
-    for name, child in children(node):
-        yield from walk(child, (*path, name))
+    for name, child in children(node) if len(path) != most_depth else ():
+        yield from walk(child, (*path, name), most_depth)
 
 
 def has_slots(node: object) -> bool:

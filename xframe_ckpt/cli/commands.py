@@ -1,5 +1,6 @@
 """The commands. Their options have the names of the library's arguments."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -8,11 +9,12 @@ from typer import Argument, Option
 import xframe_ckpt as xc
 from xframe_ckpt.cli import options as o
 from xframe_ckpt.cli.running import run
+from xframe_ckpt.formats.output import check_free
 from xframe_ckpt.jobs import inspection
-from xframe_ckpt.jobs.reports import RecipeList
+from xframe_ckpt.jobs.reports import MatchReport, RecipeList
 
 app = typer.Typer(
-    help="Inspect, convert, compare, diff and reshard PyTorch and Paddle checkpoints. Neither framework is needed.",
+    help="Inspect, convert, diff, reshard and port PyTorch and Paddle checkpoints.",
     epilog="Exit status: 0 done, 1 a difference or fault found, 2 a refusal.",
     no_args_is_help=True,
     add_completion=False,
@@ -68,6 +70,7 @@ def convert(
     dtype: o.DType = None,
     format: Annotated[str | None, Option(metavar="NAME", help="safetensors, pdparams or torch, for a folder.")] = None,
     max_shard_size: o.MaxShardSize = None,
+    distributed: o.Distributed = False,
     dry_run: o.DryRun = False,
     overwrite: o.Overwrite = False,
     json: o.Json = False,
@@ -92,12 +95,13 @@ def convert(
             dtype=dtype,
             overwrite=overwrite,
             guess=guess,
+            distributed=distributed,
             format=format,
             max_shard_size=max_shard_size,
             dry_run=dry_run,
         )
 
-    run(job, json)
+    run(job, json, distributed=distributed)
 
 
 @app.command()
@@ -179,6 +183,7 @@ def reshard(
     recipe: o.Recipe = None,
     rules: o.RuleFiles = None,
     dtype: o.DType = None,
+    distributed: o.Distributed = False,
     dry_run: o.DryRun = False,
     overwrite: o.Overwrite = False,
     json: o.Json = False,
@@ -194,6 +199,7 @@ def reshard(
             like=o.model_or_source(like),
             format=format,
             replicas=replicas,
+            distributed=distributed,
             to=to,
             layout=layout,
             roles=o.roles(role),
@@ -205,10 +211,54 @@ def reshard(
             overwrite=overwrite,
         )
 
-    run(job, json)
+    run(job, json, distributed=distributed)
 
 
 @app.command()
 def recipes(json: o.Json = False) -> None:
     """List the shipped recipes, and the architectures that each knows."""
     run(RecipeList, json)
+
+
+@app.command()
+def match(
+    source: o.Source,
+    model: Annotated[str, Argument(help="package.module:factory, which is called, or a checkpoint of the model.")],
+    output: Annotated[Path | None, Argument(help="The rule file to write. Without it, the rules are printed.")] = None,
+    overwrite: o.Overwrite = False,
+    dry_run: o.DryRun = False,
+    json: o.Json = False,
+) -> None:
+    """Work out the rules from SOURCE's names to MODEL's. Exits with 1 if they leave questions for you."""
+
+    def job() -> object:
+        if output is not None:
+            check_free([output], [], overwrite)
+        rules = xc.match(o.model_or_source(source), o.model_or_source(model))
+        if output is not None and not dry_run:
+            rules.write(output)
+        return MatchReport(None if dry_run else output, len(rules), rules.questions, str(rules))
+
+    run(job, json)
+
+
+@app.command()
+def verify(
+    model_a: Annotated[str, Argument(help="The reference: package.module:factory, which is called.")],
+    model_b: Annotated[str, Argument(help="The port, likewise.")],
+    inputs: Annotated[str, Argument(help="A file of the input tensors in order, such as an .npz.")],
+    weights_a: Annotated[str | None, Option(metavar="SOURCE", help="Load this into MODEL_A first.")] = None,
+    weights_b: Annotated[str | None, Option(metavar="SOURCE", help="Load this into MODEL_B first.")] = None,
+    tolerance: Annotated[float, Option(help="Relative to the largest output.")] = 1e-5,
+    json: o.Json = False,
+) -> None:
+    """Run two models on the same inputs, and name the first layer at which they part."""
+
+    def job() -> object:
+        models = [o.model_or_source(model) for model in (model_a, model_b)]
+        for model, weights in zip(models, (weights_a, weights_b)):
+            if weights is not None:
+                xc.load(model, weights)
+        return xc.verify(models[0], models[1], *xc.open(inputs).values(), tolerance=tolerance)
+
+    run(job, json)

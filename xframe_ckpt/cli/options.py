@@ -38,6 +38,9 @@ Like = Annotated[
 DType = Annotated[str | None, Option("--dtype", metavar="DTYPE", help="Cast floating tensors, as to bfloat16.")]
 MaxShardSize = Annotated[str | None, Option(metavar="SIZE", help="Shard a folder's weights, as at 2GB.")]
 Recipe = Annotated[str | None, Option(metavar="NAME", help="Go to or from a library's key names; see `recipes`.")]
+Distributed = Annotated[
+    bool, Option("--distributed", help="Share the work among the ranks of torchrun or paddle.distributed.launch.")
+]
 RuleFiles = Annotated[list[Path] | None, Option("--rules", metavar="FILE", help="Run the rules in this TOML file.")]
 Reverse = Annotated[bool, Option("--reverse", help="Run the inverse of the rule files.")]
 Renames = Annotated[list[str] | None, Option("--rename", metavar="OLD=NEW", help="Rename keys, after the rule files.")]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +17,9 @@ from xframe_ckpt.text import on_command_line
 DONE, DIFFERENCE, REFUSAL, INTERRUPTED = 0, 1, 2, 130
 
 
-def run(job: Callable[[], Any], as_json: bool, text: Callable[[Any], str] = str) -> NoReturn:
+def run(
+    job: Callable[[], Any], as_json: bool, text: Callable[[Any], str] = str, *, distributed: bool = False
+) -> NoReturn:
     token = on_command_line.set(True)
     try:
         with _progress_bar():
@@ -29,7 +32,8 @@ def run(job: Callable[[], Any], as_json: bool, text: Callable[[Any], str] = str)
         raise typer.Exit(INTERRUPTED) from None
     finally:
         on_command_line.reset(token)
-    print(json.dumps({"ok": report.ok, **_fields(report)}, indent=2, default=_fields) if as_json else text(report))
+    if os.environ.get("RANK", os.environ.get("PADDLE_TRAINER_ID", "0")) == "0" or not distributed:
+        print(json.dumps({"ok": report.ok, **_fields(report)}, indent=2, default=_fields) if as_json else text(report))
     raise typer.Exit(DONE if report.ok else DIFFERENCE)
 
 

@@ -4,20 +4,16 @@ import errno
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from xframe_ckpt.errors import OutputError
-from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.interrupts import uninterrupted
-from xframe_ckpt.tensors import executor
-from xframe_ckpt.tensors.sink import Sink
 from xframe_ckpt.text import option, some
 
 STAGING_SUFFIX = ".partial"
-
-_FILES_AT_ONCE = 64  # well under any system's limit on open files
 
 
 def check_free(taken: Sequence[Path], sources: Sequence[Path], overwrite: bool) -> None:
@@ -40,29 +36,6 @@ def _exists(paths: Sequence[Path]) -> OutputError:
     return OutputError(f"{some(map(str, paths), 3)} already exists. Replace it with {option('overwrite', True)}.")
 
 
-def write_plans(folder: Path, plans: Mapping[str, FilePlan], *, sync: bool) -> None:
-    """Create the files in `folder`, which no reader is looking at."""
-    names = list(plans)
-    for first in range(0, len(names), _FILES_AT_ONCE):
-        with ExitStack() as stack:
-            sinks = []
-            for name in names[first : first + _FILES_AT_ONCE]:
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                sinks.append((Sink(stack.enter_context((folder / name).open("xb+", buffering=0))), plans[name]))
-                sinks[-1][0].reserve(plans[name].size)
-            executor.write_tensors([(tensor, sink, at) for sink, plan in sinks for at, tensor in plan.tensors])
-            for sink, plan in sinks:
-                for offset, data in plan.literals:
-                    sink.write(data, offset)
-                if plan.finish:
-                    plan.finish(sink)
-                if sync:
-                    sink.sync()
-    for plan in plans.values():
-        for _, tensor in plan.tensors:
-            tensor.check()  # a source that changed meanwhile would have given a mixture
-
-
 def sync_folder(folder: Path) -> None:
     with suppress(OSError):  # Windows and some file systems cannot, and need not
         descriptor = os.open(folder, os.O_RDONLY)
@@ -72,17 +45,31 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
+class Stage(NamedTuple):
+    """A hidden folder to make the output in, and what then puts it in place."""
+
+    folder: Path
+    sync: bool
+    commit: Callable[[], None]
+
+
 @contextmanager
-def staging(parent: Path, target: Path) -> Iterator[Path]:
-    """A hidden folder in `parent`. Leaves nothing behind on failure, not even the parents that it made."""
+def explained(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = " Free some space, or write to another disk." if error.errno == errno.ENOSPC else ""
+        raise OutputError(f"Cannot write {target}: {error.strerror or error}.{advice}") from error
+
+
+@contextmanager
+def _hidden_folder(parent: Path, target: Path) -> Iterator[Path]:
+    """Leaves nothing behind on failure, not even the parents that it made."""
     made = [folder for folder in (parent, *parent.parents) if not os.path.lexists(folder)]
     folder = parent / f".{target.name[:64]}.{secrets.token_hex(4)}{STAGING_SUFFIX}"
     try:
         folder.mkdir(parents=True)
         yield folder
-    except OSError as error:
-        advice = " Free some space, or write to another disk." if error.errno == errno.ENOSPC else ""
-        raise OutputError(f"Cannot write {target}: {error.strerror or error}.{advice}") from error
     finally:
         with uninterrupted():
             shutil.rmtree(folder, ignore_errors=True)
@@ -91,18 +78,23 @@ def staging(parent: Path, target: Path) -> Iterator[Path]:
                     unused.rmdir()
 
 
-def write_file(path: Path, plan: FilePlan, *, overwrite: bool) -> None:
+@contextmanager
+def file_stage(path: Path, *, overwrite: bool) -> Iterator[Stage]:
+    """For one file, to be made under its own name."""
     replacing = os.path.lexists(path)
-    with staging(path.parent, path) as folder:
-        write_plans(folder, {"file": plan}, sync=replacing)
+
+    def commit() -> None:
         if not overwrite:
-            _claim(folder / "file", path)
+            _claim(folder / path.name, path)
             return
         if path.is_file():
-            shutil.copymode(path, folder / "file")
-        os.replace(folder / "file", path)
+            shutil.copymode(path, folder / path.name)
+        os.replace(folder / path.name, path)
         if replacing:
             sync_folder(path.parent)
+
+    with _hidden_folder(path.parent, path) as folder:
+        yield Stage(folder, replacing, commit)
 
 
 def _claim(staged: Path, path: Path) -> None:
@@ -115,23 +107,17 @@ def _claim(staged: Path, path: Path) -> None:
         os.rename(staged, path)
 
 
-def write_folder(
-    path: Path,
-    fill: Callable[[Path, bool], None],
-    names: Sequence[str],
-    replaced: Callable[[], list[Path]],
-    *,
-    overwrite: bool,
-    sync: bool = False,
-) -> None:
-    """Make the files `names` with `fill(folder, sync)`, and put them in the place of `replaced()`.
+@contextmanager
+def folder_stage(
+    path: Path, names: Sequence[str], replaced: Callable[[], list[Path]], *, overwrite: bool, sync: bool = False
+) -> Iterator[Stage]:
+    """For the files `names`, which take the place of `replaced()`. Other files in the folder are left alone.
 
-    The last name should be the one that readers start from. Other files in the folder are left alone.
+    The last name should be the one that readers start from.
     """
-    existed = path.is_dir()
-    sync = sync or bool(replaced())
-    with staging(path if existed else path.parent, path) as folder:
-        fill(folder, sync)
+    existed, sync = path.is_dir(), sync or bool(replaced())
+
+    def commit() -> None:
         with uninterrupted():
             if not existed and _renamed(folder, path, sync):
                 return
@@ -142,6 +128,9 @@ def write_folder(
                 _exchange(folder, names, path, old)
             if sync:
                 sync_folder(path)
+
+    with _hidden_folder(path if existed else path.parent, path) as folder:
+        yield Stage(folder, sync, commit)
 
 
 def _renamed(folder: Path, path: Path, sync: bool) -> bool:

@@ -6,12 +6,12 @@ from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
 from xframe_ckpt.diffs.chain import check_not_diff
 from xframe_ckpt.errors import LayoutError, SourceError, check_choice
-from xframe_ckpt.jobs import destination, pipeline, sources
+from xframe_ckpt.jobs import destination, pipeline, sources, teams
 from xframe_ckpt.jobs.destination import Destination, PathLike
+from xframe_ckpt.jobs.output import Output
 from xframe_ckpt.jobs.pipeline import Steps
 from xframe_ckpt.jobs.reports import WriteReport
 from xframe_ckpt.jobs.sources import Source
-from xframe_ckpt.layouts import locating
 from xframe_ckpt.models import fitting
 from xframe_ckpt.parallel.plans import Plan
 from xframe_ckpt.rules import RuleList, RuleSource
@@ -27,15 +27,23 @@ def save(
     format: str | None = None,
     max_shard_size: int | str | None = None,
     dry_run: bool = False,
+    distributed: bool = False,
 ) -> WriteReport:
-    """Write `source` as it is, with no layout step. The suffix picks the format; a path without one is a folder."""
-    out = Destination.of(path, overwrite=overwrite, format=format, max_shard_size=max_shard_size)
-    opened = destination.with_tie_labels(sources.open(source))
-    rule_list = RuleList(rules)
-    checkpoint = (
-        Steps("same", rules=rule_list).run(check_not_diff(opened), None) if rule_list or rule_list.questions else opened
-    )
-    return write(opened, checkpoint, out, "safetensors", dry_run)
+    """Write `source` as it is, with no layout step. The suffix picks the format; a path without one is a folder.
+
+    A dict may hold models and optimizers as well as tensors. If a model is spread over processes, or with
+    `distributed`, all of them must make the call, and each writes its share.
+    """
+    team = teams.for_source(source, distributed)
+
+    def planned() -> Output:
+        out = Destination.of(path, overwrite=overwrite, format=format, max_shard_size=max_shard_size)
+        checkpoint = opened = destination.with_tie_labels(sources.open(source))
+        if (rule_list := RuleList(rules)) or rule_list.questions:
+            checkpoint = Steps("same", rules=rule_list).run(check_not_diff(opened), None)
+        return Output.of(out, opened, checkpoint, "safetensors", dry_run)
+
+    return team.agree(planned).write(team)
 
 
 def convert(
@@ -55,6 +63,7 @@ def convert(
     format: str | None = None,
     max_shard_size: int | str | None = None,
     dry_run: bool = False,
+    distributed: bool = False,
 ) -> WriteReport:
     """Write `source` in the layout `to` ("torch" or "paddle"), which the suffix of `path` implies.
 
@@ -63,24 +72,24 @@ def convert(
     `like` is the model that will load
     the result, and settles the roles on its side. A matrix whose role is still unknown is refused, unless `guess`.
     """
-    out = Destination.of(path, overwrite=overwrite, format=format, max_shard_size=max_shard_size)
-    target = None if like is None else sources.open_target(like)
-    to, why = _layout_to_write(to, target, out, layout)
-    steps = Steps(layout, roles, rules, guess, recipe)
-    opened = destination.with_tie_labels(
-        steps.selected(check_not_diff(sources.open_planned(source, Plan(like=target))), select)
-    )
-    if not opened:
-        raise SourceError(f"{opened.label} holds no tensors.")
-    checkpoint = steps.renamed(opened, to, target, locate=select is None)
-    if select is None and target is None and layout != "same" and to not in (None, checkpoint.layout):
-        checkpoint = locating.without_wrapper(checkpoint)  # an optimizer's state means nothing to the other side
-    checkpoint = steps.laid_out(checkpoint, to, target)
-    if target is not None:
-        checkpoint = _checked_against(checkpoint, target)
-    checkpoint = pipeline.with_floats_as(checkpoint, dtype)
-    summary = {"layout": "unchanged" if layout == "same" or to is None else f"{to}{why}"}
-    return write(opened, checkpoint, out, "pdparams" if to == "paddle" else "safetensors", dry_run, summary)
+    team, steps = teams.for_source(source, distributed), Steps(layout, roles, rules, guess, recipe)
+
+    def planned() -> Output:
+        out = Destination.of(path, overwrite=overwrite, format=format, max_shard_size=max_shard_size)
+        target = None if like is None else sources.open_target(like)
+        aim, why = _layout_to_write(to, target, out, layout)
+        opened = check_not_diff(sources.open_planned(source, Plan(like=target))).select(select or "")
+        if not opened:
+            raise SourceError(f"{opened.label} holds no tensors.")
+        opened, renamed = steps.located(destination.with_tie_labels(opened), aim, target, search=select is None)
+        checkpoint = steps.laid_out(renamed, aim, target)
+        checkpoint = pipeline.with_floats_as(
+            checkpoint if target is None else _checked_against(checkpoint, target), dtype
+        )
+        summary = {"layout": "unchanged" if layout == "same" or aim is None else f"{aim}{why}"}
+        return Output.of(out, opened, checkpoint, "pdparams" if aim == "paddle" else "safetensors", dry_run, summary)
+
+    return team.agree(planned).write(team)
 
 
 def _layout_to_write(
@@ -106,19 +115,3 @@ def _checked_against(checkpoint: Checkpoint, target: Checkpoint) -> Checkpoint:
     fit.check_not_empty()
     lists = ((f"{target.label} also needs", fit.missing), (f"{target.label} has no place for", fit.unexpected))
     return checkpoint.noting(*destination.warned([f"Mind that {words} {some(keys)}." for words, keys in lists if keys]))
-
-
-def write(
-    source: Checkpoint,
-    checkpoint: Checkpoint,
-    out: Destination,
-    default_format: str,
-    dry_run: bool,
-    summary: Mapping[str, str] | None = None,
-) -> WriteReport:
-    if not dry_run:
-        checkpoint.check()
-    checkpoint = destination.storable(checkpoint, share=not dry_run)
-    plans = out.plan(checkpoint, default_format)
-    out.write(plans, checkpoint, dry_run=dry_run)
-    return WriteReport.of(source, destination.with_overflow_notes(checkpoint), out.path, plans, dry_run, summary)

@@ -12,13 +12,24 @@ from typing import NamedTuple
 from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
 from xframe_ckpt.diffs import recorded
 from xframe_ckpt.errors import OutputError, check_choice
-from xframe_ckpt.formats import folders, hub, npz_file, output, paddle_file, safetensors_file, torch_file, values
+from xframe_ckpt.formats import (
+    folders,
+    hub,
+    npz_file,
+    output,
+    paddle_file,
+    safetensors_file,
+    torch_file,
+    values,
+    writing,
+)
 from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.formats.reading import Window, read_json
+from xframe_ckpt.formats.team import Team
 from xframe_ckpt.parallel.rank_folders import is_rank_file
 from xframe_ckpt.tensors import measures
-from xframe_ckpt.tensors.arithmetic import overflow_notes
 from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.sharded import is_spread
 from xframe_ckpt.tensors.storage import SourceFile
 from xframe_ckpt.text import did_you_mean, on_command_line, option, some
 
@@ -98,7 +109,7 @@ class Destination:
         shards = folders.plan_shards(checkpoint, folders.USUAL_NAMES[format], FORMATS[format].plan, self.shard_bytes)
         return companions(checkpoint) | shards
 
-    def write(self, plans: Mapping[str, FilePlan], source: Checkpoint, *, dry_run: bool) -> None:
+    def write(self, plans: Mapping[str, FilePlan], source: Checkpoint, *, dry_run: bool, team: Team) -> None:
         """In a folder, the output takes the place of its own namesakes and of any other checkpoint by a usual name."""
 
         def replaced() -> list[Path]:
@@ -109,14 +120,15 @@ class Destination:
             old = [path for path in there if path in ours or folders.is_weights(path.name) or is_rank_file(path.name)]
             return sorted(old, key=lambda path: not path.name.endswith(folders.INDEX_SUFFIX))  # readers lose that first
 
-        output.check_free(replaced() if self.is_folder else [self.path], source.files, self.overwrite)
-        if dry_run:
-            return
+        team.lead(
+            lambda: output.check_free(replaced() if self.is_folder else [self.path], source.files, self.overwrite)
+        )
         if self.is_folder:
-            fill = lambda folder, sync: output.write_plans(folder, plans, sync=sync)  # noqa: E731
-            output.write_folder(self.path, fill, list(plans), replaced, overwrite=self.overwrite)
+            staging = output.folder_stage(self.path, list(plans), replaced, overwrite=self.overwrite)
         else:
-            output.write_file(self.path, plans[self.path.name], overwrite=self.overwrite)
+            staging = output.file_stage(self.path, overwrite=self.overwrite)
+        if not dry_run:
+            writing.write(plans, staging, self.path, team)
 
 
 def _bytes(size: int | str | None) -> int | None:
@@ -166,17 +178,17 @@ def storable(checkpoint: Checkpoint, *, share: bool = True) -> Checkpoint:
     for key, entry in checkpoint.entries.items():
         if entry.tie is None or sizes[entry.tie] == 1:
             entry = _labelled(entry, None)
-        elif share and measures.same_bits(first.setdefault(entry.tie, entry.tensor), entry.tensor):
+        elif (
+            share
+            and not is_spread(entry.tensor)
+            and measures.same_bits(first.setdefault(entry.tie, entry.tensor), entry.tensor)
+        ):
             entry = replace(entry, tensor=first[entry.tie])
         entries[key] = entry
     left_out: list[str] = []
     skeleton = values.storable(tree.fitted(checkpoint.skeleton, entries), left_out)
     notes = [f"Left out objects that only their own classes could rebuild: {some(left_out)}."] if left_out else []
     return checkpoint.with_entries(entries, skeleton=skeleton).noting(*warned(notes))
-
-
-def with_overflow_notes(checkpoint: Checkpoint) -> Checkpoint:
-    return checkpoint.noting(*warned(overflow_notes(checkpoint)))
 
 
 def warned(notes: list[str]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.diffs import additive, chain, lora, recorded
 from xframe_ckpt.errors import DiffError, check_choice
-from xframe_ckpt.jobs import sources
+from xframe_ckpt.jobs import sources, teams
 from xframe_ckpt.jobs.load import load
 from xframe_ckpt.jobs.pipeline import Steps
 from xframe_ckpt.jobs.sources import Source
@@ -51,9 +51,14 @@ def load_diff_checkpoint(
     """
     if isinstance(existing_keys, str):
         raise DiffError(f"existing_keys must be a collection of keys, not the one string {existing_keys!r}.")
-    live, diff = LiveModel(model), sources.open(state_dict)
+    live = LiveModel(model, whole=True)
+    diff = teams.for_model(live).agree(lambda: sources.open(state_dict))
     if recorded.mode_of(diff) == "exact" or lora.is_adapter(diff):
         return load(model, [model, diff], strict=False)
+    return teams.for_model(live).agree(lambda: _addition(live, diff, existing_keys, layout)).run()
+
+
+def _addition(live: LiveModel, diff: Checkpoint, existing_keys: Iterable[str], layout: str | None) -> Load:
     if layout is None and not diff.files and not any(entry.role for entry in diff.entries.values()):
         # Tensors may be another framework's and yet shaped for this model, so the shapes speak first.
         diff = replace(diff, layout=with_evidence(replace(diff, layout=None), live.outer).layout or diff.layout)
@@ -67,4 +72,4 @@ def load_diff_checkpoint(
     for key, entry in entries.items():
         if live.outer.get(key) in existing:
             entries[key] = entry.after("added", additive.summed(key, live.outer[key], entry.tensor))
-    return Load(live, diff.with_entries(entries), strict=False, allow_empty=True, offer_unexpected=False).run()
+    return Load(live, diff.with_entries(entries), strict=False, allow_empty=True, offer_unexpected=False)

@@ -9,7 +9,7 @@ from xframe_ckpt.checkpoint.entry import REPLICATED
 from xframe_ckpt.diffs import lora
 from xframe_ckpt.diffs.chain import check_not_diff
 from xframe_ckpt.errors import check_choice
-from xframe_ckpt.jobs import sources
+from xframe_ckpt.jobs import sources, teams
 from xframe_ckpt.jobs.pipeline import Steps
 from xframe_ckpt.jobs.sources import Source
 from xframe_ckpt.models.adapter import adapter_of
@@ -46,21 +46,35 @@ def load(
     Everything is checked before the model changes. `strict=False` allows missing and unexpected keys, and
     `on_mismatch="skip"` tensors of the wrong shape. With `tp_size` and `tp_rank`, the model is that rank's
     shard, cut as `plan`, its parallel layers or its family say. The other options are those of `convert`.
+
+    If the model is spread over processes, all of them must make the call, and each reads its own blocks.
     """
     check_choice("on_mismatch", on_mismatch, ON_MISMATCH)
-    live, steps = LiveModel(model), Steps(layout, roles, rules, guess, recipe)
-    stated = Plan.of(plan, live.outer)
-    opened = steps.selected(check_not_diff(sources.open_planned(source, stated)), select)
-    checkpoint = steps.renamed(opened, live.adapter.name, live.outer, locate=select is None)
-    if tp_size is not None or tp_rank is not None:
-        checkpoint = _own_shard(checkpoint, stated, tp_size, tp_rank)
-    return prepared(live, checkpoint, steps, strict, on_mismatch).run()
+    is_shard = tp_size is not None or tp_rank is not None
+    live = LiveModel(model, whole=not is_shard)
+
+    def checked() -> Load:
+        steps, stated = Steps(layout, roles, rules, guess, recipe), Plan.of(plan, live.outer)
+        opened = check_not_diff(sources.open_planned(source, stated)).select(select or "")
+        _, checkpoint = steps.located(opened, live.adapter.name, live.outer, search=select is None)
+        if is_shard:
+            checkpoint = _own_shard(checkpoint, stated, tp_size, tp_rank)
+        return prepared(live, checkpoint, steps, strict, on_mismatch)
+
+    return teams.for_model(live).agree(checked).run()
 
 
 def prepared(live: LiveModel, checkpoint: Checkpoint, steps: Steps, strict: bool, on_mismatch: str) -> Load:
     """The layout step and all the checks, for a checkpoint that `steps` has renamed."""
     at_home = steps.layout == "same" or checkpoint.layout in (None, live.adapter.name)
     checkpoint = steps.laid_out(checkpoint, live.adapter.name, live.outer, is_model=True)
+    # A model may use its embedding as the output head without giving it a second key.
+    embeddings = {
+        checkpoint[key] for key, e in live.outer.entries.items() if e.layer == "embedding" and key in checkpoint
+    }
+    checkpoint = checkpoint.with_entries(
+        {k: e for k, e in checkpoint.entries.items() if k in live.outer or e.tensor not in embeddings}
+    )
     for key in (key for key, entry in checkpoint.entries.items() if lora.STEP in entry.steps and key in live.outer):
         tied = (other for other, tensor in live.outer.items() if other != key and tensor == live.outer[key])
         if partner := next((other for other in tied if other not in checkpoint), None):

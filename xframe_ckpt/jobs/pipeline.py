@@ -1,6 +1,7 @@
 """The steps from a source to tensors that are ready for their destination. None reads a tensor."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from xframe_ckpt.checkpoint import Checkpoint
@@ -10,6 +11,8 @@ from xframe_ckpt.formats.paddle_file import with_paddle_dtype
 from xframe_ckpt.layouts import evidence, locating, wrappers
 from xframe_ckpt.layouts.aim import Aim
 from xframe_ckpt.layouts.step import layout_step
+from xframe_ckpt.layouts.unsettled import UnsettledError
+from xframe_ckpt.porting.classes import with_class_roles
 from xframe_ckpt.recipes import catalogue
 from xframe_ckpt.rules import RuleList, RuleSource
 from xframe_ckpt.rules.single import cast_entry
@@ -26,16 +29,47 @@ class Steps:
     guess: bool = False
     recipe: str | None = None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rules", RuleList(self.rules))  # it may be an iterator, and is needed twice
+
     def run(
         self, source: Checkpoint, to: str | None, target: Checkpoint | None = None, *, is_model: bool = False
     ) -> Checkpoint:
         """`to` is the destination's layout, and `target` its tensors where there is a model to ask."""
         return self.laid_out(self.renamed(source, to, target), to, target, is_model=is_model)
 
+    def located(
+        self, source: Checkpoint, to: str | None, target: Checkpoint | None, *, search: bool
+    ) -> tuple[Checkpoint, Checkpoint]:
+        """The model's part of `source`, and that part renamed. Rules may name keys with or without the wrapper."""
+        if not search:
+            return source, self.renamed(source, to, target)
+        # Without a model to ask, all of a training checkpoint stays, unless it changes layouts.
+        if (
+            target is not None
+            or self.recipe
+            or (self.layout != "same" and to not in (None, self.layout or source.layout))
+        ):
+            has_rules = self.recipe or RuleList(self.rules) or self.roles
+            try:
+                part = source if target is None or self.recipe else locating.for_model(source, target)
+                part = (
+                    locating.without_wrapper(part)
+                    if part is source and not (target and target.keys() & part.keys())
+                    else part
+                )
+                return part, self.renamed(part, to, target, search=True)
+            except CheckpointError as error:
+                with suppress(CheckpointError):
+                    if has_rules:
+                        return source, self.renamed(source, to, target, search=True)
+                raise error from None
+        return source, self.renamed(source, to, target, search=True)
+
     def renamed(
-        self, source: Checkpoint, to: str | None, target: Checkpoint | None, *, locate: bool = False
+        self, source: Checkpoint, to: str | None, target: Checkpoint | None, *, search: bool = False
     ) -> Checkpoint:
-        """Everything before the layout step. With `locate`, the target's keys may lie under a prefix."""
+        """Everything before the layout step. With `search`, the target's keys may still lie under a prefix."""
         roles, rules = {} if self.roles is None else self.roles, RuleList(self.rules)
         checkpoint = _settled(_with_layout(source, self.layout), roles, target)
         if self.recipe is not None:
@@ -43,7 +77,7 @@ class Steps:
         if rules or rules.questions:
             checkpoint = rules.run(checkpoint, target.entries if target else None)
         if target is not None:
-            checkpoint = wrappers.wrapped_like(locating.for_model(checkpoint, target) if locate else checkpoint, target)
+            checkpoint = wrappers.wrapped_like(locating.for_model(checkpoint, target) if search else checkpoint, target)
         if list(checkpoint) != list(source):
             checkpoint = _settled(checkpoint, roles, target)
         evidence.check_stated_roles(roles, [*source, *checkpoint])
@@ -54,13 +88,12 @@ class Steps:
     ) -> Checkpoint:
         if self.layout == "same" or (target is None and to in (None, checkpoint.layout)):
             return checkpoint
-        return layout_step(checkpoint, Aim(to, target.entries if target else {}, is_model), guess=self.guess)
-
-    def selected(self, source: Checkpoint, select: str | None) -> Checkpoint:
-        """The part that the user chose, or that a recipe expects at the top."""
-        if select is not None:
-            return source.select(select)
-        return locating.without_wrapper(source) if self.recipe else source
+        aim = Aim(to, target.entries if target else {}, is_model)
+        try:
+            return layout_step(checkpoint, aim)
+        except UnsettledError:  # only now, because importing transformers takes seconds
+            checkpoint = with_class_roles(checkpoint)
+        return layout_step(checkpoint, aim, guess=self.guess)
 
 
 def _settled(checkpoint: Checkpoint, roles: Mapping[str, str], target: Checkpoint | None) -> Checkpoint:

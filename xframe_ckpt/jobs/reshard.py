@@ -8,9 +8,9 @@ from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
 from xframe_ckpt.diffs import chain
 from xframe_ckpt.errors import LayoutError, OutputError, check_choice
 from xframe_ckpt.formats import folders
-from xframe_ckpt.formats.plan import FilePlan
-from xframe_ckpt.jobs import destination, pipeline, sources
-from xframe_ckpt.jobs.destination import FORMATS, Destination, PathLike
+from xframe_ckpt.jobs import destination, pipeline, sources, teams
+from xframe_ckpt.jobs.destination import Destination, PathLike
+from xframe_ckpt.jobs.output import Output
 from xframe_ckpt.jobs.pipeline import Steps
 from xframe_ckpt.jobs.reports import WriteReport
 from xframe_ckpt.jobs.sources import Source
@@ -41,6 +41,7 @@ def reshard(
     format: str | None = None,
     replicas: str = "error",
     dry_run: bool = False,
+    distributed: bool = False,
 ) -> WriteReport:
     """Write `source`, whole or of any number of ranks, to `folder` as `tp_size` ranks.
 
@@ -48,21 +49,39 @@ def reshard(
     `like`, our record, or the source's family. `format` is "safetensors", "meta", "accessory" or "paddlenlp";
     by default, the source's. The other options are those of `convert` and `open`.
     """
-    tp_size = whole_number("tp_size", tp_size, 1)
-    out = Destination.of(folder, overwrite=overwrite, is_folder=True)
-    stated = Plan.of(plan, None if like is None else sources.open_target(like))
-    opened = destination.with_tie_labels(sources.open_planned(source, stated, replicas).select(select or ""))
+    team, steps = teams.for_source(source, distributed), Steps(layout, roles, rules, recipe=recipe)
+
+    def planned() -> Output:
+        out = Destination.of(folder, overwrite=overwrite, is_folder=True)
+        stated = Plan.of(plan, None if like is None else sources.open_target(like))
+        opened = destination.with_tie_labels(sources.open_planned(source, stated, replicas).select(select or ""))
+        size = whole_number("tp_size", tp_size, 1)
+        if recipe == trtllm.NAME:
+            return _for_trtllm(chain.check_not_diff(opened), out, size, replace(steps, recipe=None), dtype, dry_run)
+        return _for_ranks(opened, out, size, steps, stated, to, format, dtype, dry_run)
+
+    return team.agree(planned).write(team)
+
+
+def _for_ranks(
+    opened: Checkpoint,
+    out: Destination,
+    tp_size: int,
+    steps: Steps,
+    stated: Plan,
+    to: str | None,
+    format: str | None,
+    dtype: object,
+    dry_run: bool,
+) -> Output:
     if not opened.format.startswith(ACCESSORY_DIFF):
         chain.check_not_diff(opened)
     if to is not None:
         check_choice("to", to, LINEAR_ROLE, LayoutError)
-    if recipe == trtllm.NAME:
-        return _for_trtllm(opened, out, tp_size, Steps(layout, roles, rules), dtype, dry_run)
-
-    format = _naming(opened, format, to, recipe)
+    format = _naming(opened, format, to, steps.recipe)
     if to is not None and NAMINGS[format].layout not in (None, to):
         raise LayoutError(f"{option('format', format)} is read by {NAMINGS[format].layout}, not by {to}.")
-    whole = Steps(layout, roles, rules, recipe=recipe).run(opened, to or NAMINGS[format].layout)
+    whole = steps.run(opened, to or NAMINGS[format].layout)
     whole = ranks.prepared(pipeline.with_floats_as(whole, dtype), stated, tp_size)
     if "tensor_parallel_degree" in whole.config or (whole.config and format == "paddlenlp"):
         whole = replace(whole, config={**whole.config, "tensor_parallel_degree": tp_size})
@@ -76,8 +95,8 @@ def reshard(
         parts = dict.fromkeys(parts, whole)
     summary = {"ranks": f"{tp_size}, named as {format} does", "layout": whole.layout or "unchanged"}
     shown = ranks.one_rank(whole, tp_size, 0)
-    return _write(
-        opened, shown, parts, destination.companions(whole), NAMINGS[format].file_format, out, dry_run, summary
+    return Output.of_parts(
+        out, opened, shown, parts, destination.companions(whole), NAMINGS[format].file_format, dry_run, summary
     )
 
 
@@ -101,7 +120,7 @@ def _naming(source: Checkpoint, format: str | None, to: str | None, recipe: str 
 
 def _for_trtllm(
     source: Checkpoint, out: Destination, tp_size: int, steps: Steps, dtype: object, dry_run: bool
-) -> WriteReport:
+) -> Output:
     whole = pipeline.with_floats_as(trtllm.converted(steps.run(trtllm.weights_of(source), "torch")), dtype)
     whole = ranks.prepared(whole, Plan(), tp_size)
     parts, configs = {}, {}
@@ -110,24 +129,6 @@ def _for_trtllm(
         for rank in range(tp_size):
             parts[f"{component}/rank{rank}.safetensors"] = ranks.one_rank(whole.select(f"{component}/"), tp_size, rank)
     summary = {"ranks": f"{tp_size}, for TensorRT-LLM"}
-    return _write(source, ranks.one_rank(whole, tp_size, 0), parts, configs, "safetensors", out, dry_run, summary)
-
-
-def _write(
-    source: Checkpoint,
-    shown: Checkpoint,
-    parts: Mapping[str, Checkpoint],
-    companions: Mapping[str, FilePlan],
-    file_format: str,
-    out: Destination,
-    dry_run: bool,
-    summary: Mapping[str, str],
-) -> WriteReport:
-    """`shown` is the rank that the report describes."""
-    for part in () if dry_run else parts.values():
-        part.check()
-    stored = {name: destination.storable(part, share=not dry_run) for name, part in parts.items()}
-    plans = {**companions, **{name: FORMATS[file_format].plan(part) for name, part in stored.items()}}
-    out.write(plans, source, dry_run=dry_run)
-    notes = [note for part in stored.values() for note in destination.with_overflow_notes(part).notes]
-    return WriteReport.of(source, replace(shown, notes=tuple(dict.fromkeys(notes))), out.path, plans, dry_run, summary)
+    return Output.of_parts(
+        out, source, ranks.one_rank(whole, tp_size, 0), parts, configs, "safetensors", dry_run, summary
+    )

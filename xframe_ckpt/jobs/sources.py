@@ -19,6 +19,8 @@ from xframe_ckpt.models.live import LiveModel
 from xframe_ckpt.parallel import rank_folders, ranks
 from xframe_ckpt.parallel.plans import Plan, PlanSource
 from xframe_ckpt.text import did_you_mean
+from xframe_ckpt.training.gathering import gathered
+from xframe_ckpt.training.parts import Parts, has_state
 
 Source = Any  # a path, "hf://owner/name", a Checkpoint, a dict of tensors, a live model, or a chain of these
 
@@ -41,6 +43,8 @@ def open_planned(source: Source, plan: Plan, replicas: str = "error") -> Checkpo
         return _open_path(Path(source).expanduser(), plan, replicas)
     if find_adapter(source):
         return _open_model(source)
+    if isinstance(source, Mapping) and any(map(has_state, source.values())):
+        return gathered(Parts(source))
     if isinstance(source, Mapping):
         return in_memory.from_mapping(source)
     if isinstance(source, list | tuple):
@@ -54,9 +58,7 @@ def open_target(like: Source) -> Checkpoint:
 
 
 def _open_model(model: Any) -> Checkpoint:
-    outer = LiveModel(model).outer
-    # A parallel layer's cut describes the whole of which it holds a shard, and that whole is not here.
-    checkpoint = outer.with_entries({key: replace(entry, cut=None) for key, entry in outer.entries.items()})
+    checkpoint = LiveModel(model, whole=True).as_source()
     config: Any = getattr(model, "config", None)  # as transformers and PaddleNLP keep it
     return replace(checkpoint, config=config.to_dict()) if hasattr(config, "to_dict") else checkpoint
 

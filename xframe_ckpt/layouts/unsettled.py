@@ -18,6 +18,10 @@ _PROJECTION = re.compile(r"proj|linear|fc|dense|mlp", re.I)
 _MOST_PATTERNS = 40
 
 
+class UnsettledError(LayoutError):
+    """More evidence about the source's matrices would let the job go on."""
+
+
 def proposal(key: str, layout: str | None) -> str:
     weight = stock_names.WEIGHT.search(key)
     names = [name for name in re.split(r"[./]", key[: weight.start()] if weight else "") if name and not name.isdigit()]
@@ -60,4 +64,4 @@ def refusal(checkpoint: Checkpoint, keys: Iterable[str], *, has_target: bool) ->
         "Check the proposals, then go on with one of:",
         *(f"  {way}" + (f"  ({effect})" if effect else "") for way, effect in ways.items()),
     ]
-    return LayoutError("\n".join(lines))
+    return UnsettledError("\n".join(lines))

@@ -1,11 +1,15 @@
 """What only a framework knows about its models. Provisional for third parties."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, cast
 
 from xframe_ckpt.checkpoint.entry import Cut
 from xframe_ckpt.errors import CheckpointError
+from xframe_ckpt.formats.team import Team
+from xframe_ckpt.models.training_adapter import TrainingAdapter
 from xframe_ckpt.tensors.backend import Backend
+from xframe_ckpt.tensors.blocks import Box
 from xframe_ckpt.tensors.dtypes import Shape
 from xframe_ckpt.tensors.lookup import backend_named, framework_of
 
@@ -15,6 +19,14 @@ _WEIGHT_CUTS = {
     "VocabParallelEmbedding": Cut("vocabulary", 0),
     "ParallelEmbedding": Cut("column", 1),
 }
+
+
+class Block(NamedTuple):
+    """The part of a distributed tensor that this process holds."""
+
+    shape: Shape  # of the whole
+    box: Box
+    is_owner: bool  # the first of the processes that hold this same part
 
 
 class Member(NamedTuple):
@@ -31,7 +43,28 @@ class Member(NamedTuple):
     cut: Cut | None = None  # if it is a tensor-parallel layer's shard
 
 
+class ProbeAdapter(Protocol):
+    """Running a model and looking inside."""
+
+    def no_grad(self) -> AbstractContextManager[object]: ...
+
+    def watch(self, layer: Any, callback: Callable[[Any, Any, Any], None]) -> Any:
+        """Call `callback(layer, inputs, output)` after each forward pass. Returns a handle with `remove()`."""
+
+    def settings(self, layer: Any) -> Mapping[str, Any]:
+        """Of "epsilon", "padding_idx", "momentum" (as torch means it) and "dropout", those that it has."""
+
+    def model_for(self, config: Mapping[str, Any]) -> Any:
+        """The model that a config.json names, without memory, if an installed library has it; or None."""
+
+
 class Adapter(Backend, Protocol):
+    @property
+    def training(self) -> TrainingAdapter: ...
+
+    @property
+    def probe(self) -> ProbeAdapter: ...
+
     def is_model(self, value: object) -> bool: ...
 
     def layers(self, model: Any) -> Iterator[tuple[str, Any]]:
@@ -59,6 +92,15 @@ class Adapter(Backend, Protocol):
 
     def mark_changed(self, tensor: Any) -> None:
         """Tell autograd that the tensor was written behind its back."""
+
+    def block_of(self, member: Member) -> Block | None:
+        """None unless the member is spread over processes."""
+
+    def local(self, tensor: Any) -> Any:
+        """This process's part of a distributed tensor, sharing its memory. Any other tensor as it is."""
+
+    def team(self, start: bool = False) -> Team:
+        """The framework's processes. With `start`, join those of its launcher if that has not been done."""
 
     def hook(self, layer: Any, attachment: Any) -> Callable[[Any], None]:
         """Route the layer's stock state-dict calls through an `Attachment`. Returns a picklable undo(layer)."""

@@ -6,13 +6,14 @@ from functools import cached_property
 from typing import Any
 
 from xframe_ckpt.checkpoint import KEEP, ROLES, Checkpoint, Entry, in_memory
-from xframe_ckpt.errors import LayoutError, check_choice
+from xframe_ckpt.errors import CheckpointError, LayoutError, check_choice
 from xframe_ckpt.models.adapter import Adapter, Member, adapter_of
 from xframe_ckpt.rules import RuleList
 from xframe_ckpt.tensors import measures
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lazy_backend import LAZY
 from xframe_ckpt.tensors.leaves import Held, Unshaped
+from xframe_ckpt.tensors.sharded import Sharded
 
 ATTACHMENT = "_xframe_attachment"  # where a layer keeps its attached rules
 DECLARED_ROLES = "xframe_roles"  # where a custom layer may say what its matrices are
@@ -33,9 +34,12 @@ class _Stage:
 
 
 class LiveModel:
-    def __init__(self, model: Any, *, own_rules: bool = True) -> None:
-        """Without `own_rules`, only the rules attached to the model's children count."""
-        self.model = model
+    def __init__(self, model: Any, *, own_rules: bool = True, whole: bool = False) -> None:
+        """Without `own_rules`, only the rules attached to the model's children count.
+
+        With `whole`, a tensor that is spread over processes has its whole shape, and not that of this one's block.
+        """
+        self.model, self._whole = model, whole
         self.adapter: Adapter = adapter_of(model)
         self.members = {member.key: member for member in self.adapter.members(model)}
         entries = {key: self._entry(member) for key, member in self.members.items()}
@@ -51,9 +55,20 @@ class LiveModel:
             for rules in attachment.active() if attachment else ():
                 self._add_stage(prefix, rules)
 
+    @property
+    def has_rules(self) -> bool:
+        return bool(self._stages)
+
+    @property
+    def is_spread(self) -> bool:
+        return any(isinstance(tensor, Sharded) for tensor in self.inner.values())
+
     def _entry(self, member: Member) -> Entry:
         if member.has_shape:
             tensor: LazyTensor = Held.of(self.adapter, member.tensor)
+            if self._whole and (block := self.adapter.block_of(member)):
+                local = Held.of(self.adapter, self.adapter.local(member.tensor))
+                tensor = Sharded(block.shape, tensor.dtype, id(member.tensor), block.box, local, block.is_owner)
         else:
             dtype = self.adapter.dtype(member.tensor)
             tensor = Unshaped((), dtype, "a lazy module's parameter with no shape yet", id(member.tensor))
@@ -97,6 +112,8 @@ class LiveModel:
         """What the model's own `state_dict` gives, with the roles that can be traced to its layers."""
         if self.adapter.saves_plainly(self.model):
             return self.attached
+        if self.is_spread:
+            raise CheckpointError(f"{self.inner.label} is spread over processes, and has state-dict code of its own.")
         state = in_memory.from_mapping(self.adapter.state_dict(self.model))
         known = {entry.tensor: entry for entry in self.attached.entries.values()}
         for entry in self.attached.entries.values():
@@ -104,6 +121,11 @@ class LiveModel:
                 known.setdefault(_view_identity(turned.tensor, entry), turned)
         entries = {key: self._traced(key, entry, known) for key, entry in state.entries.items()}
         return self.inner.with_entries(entries, skeleton=state.skeleton)
+
+    def as_source(self) -> Checkpoint:
+        """Its attached transposes are part of how it is stored, and its layers' cuts are no plan for its own shards."""
+        entries = {key: replace(entry, turned=False, cut=None) for key, entry in self.outer.entries.items()}
+        return self.outer.with_entries(entries)
 
     def _traced(self, key: str, entry: Entry, known: Mapping[Any, Entry]) -> Entry:
         namesake = self.attached.entries.get(key)

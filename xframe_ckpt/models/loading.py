@@ -11,7 +11,8 @@ from xframe_ckpt.models.live import LiveModel
 from xframe_ckpt.models.result import LoadResult
 from xframe_ckpt.models.writing import Write, native
 from xframe_ckpt.tensors.arithmetic import overflow_notes
-from xframe_ckpt.tensors.leaves import Held
+from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.leaves import Held, Stored
 from xframe_ckpt.text import option
 
 
@@ -28,7 +29,7 @@ class Load:
         allow_empty: bool = False,
         offer_unexpected: bool = True,
     ) -> None:
-        self._live, self._strict = live, strict
+        self.live, self._strict = live, strict
         self._direct = live.adapter.saves_plainly(live.model) and live.adapter.loads_plainly(live.model)
         self.fit = fit = fitting.fit(source, live.outer)
         if on_mismatch == "error":
@@ -52,7 +53,7 @@ class Load:
             fit.check_keys()
 
     def _plan_writes(self) -> list[Write]:
-        live, fit = self._live, self.fit
+        live, fit = self.live, self.fit
         inner = live.to_inner(fit.values)
         fit.source.with_entries({key: Entry(value) for key, value in inner.items()}).check()
         inner = fitting.one_value_a_tensor(inner, live.inner, fit.source.label)
@@ -64,16 +65,21 @@ class Load:
 
         if len(written) < len(live.inner) and len(set(live.inner.values())) < len(live.inner):
             fit.missing = [key for key in fit.missing if key in fit.misfits or not is_loaded_by_alias(key)]
-        return [Write(live.members[key].tensor, value) for key, value in inner.items()]
+        self._inner = {live.inner[key]: value for key, value in inner.items()}
+        return [Write.into(live.members[key].tensor, live.inner[key], value) for key, value in inner.items()]
+
+    def inner_values(self) -> dict[LazyTensor, LazyTensor]:
+        """For each of the model's own tensors, what it is about to become, as far as that can be known."""
+        return self._inner if self._direct else {self.live.outer[key]: value for key, value in self.fit.values.items()}
 
     def run(self) -> LoadResult:
         if self._direct:
-            writing.write(self._live.adapter, self._writes)
+            writing.write(self.live.adapter, self._writes)
         else:
             self._run_own_loader()
         for value in self.fit.values.values():
             for node in value.nodes():
-                if node.file_extent() or (not node.inputs and not isinstance(node, Held)):
+                if isinstance(node, Stored):
                     node.check()  # a file that changed meanwhile gave a mixture, and that must not pass in silence
         notes = overflow_notes(self.fit.values)
         for note in notes:
@@ -82,7 +88,7 @@ class Load:
         return self.fit.result()
 
     def _run_own_loader(self) -> None:
-        live, fit, adapter = self._live, self.fit, self._live.adapter
+        live, fit, adapter = self.live, self.fit, self.live.adapter
         # Where only the loader can say whether the keys fit, keep the old values in case they do not.
         uncertain = (self._strict or not self._allow_empty) and self._loader_decides
         held = {tensor for tensor in live.inner.values() if isinstance(tensor, Held) and tensor.memory}
@@ -110,7 +116,7 @@ class Load:
 
     def _state(self) -> dict[str, Any]:
         """What the model's own loader gets: tensors of its framework, and the plain values that it stores itself."""
-        live, source = self._live, self.fit.source
+        live, source = self.live, self.fit.source
         tensors = {key: native(live.adapter, value) for key, value in self._offered.items()}
         state = tree.filled(source.skeleton, tensors)
         own = {*live.outer.skeleton, *live.outer}

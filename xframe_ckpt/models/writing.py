@@ -9,12 +9,19 @@ from xframe_ckpt.models.adapter import Adapter
 from xframe_ckpt.tensors import dtypes, executor
 from xframe_ckpt.tensors.arithmetic import Combined
 from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.lazy_backend import LAZY
 from xframe_ckpt.tensors.leaves import Held
+from xframe_ckpt.tensors.sharded import Sharded
 
 
 class Write(NamedTuple):
     tensor: Any  # a live one
     value: LazyTensor
+
+    @classmethod
+    def into(cls, tensor: Any, current: LazyTensor, value: LazyTensor) -> "Write":
+        """Of a tensor that is spread as `current` is, only this process's block."""
+        return cls(tensor, LAZY.block(value, current.box) if isinstance(current, Sharded) else value)
 
 
 def write(adapter: Adapter, writes: Sequence[Write]) -> None:
@@ -23,6 +30,7 @@ def write(adapter: Adapter, writes: Sequence[Write]) -> None:
         for tensor, value in writes:
             if adapter.device(tensor) == "meta":
                 adapter.allocate(tensor, value.shape)
+        changed, writes = writes, [Write(adapter.local(tensor), value) for tensor, value in writes]
         writes = [write for write in writes if write.value.nbytes and write.value != Held.of(adapter, write.tensor)]
         free, entangled = _by_hazard(adapter, writes)
         _write_free(adapter, free)
@@ -30,7 +38,7 @@ def write(adapter: Adapter, writes: Sequence[Write]) -> None:
             values = [adapter.copy(value.compute(adapter, adapter.device(tensor))) for tensor, value in group]
             for (tensor, _), value in zip(group, values):
                 adapter.copy_into(tensor, value)
-        for tensor, _ in writes:
+        for tensor, _ in changed:
             adapter.mark_changed(tensor)
 
 

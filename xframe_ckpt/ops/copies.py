@@ -8,15 +8,13 @@ from typing import Any
 from xframe_ckpt.errors import MismatchError
 from xframe_ckpt.tensors import measures
 from xframe_ckpt.tensors.backend import Backend
-from xframe_ckpt.tensors.blocks import Box
-from xframe_ckpt.tensors.dtypes import Array
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lookup import as_lazy
-from xframe_ckpt.tensors.moves import Unary
+from xframe_ckpt.tensors.moves import Transparent
 
 
 @dataclass(frozen=True, repr=False)
-class _Agreed(Unary):
+class _Agreed(Transparent):
     """The first copy. The others are compared with it when it is checked, so that planning reads nothing."""
 
     copies: tuple[tuple[str, LazyTensor], ...]
@@ -31,9 +29,6 @@ class _Agreed(Unary):
             copy.check()
         if self._fault:
             raise MismatchError(f"{self._fault} {self.advice}".strip())
-
-    def fill(self, box: Box, out: Array) -> None:
-        self.source.fill(box, out)
 
     def compute(self, backend: Backend, device: str) -> Any:
         self.check()

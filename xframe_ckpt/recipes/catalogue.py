@@ -28,7 +28,7 @@ class Recipe:
     def fits(self, checkpoint: Checkpoint, side: str) -> bool:
         """Whether the checkpoint has the keys of that side, "ours" (Hugging Face's) or "theirs"."""
         model_type, known = checkpoint.config.get("model_type"), self.data[side].get("model_types")
-        if model_type is not None and known and model_type not in known:
+        if known and (model_type is not None or self.data[side].get("needs_config")) and model_type not in known:
             return False
         return all(_has(checkpoint, text) for text in self.data[side]["signature"])
 

@@ -1,9 +1,12 @@
 """The protocol that every operation is written against."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from xframe_ckpt.tensors.dtypes import Array, Shape
+import numpy as np
+
+from xframe_ckpt.tensors.blocks import Box, whole
+from xframe_ckpt.tensors.dtypes import Array, Shape, carrier
 
 
 class Memory(NamedTuple):
@@ -76,5 +79,16 @@ class Backend(Protocol):
     def from_host(self, bits: Array, dtype: str, device: str | None = None) -> Any:
         """The inverse of `to_host`. May keep `bits` as its memory."""
 
+    def from_blocks(self, shape: Shape, dtype: str, device: str, fill: Callable[[Box, Array], None]) -> Any:
+        """A new tensor, whose bits `fill(box, out)` supplies in blocks of the backend's choosing."""
+
     def host_view(self, tensor: Any) -> Array | None:
         """A writable carrier array over the tensor's own memory, or None where there can be none."""
+
+
+def from_one_block(backend: Backend, shape: Shape, dtype: str, device: str, fill: Callable[[Box, Array], None]) -> Any:
+    """`from_blocks` for a backend that has nothing to gain from smaller ones."""
+    bits = np.empty(shape, carrier(dtype))
+    if bits.size:
+        fill(whole(shape), bits)
+    return backend.from_host(bits, dtype, device)

@@ -103,16 +103,18 @@ def fill_arrays(pairs: Sequence[tuple[LazyTensor, Array]]) -> None:
     run(tasks(), sum(tensor.nbytes for tensor, _ in pairs))
 
 
-def write_tensors(placed: Sequence[tuple[LazyTensor, Sink, int]]) -> None:
-    """Write each tensor's bytes in C order at its offset."""
+def write_tensors(placed: Sequence[tuple[LazyTensor, Box, Sink, int]]) -> None:
+    """Write each box of a tensor whose bytes go, in C order, at that offset."""
+
+    def size(tensor: LazyTensor, box: Box) -> int:
+        return math.prod(blocks.extent(box)) * dtypes.itemsize(tensor.dtype)
 
     def tasks() -> Iterator[Task]:
-        for tensor, sink, offset in placed:
-            for block in blocks.cut(blocks.whole(tensor.shape), _block_shape(tensor)):
-                size = math.prod(blocks.extent(block)) * dtypes.itemsize(tensor.dtype)
-                yield partial(_write_block, tensor, block, sink, offset), size
+        for tensor, box, sink, offset in placed:
+            for block in blocks.cut(box, _block_shape(tensor)):
+                yield partial(_write_block, tensor, block, sink, offset), size(tensor, block)
 
-    run(tasks(), sum(tensor.nbytes for tensor, _, _ in placed))
+    run(tasks(), sum(size(tensor, box) for tensor, box, _, _ in placed))
 
 
 def _block_shape(tensor: LazyTensor) -> list[int]:

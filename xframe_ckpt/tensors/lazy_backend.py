@@ -6,13 +6,15 @@ from dataclasses import replace
 
 from xframe_ckpt.errors import CheckpointError
 from xframe_ckpt.tensors import blocks, dtypes, kernels
-from xframe_ckpt.tensors.arithmetic import Combined, Converted
-from xframe_ckpt.tensors.backend import Memory
+from xframe_ckpt.tensors.arithmetic import Combined, Converted, Elementwise
+from xframe_ckpt.tensors.backend import Memory, from_one_block
+from xframe_ckpt.tensors.blocks import Box
 from xframe_ckpt.tensors.dtypes import Array, Shape
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.leaves import Held, Stored
 from xframe_ckpt.tensors.moves import Joined, Permuted, Reshaped, Taken, Viewed
 from xframe_ckpt.tensors.numpy_backend import NUMPY
+from xframe_ckpt.tensors.sharded import Sharded
 
 
 def _resized(shape: Shape, axis: int, size: int) -> Shape:
@@ -79,6 +81,13 @@ class LazyBackend:
         if isinstance(indices, range) and indices:
             if isinstance(tensor, Stored):
                 return tensor.narrowed(blocks.with_axis(blocks.whole(tensor.shape), axis, indices))
+            narrowed = _resized(tensor.shape, axis, len(indices))
+            if isinstance(tensor, Elementwise):  # so that `compute`, too, reads only what is wanted
+                return replace(
+                    tensor, shape=narrowed, operands=tuple(self.take(x, indices, axis) for x in tensor.operands)
+                )
+            if isinstance(tensor, Permuted):
+                return self.permute(self.take(tensor.source, indices, tensor.axes[axis]), tensor.axes)
             if isinstance(tensor, Joined) and tensor.axis == axis:
                 parts = [
                     self.take(part, range(held.start - start, held.stop - start), axis)
@@ -86,6 +95,18 @@ class LazyBackend:
                 ]
                 return self.concat(parts, axis)
         return Taken(_resized(tensor.shape, axis, len(indices)), tensor.dtype, tensor, indices, axis)
+
+    def block(self, tensor: LazyTensor, box: Box) -> LazyTensor:
+        """`take` on every axis."""
+        if isinstance(tensor, Sharded):
+            return self.block(tensor.local, tensor.narrowed_to(box))
+        if isinstance(tensor, Elementwise):
+            return replace(
+                tensor, shape=blocks.extent(box), operands=tuple(self.block(x, box) for x in tensor.operands)
+            )
+        for axis, span in enumerate(box):
+            tensor = self.take(tensor, span, axis)
+        return tensor
 
     def concat(self, tensors: Sequence[LazyTensor], axis: int) -> LazyTensor:
         first = tensors[0]
@@ -129,6 +150,8 @@ class LazyBackend:
 
     def from_host(self, bits: Array, dtype: str, device: str | None = None) -> LazyTensor:
         return self.view(Held.of(NUMPY, bits), dtype)
+
+    from_blocks = from_one_block
 
     def host_view(self, tensor: LazyTensor) -> Array | None:
         return None

@@ -56,6 +56,13 @@ class Stored(LazyTensor):
             return self.storage, self.offset
         return None
 
+    def compute(self, backend: Backend, device: str) -> Any:
+        """The bytes go up as they lie in the file, and any transposing is the device's work."""
+        self.check()
+        as_stored = self.permuted(self.order)
+        tensor = backend.from_blocks(as_stored.shape, self.dtype, device, as_stored.fill)
+        return backend.permute(tensor, blocks.inverse_permutation(self.order))
+
     def fill(self, box: Box, out: Array) -> None:
         order = self.order
         view, out = self.narrowed(box).permuted(order), out.transpose(order)
@@ -101,6 +108,8 @@ class Held(LazyTensor):
         return super().order if self.memory is None else _slowest_first(self.shape, self.memory.strides)
 
     def check(self) -> None:
+        if self.dtype not in dtypes.NAMES:
+            raise SourceError(f"it is a {self.dtype} tensor, which xframe_ckpt cannot read.")
         if self.nbytes and self.backend.device(self.tensor) == "meta":
             raise SourceError("it has no values yet: it is a meta, lazy or uninitialised tensor.")
 
@@ -121,6 +130,9 @@ class Held(LazyTensor):
     def compute(self, backend: Backend, device: str) -> Any:
         if backend is self.backend and device == backend.device(self.tensor):
             return self.tensor
+        if self.memory and device == self.memory.device != "cpu" and hasattr(backend, "from_dlpack"):
+            bits = self.backend.view(self.tensor, dtypes.same_width_integer(self.dtype))  # DLPack lacks some dtypes
+            return backend.view(backend.from_dlpack(bits), self.dtype)
         return super().compute(backend, device)
 
 

@@ -27,6 +27,17 @@ class Unary(LazyTensor):
 
 
 @dataclass(frozen=True, repr=False)
+class Transparent(Unary):
+    """Has its source's values, and something to say about them."""
+
+    def fill(self, box: Box, out: Array) -> None:
+        self.source.fill(box, out)
+
+    def compute(self, backend: Backend, device: str) -> Any:
+        return self.source.compute(backend, device)
+
+
+@dataclass(frozen=True, repr=False)
 class Permuted(Unary):
     axes: Shape
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from xframe_ckpt.tensors import dtypes, kernels
-from xframe_ckpt.tensors.backend import Memory
+from xframe_ckpt.tensors.backend import Memory, from_one_block
 from xframe_ckpt.tensors.dtypes import Array, Shape
 
 
@@ -78,6 +78,8 @@ class NumpyBackend:
 
     def from_host(self, bits: Array, dtype: str, device: str | None = None) -> Array:
         return bits.view(dtypes.to_numpy(dtype))
+
+    from_blocks = from_one_block
 
     def host_view(self, tensor: Array) -> Array | None:
         return self.to_host(tensor) if tensor.flags.writeable and tensor.dtype.isnative else None

@@ -1,0 +1,66 @@
+"""paddle.distributed: its process group, and fleet's layers and auto-parallel tensors as blocks of a whole."""
+
+import os
+import pickle
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from xframe_ckpt.errors import CheckpointError
+from xframe_ckpt.formats.team import ALONE, Team
+from xframe_ckpt.models.adapter import Block
+from xframe_ckpt.tensors import blocks
+
+
+def block_of(tensor: Any, layer: Any) -> Block | None:
+    if tensor.is_dist():
+        return _auto_parallel_block(tensor)
+    group, axis = getattr(layer, "model_parallel_group", None), getattr(tensor, "split_axis", None)
+    if group is None or axis is None or not tensor.is_distributed or group.nranks < 2:
+        return None
+    size, box = tensor.shape[axis], blocks.whole(tuple(tensor.shape))
+    shape = (*tensor.shape[:axis], size * group.nranks, *tensor.shape[axis + 1 :])
+    # Each data-parallel replica has a group of its own, and rank 0's speaks for all.
+    return Block(
+        shape, blocks.with_axis(box, axis, range(size * group.rank, size * (group.rank + 1))), 0 in group.ranks
+    )
+
+
+def _auto_parallel_block(tensor: Any) -> Block:
+    mesh, shape = tensor.process_mesh, tuple(tensor.shape)
+    if dist.get_rank() not in mesh.process_ids:
+        return Block(shape, tuple(range(0) for _ in shape), False)
+    box, is_owner = blocks.whole(shape), True
+    coordinate = np.unravel_index(mesh.process_ids.index(dist.get_rank()), mesh.shape)
+    for at, ranks, placement in zip(map(int, coordinate), mesh.shape, tensor.placements):
+        if placement.is_shard():
+            span = box[placement.get_dim()]
+            step = -(-len(span) // ranks)
+            box = blocks.with_axis(box, placement.get_dim(), span[at * step : (at + 1) * step])
+        is_owner = is_owner and (placement.is_shard() or at == 0)
+    local = tuple(tensor._local_shape) if tensor._is_initialized() else blocks.extent(box)
+    if any(placement.is_partial() for placement in tensor.placements) or local != blocks.extent(box):
+        raise CheckpointError(f"A tensor placed as {tensor.placements} is not one block of a whole. Reshard it.")
+    return Block(shape, box, is_owner)
+
+
+def team(start: bool) -> Team:
+    if start and not dist.is_initialized():
+        os.environ.setdefault("PADDLE_DISTRI_BACKEND", "gloo")
+        dist.init_parallel_env()
+    return Team(dist.get_rank(), dist.get_world_size(), _all_gather) if dist.is_initialized() else ALONE
+
+
+def _all_gather(value: Any) -> list[Any]:
+    """As `all_gather_object`, but in int32, which every backend can carry."""
+
+    def gathered(numbers: Any) -> list[Any]:
+        parts: list[Any] = []
+        dist.all_gather(parts, paddle.to_tensor(numbers))
+        return [part.numpy() for part in parts]
+
+    data = pickle.dumps(value)
+    words = max(int(size[0]) for size in gathered(np.array([len(data) // 4 + 1], np.int32)))
+    return [pickle.loads(part.tobytes()) for part in gathered(np.frombuffer(data.ljust(4 * words), np.int32))]

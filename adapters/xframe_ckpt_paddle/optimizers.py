@@ -1,0 +1,119 @@
+"""Paddle's optimizers, schedulers and random generators.
+
+`set_state_dict` goes by names that differ from one build of a model to the next, so slots are written in place.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import paddle
+from paddle import optimizer as optimizers
+
+from xframe_ckpt.models.training_adapter import MASTER, Fill, Group, OptimizerFacts, Slots
+
+
+def _inner(optimizer: Any) -> Any:
+    """Fleet wraps optimizers."""
+    while "_inner_opt" in getattr(optimizer, "__dict__", ()):
+        optimizer = optimizer._inner_opt
+    return optimizer
+
+
+def _groups(optimizer: Any) -> list[dict[str, Any]]:
+    groups = list(optimizer._param_groups)
+    return groups if groups and isinstance(groups[0], dict) else [{"params": groups}]
+
+
+def _settings(optimizer: Any, group: Mapping[str, Any]) -> dict[str, Any]:
+    def value(name: str, default: Any = None) -> Any:
+        own = getattr(optimizer, "_default_dict", {}).get(name, getattr(optimizer, f"_{name}", default))
+        return group.get(name, own)
+
+    decay = (
+        value("weight_decay")
+        or group.get("regularization")
+        or optimizer.regularization
+        or value("regularization_coeff", 0.0)
+    )
+    settings = {
+        "lr": optimizer.get_lr() * group.get("learning_rate", 1.0),
+        "weight_decay": float(getattr(decay, "_coeff", decay)),
+    }
+    if isinstance(optimizer, optimizers.Adam | optimizers.AdamW):
+        settings |= {"betas": (float(value("beta1")), float(value("beta2"))), "eps": float(value("epsilon"))}
+        settings |= {
+            "amsgrad": value("amsgrad", False),
+            "decoupled_weight_decay": isinstance(optimizer, optimizers.AdamW),
+        }
+    elif isinstance(optimizer, optimizers.Momentum | optimizers.SGD):
+        settings |= {"momentum": value("momentum", 0.0), "nesterov": value("use_nesterov", False), "dampening": 0}
+    return {**settings, "maximize": False}
+
+
+class PaddleTraining:
+    def is_optimizer(self, value: object) -> bool:
+        return isinstance(_inner(value), optimizers.Optimizer)
+
+    def is_scheduler(self, value: object) -> bool:
+        return isinstance(value, optimizers.lr.LRScheduler)
+
+    def is_trainable(self, tensor: Any) -> bool | None:
+        return not tensor.stop_gradient if isinstance(tensor, paddle.base.framework.EagerParamBase) else None
+
+    def facts(self, optimizer: Any) -> OptimizerFacts:
+        optimizer = _inner(optimizer)
+        is_adam = isinstance(optimizer, optimizers.Adam | optimizers.AdamW)
+        kind = "adam" if is_adam else "sgd" if isinstance(optimizer, optimizers.Momentum | optimizers.SGD) else None
+        groups = [Group(group["params"], _settings(optimizer, group)) for group in _groups(optimizer)]
+        slots = frozenset(getattr(optimizer, name) for name in dir(type(optimizer)) if name.endswith("_str"))
+        scheduler = optimizer._learning_rate if self.is_scheduler(optimizer._learning_rate) else None
+        return OptimizerFacts(type(optimizer).__name__, kind, groups, slots, scheduler)
+
+    def slots(self, optimizer: Any, parameter: Any) -> Slots:
+        optimizer = _inner(optimizer)
+        master = optimizer._master_weights.get(parameter.name)
+        owner = parameter.name if master is None else master.name
+        found = {slot: by_owner[owner] for slot, by_owner in optimizer._accumulators.items() if owner in by_owner}
+        return found if master is None else {**found, MASTER: master}
+
+    def set_slots(
+        self,
+        optimizer: Any,
+        state: Sequence[tuple[Any, Slots]],
+        settings: Sequence[Mapping[str, Any]] | None,
+        fill: Fill,
+    ) -> None:
+        optimizer, wanted = _inner(optimizer), {id(parameter) for parameter, _ in state}
+        for table in ("_accumulators", "_accumulators_holder", "_master_weights", "_already_create_accumulator"):
+            getattr(optimizer, table).clear()
+        optimizer.helper = paddle.base.layer_helper.LayerHelper(type(optimizer).__name__)
+        block = paddle.base.framework.default_main_program().global_block()
+        with paddle.no_grad():
+            optimizer._create_accumulators(
+                block, [p for group in _groups(optimizer) for p in group["params"] if id(p) in wanted]
+            )
+        for parameter, slots in state:
+            for name, tensor in self.slots(optimizer, parameter).items():
+                if name in slots:
+                    fill(parameter, tensor, slots[name])
+
+    def move_to(self, scheduler: Any, epoch: int) -> float:
+        if scheduler.last_epoch > epoch:
+            scheduler.step(epoch)
+        for _ in range(epoch - scheduler.last_epoch):
+            scheduler.step()
+        return float(scheduler())
+
+    def random_state(self) -> Any:
+        devices = dict.fromkeys(["cpu", paddle.get_device().partition(":")[0]])
+        states = {device: [state.__getstate__() for state in paddle.get_rng_state(device)] for device in devices}
+        return {device: [(*numbers, bytes(engine)) for *numbers, engine in found] for device, found in states.items()}
+
+    def set_random_state(self, state: Any) -> None:
+        for device in {"cpu", paddle.get_device().partition(":")[0]} & state.keys():
+            generators = paddle.get_rng_state(device)
+            for index, (*numbers, engine) in enumerate(state[device][: len(generators)]):
+                kind: Any = type(generators[index])
+                generators[index] = kind.__new__(kind)
+                generators[index].__setstate__((*numbers, list(engine)))
+            paddle.set_rng_state(generators, device)

@@ -1,0 +1,76 @@
+"""The docs' examples run, page by page, and the reference is true."""
+
+import inspect
+import re
+import shlex
+import sys
+
+import pytest
+
+import xframe_ckpt as xc
+from kit import ROOT, cli, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(?:<!-- (?P<mark>[^\n]*) -->\n)?```(?P<language>\w+)\n(?P<text>.*?)```", re.S)
+
+
+def blocks(page):
+    found = BLOCK.finditer(page.read_text("utf-8"))
+    return [
+        block for block in found if block["mark"] != "not run" and block["language"] in ("python", "console", "toml")
+    ]
+
+
+@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+def test_examples_run(page, torch, paddle, big_tmp, monkeypatch, request):
+    for name in set(re.findall(r"hf://([\w.-]+/[\w.-]+)", "".join(block["text"] for block in blocks(page)))):
+        request.getfixturevalue("pretrained")(name)
+    for folder in ("examples", "tests"):
+        (big_tmp / folder).symlink_to(ROOT / folder)
+    monkeypatch.chdir(big_tmp)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    names = {}
+    for block in blocks(page):
+        if block["language"] == "python":
+            exec(block["text"], names)
+        elif block["language"] == "toml":
+            (big_tmp / block["mark"].removeprefix("file: ")).write_text(block["text"])
+        for command in re.findall(r"^\$ xframe-ckpt (.*)", block["text"], re.M):
+            result = cli(*shlex.split(command))
+            assert result.exit_code == 0, f"{command}\n{result.output}"
+
+
+def signature(name):
+    own = inspect.signature(getattr(xc, name))
+    parameters = [each.replace(annotation=each.empty) for each in own.parameters.values()]
+    return f"xc.{name}{own.replace(parameters=parameters, return_annotation=own.empty)}".replace("'", '"')
+
+
+def test_the_reference_has_every_public_name_as_it_is():
+    text = " ".join((ROOT / "docs" / "api.md").read_text().split())
+    for name in xc.__all__:
+        is_called = not name.endswith("Error") and name not in ("Backend", "Checkpoint", "LoadResult")
+        assert (signature(name) if is_called else f"`{name}`") in text
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else []
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+        ]
+
+
+def test_the_example_that_needs_no_framework():
+    assert "The same: 21 tensors." in run_python(ROOT / "examples" / "convert_files.py").stdout
+
+
+def test_the_example_that_resumes_in_torch(torch, paddle):
+    assert re.search(
+        r"optimizer +under 'optimizer/' +restored.*outputs +agree",
+        run_python(ROOT / "examples" / "torch_from_paddle.py").stdout,
+        re.S,
+    )

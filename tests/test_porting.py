@@ -1,0 +1,169 @@
+"""`match` finds the rules or asks, and `verify` names the layer and the cause."""
+
+import numpy as np
+import pytest
+
+import xframe_ckpt as xc
+from kit import TOKENS, Framework, array, assert_close, assert_same, snapshot, values
+from tiny_models import transformers_model
+
+IDS = np.array([[3, 1, 4, 1, 5, 9, 2, 6]])
+BERT = "google-bert/bert-base-uncased"
+
+
+@pytest.mark.hub
+def test_match_resnet50(pretrained, torch, paddle):
+    from transformers import ResNetForImageClassification
+
+    folder, model = pretrained("microsoft/resnet-50"), paddle.vision.models.resnet50()
+    rules = xc.match(folder, model)
+    assert rules.ok and len(rules) <= 25
+    xc.load(model, folder, rules=rules)
+    report = xc.verify(ResNetForImageClassification.from_pretrained(folder), model, values((1, 3, 96, 96)))
+    assert report.ok and report.layers_paired == 107 and model.training
+
+
+@pytest.mark.hub
+def test_match_bert_and_verify_its_mistakes(pretrained, torch, paddle):
+    from paddle_bert import Bert, original
+
+    folder, model, reference, tokens = pretrained(BERT), Bert(), original(), np.array(TOKENS)
+    rules = xc.match(folder, model)
+    assert rules.ok and len(rules) <= 25
+    xc.load(model, folder, rules=rules)
+    assert xc.verify(reference, model, tokens).ok
+    model.embedding_norm._epsilon = 1e-5
+    report = xc.verify(reference, model, tokens)
+    assert (report.ok, report.layer, report.cause) == (False, "embeddings.LayerNorm", "epsilon: 1e-12 and 1e-05")
+    model.embedding_norm._epsilon = 1e-12
+    xc.load(model, folder, rules=rules, roles={"*.attention.*.weight": "keep"})  # only where the shapes disagree
+    report = xc.verify(reference, model, tokens)
+    assert (report.layer, report.other_layer) == (
+        "encoder.layer.0.attention.self.query",
+        "encoder.layers.0.self_attn.q_proj",
+    )
+    assert "transposed" in report.cause and "DIFFER" in str(report)
+
+
+def blocks(fw, **shapes):
+    return fw.randomized(
+        fw.nn.Sequential(*(fw.holder(**{name: fw.linear(*shape) for name, shape in shapes.items()}) for _ in range(2)))
+    )
+
+
+def test_alike_tensors_are_a_question_and_never_paired_by_order(fw, other, tmp_path):
+    source, model = (
+        blocks(other, foo=(4, 4), bar=(4, 4), wide=(4, 6)),
+        blocks(fw, spam=(4, 4), eggs=(4, 4), last=(4, 6)),
+    )
+    xc.match(source, model).write(tmp_path / "r.toml")
+    rules = xc.Rules.read(tmp_path / "r.toml")
+    assert list(rules) == [xc.Rename("{n}.wide.{leaf}", "{n}.last.{leaf}")] and len(rules.questions) == 1
+    with pytest.raises(xc.RuleError, match="open question.*\n.*foo.*spam"):
+        xc.load(model, source, rules=tmp_path / "r.toml", strict=False)
+    xc.load(model, source, rules=[*rules, xc.Rename("*.foo.*", "*.eggs.*"), xc.Rename("*.bar.*", "*.spam.*")])
+    assert_same(model[1].eggs.bias, source[1].foo.bias)
+
+
+@pytest.mark.parametrize("fused_source", [True, False])
+def test_a_fused_order_is_a_question(fw, other, fused_source):
+    fused, apart = {"qkv": (4, 8), "out": (4, 4)}, {"o_proj": (4, 4), "value": (4, 2), "query": (4, 4), "key": (4, 2)}
+    source, model = (
+        blocks(other, **(fused if fused_source else apart)),
+        blocks(fw, **(apart if fused_source else fused)),
+    )
+    rules = xc.match(source, model)
+    assert len(rules.questions) == 1 and "end to end" in rules.questions[0]
+    xc.load(model, source, rules=list(rules))
+    (one_fw, one), (many_fw, many) = ((other, source), (fw, model))[:: 1 if fused_source else -1]
+    x = values((2, 4))
+    assert_close(
+        np.hstack([many_fw.run(getattr(many[1], name), x) for name in ("query", "key", "value")]),
+        one_fw.run(one[1].qkv, x),
+    )
+
+
+def test_transposes_offsets_and_names_that_swap(fw):
+    source = {f"layer.{n}.w": values((3, 5), seed=n) for n in range(3)}
+    model = fw.holder(layer=fw.holder(**{str(n + 1): fw.holder(w=fw.parameter(values((5, 3)))) for n in range(3)}))
+    state = {key: fw.tensor(value) for key, value in source.items()}
+    xc.load(model, state, rules=xc.match(state, model))
+    assert_same(snapshot(model), {f"layer.{n + 1}.w": source[f"layer.{n}.w"].T for n in range(3)})
+
+
+@pytest.fixture
+def llamas(torch, paddle):
+    from paddle_llama import Llama
+
+    reference = transformers_model("llama", tie_word_embeddings=True, pad_token_id=None)
+    return reference, Llama({**reference.config.to_dict(), "rope_theta": 10000.0})
+
+
+@pytest.mark.parametrize(
+    ("options", "layer", "words"),
+    [
+        ({}, None, ""),
+        ({"roles": {"*.1.self_attn.o_proj.weight": "keep"}}, "model.layers.1.self_attn.o_proj", "transposed"),
+        (
+            {
+                "rules": [
+                    xc.Rotary(f"*.1.self_attn.{p}_proj.weight", heads=h, to="pairs") for p, h in (("q", 4), ("k", 2))
+                ]
+            },
+            "model.layers.1.self_attn.q_proj",
+            "rotary",
+        ),
+        ({"rules": [xc.Drop("*.0.mlp.up_proj.weight")], "strict": False}, "model.layers.0.mlp.up_proj", "not loaded"),
+    ],
+)
+def test_verify_a_llama(llamas, options, layer, words):
+    reference, port = llamas
+    xc.load(port, reference, **options)
+    report = xc.verify(reference, port, IDS)
+    assert (report.ok, report.layer) == (layer is None, layer) and words in (report.cause or "")
+
+
+@pytest.mark.parametrize("order", ["concat", "per_group"])
+def test_verify_a_fused_order(torch, order):
+    reference, port = transformers_model("llama"), transformers_model("phi3", rms_norm_eps=1e-6)
+    rules = [xc.FuseQKV(*(f"*.{p}_proj.weight" for p in "qkv"), "*.qkv_proj.weight", order=order)]
+    xc.load(
+        port, reference, rules=[*rules, xc.Fuse(["*.gate_proj.weight", "*.up_proj.weight"], "*.gate_up_proj.weight")]
+    )
+    for report, name in ((xc.verify(reference, port, IDS), "q_proj"), (xc.verify(port, reference, IDS), "qkv_proj")):
+        assert (
+            report.ok
+            if order == "concat"
+            else (report.layer == f"model.layers.0.self_attn.{name}" and "fused order" in report.cause)
+        )
+
+
+def test_verify_gpt2_with_a_transposed_conv1d(torch):
+    reference, port = transformers_model("gpt2"), transformers_model("gpt2", 1)
+    xc.load(port, reference, rules=[xc.Transpose("*.attn.c_proj.weight")])
+    report = xc.verify(reference, port, IDS)
+    assert report.layer == "transformer.h.0.attn.c_proj" and "transposed" in report.cause
+
+
+def test_verify_padding_and_training_settings_and_leaves_no_trace(torch, paddle):
+    reference = Framework("torch").randomized(
+        torch.nn.Sequential(torch.nn.Embedding(4, 4, 0), torch.nn.BatchNorm1d(4), torch.nn.Dropout(0.1))
+    )
+    port = paddle.nn.Sequential(
+        paddle.nn.Embedding(4, 4, 0), paddle.nn.BatchNorm1D(4, momentum=0.1), paddle.nn.Dropout(0.5)
+    )
+    xc.load(port, reference)
+    reference[1].train()
+    before = snapshot(reference), snapshot(port)
+    report = xc.verify(reference, port, torch.arange(4))
+    assert report.layer == "0" and "padding_idx" in report.cause
+    report = xc.verify(reference, port, np.arange(1, 4))
+    assert (
+        report.ok
+        and "momentum, as torch counts it, is 0.1 and 0.9" in report.warnings[0]
+        and "dropout" in report.warnings[1]
+    )
+    assert [layer.training for layer in reference] == [False, True, False] and port[1].training
+    assert not reference[0]._forward_hooks and not port[0]._forward_post_hooks
+    assert_same(dict(enumerate((snapshot(reference), snapshot(port)))), dict(enumerate(before)))
+    assert array(port(paddle.arange(4))).shape == (4, 4)

@@ -1,0 +1,133 @@
+"""Recipes against the real classes of the Paddle ecosystem, and against their recorded keys and shapes.
+
+`make test-ecosystem` runs the real classes. With RECORD=1 it also rewrites ecosystem/shapes.json from them.
+"""
+
+import json
+import os
+import subprocess
+
+import numpy as np
+import pytest
+
+import xframe_ckpt as xc
+from kit import ROOT, SMOLLM, TOKENS, Framework, array, assert_close, assert_same, cli, values
+from tiny_models import transformers_model
+from xframe_ckpt.text import folded
+
+SHAPES = ROOT / "tests" / "ecosystem" / "shapes.json"
+# The recipe, the tiny model and the library's class; then a published model, where a small one exists.
+CASES = {
+    "paddlenlp bert BertForPretraining": "google-bert/bert-base-uncased",
+    "paddlenlp roberta RobertaForMaskedLM": "FacebookAI/roberta-base",
+    "paddlenlp gpt2 GPTForCausalLM": "openai-community/gpt2",
+    "paddlenlp-fused gpt2 GPTForCausalLM": "openai-community/gpt2",
+    "paddlenlp t5 T5ForConditionalGeneration": "google-t5/t5-small",
+    "paddlenlp llama LlamaForCausalLM": SMOLLM,
+    "paddlenlp-fused llama LlamaForCausalLM": SMOLLM,
+    "paddleformers llama LlamaForCausalLM": SMOLLM,
+    "paddleformers phi3 Phi3ForCausalLM": None,
+    "paddleformers ernie4_5 Ernie4_5ForCausalLM": None,
+}
+
+
+def logits(model, tokens):
+    import torch
+
+    tokens = torch.tensor(tokens)
+    with torch.no_grad():
+        return array(model(tokens, **({"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}))[0])
+
+
+def by_pattern(shapes):
+    return {folded(key): list(shape) for key, shape in sorted(shapes.items())}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_keys_and_shapes_are_the_real_classes_and_the_way_back_loads(tmp_path, case):
+    recipe, name, _ = case.split()
+    model = transformers_model(name)
+    model.save_pretrained(tmp_path / "hf")
+    assert cli("convert", tmp_path / "hf", tmp_path / "pd", "--to", "paddle", "--recipe", recipe).exit_code == 0
+    assert (
+        by_pattern({key: t.shape for key, t in xc.open(tmp_path / "pd").items()})
+        == json.loads(SHAPES.read_text())[case]
+    )
+    xc.convert(tmp_path / "pd", tmp_path / "back", to="torch", recipe=recipe)
+    assert_same(logits(type(model).from_pretrained(tmp_path / "back"), [[3, 4, 5]]), logits(model, [[3, 4, 5]]))
+
+
+@pytest.mark.ecosystem
+@pytest.mark.parametrize(
+    ("case", "published"), [*((case, None) for case in CASES), *(item for item in CASES.items() if item[1])]
+)
+def test_in_the_librarys_own_class(torch, pretrained, big_tmp, case, published):
+    (recipe, name, class_name), folder = case.split(), big_tmp / "pd"
+    library, model, tokens = recipe.removesuffix("-fused"), transformers_model(name), TOKENS
+    if published:
+        source = pretrained(published)
+        model = type(model).from_pretrained(source, dtype=torch.float32)
+    else:
+        source, tokens = big_tmp / "hf", (np.array(TOKENS) % 20 + 3).tolist()
+        model.save_pretrained(source)
+    xc.convert(source, folder, to="paddle", recipe=recipe, dtype="float32")
+    command = [
+        ROOT / f".venv-{library}/bin/python",
+        ROOT / "tests/ecosystem/in_library.py",
+        library,
+        class_name,
+        folder,
+        json.dumps(tokens),
+    ]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert_close(np.load(folder / "logits.npy"), logits(model, tokens))
+    xc.convert(folder / "saved", big_tmp / "back", to="torch", recipe=recipe)
+    assert_close(
+        logits(type(model).from_pretrained(big_tmp / "back", dtype=torch.float32), tokens), logits(model, tokens)
+    )
+    if os.environ.get("RECORD") and not published:
+        known = json.loads(SHAPES.read_text()) | {case: by_pattern(json.loads((folder / "shapes").read_text()))}
+        tables = (
+            f" {json.dumps(c)}: {{\n" + ",\n".join(f"  {json.dumps(k)}: {v}" for k, v in table.items()) + "\n }"
+            for c, table in known.items()
+        )
+        SHAPES.write_text("{\n" + ",\n".join(tables) + "\n}\n")
+
+
+@pytest.mark.hub
+def test_paddle_vision(pretrained, torch, paddle, big_tmp):
+    from transformers import ResNetForImageClassification
+
+    folder, images, model = pretrained("microsoft/resnet-50"), values((1, 3, 96, 96)), paddle.vision.models.resnet50()
+    xc.convert(folder, big_tmp / "pd", to="paddle", recipe="paddle-vision")
+    Framework("paddle").stock_load_all(model, paddle.load(str(big_tmp / "pd" / "model_state.pdparams"))).eval()
+    assert_close(
+        Framework("paddle").run(model, images),
+        ResNetForImageClassification.from_pretrained(folder)(torch.tensor(images)).logits,
+    )
+    xc.convert(big_tmp / "pd", big_tmp / "back", to="torch", recipe="paddle-vision")
+    assert xc.compare(folder, big_tmp / "back").ok
+    assert xc.load(paddle.vision.models.resnet18(), pretrained("timm/resnet18.a1_in1k"), recipe="paddle-vision").ok
+
+
+def test_a_recipe_that_does_not_fit_says_what_it_knows(tmp_path):
+    with pytest.raises(xc.RuleError, match="knows BERT.*none of them.*'qwen2'"):
+        xc.convert(transformers_model("qwen2"), tmp_path / "a.pdparams", recipe="paddlenlp")
+    assert "paddleformers" in json.loads(cli("recipes", "--json").stdout)["recipes"]
+
+
+def test_an_architecture_with_no_family_gets_its_roles_from_transformers(torch, tmp_path):
+    from transformers import DistilBertConfig, DistilBertModel
+
+    model = DistilBertModel(
+        DistilBertConfig(vocab_size=8, dim=8, hidden_dim=8, n_layers=1, n_heads=2, max_position_embeddings=8)
+    )
+    model.save_pretrained(tmp_path)
+    report = xc.convert(tmp_path, tmp_path / "out" / "a.pdparams")
+    turned = {key for key, fate in report.fates.items() if "transposed" in fate}
+    assert turned == {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({**config, "auto_map": {"AutoModel": "remote.Model"}}))
+    with pytest.raises(xc.LayoutError):
+        xc.convert(tmp_path, tmp_path / "out" / "b.pdparams")

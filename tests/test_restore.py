@@ -1,0 +1,174 @@
+"""Finding each part, whatever shape a training checkpoint has."""
+
+import numpy as np
+import pytest
+
+import xframe_ckpt as xc
+from kit import SAMPLES, array, assert_close, assert_same, snapshot, values
+
+
+def prefixed(prefix, model):
+    return {prefix + key: value for key, value in model.state_dict().items()}
+
+
+# Each makes a checkpoint from a network and its average.
+LAYOUTS = {
+    "own names": lambda net, ema: {"network": net.state_dict(), "ema": ema.state_dict()},
+    "synonyms": lambda net, ema: {"model_ema": ema.state_dict(), "model_state_dict": net.state_dict()},
+    "timm": lambda net, ema: {"state_dict": prefixed("module.", net), "state_dict_ema": prefixed("module.", ema)},
+    "prefixes": lambda net, ema: {"state_dict": prefixed("diffusion_ema.", ema) | prefixed("diffusion.", net)},
+    "lightning": lambda net, ema: {"state_dict": prefixed("model.", net) | prefixed("ema.module.", ema)},
+    "list of all keys": lambda net, ema: {"model": net.state_dict(), "ema_weights": list(ema.state_dict().values())},
+}
+
+
+def saved(fw, state, folder):
+    return fw.save(state, folder / f"last{fw.suffix}")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_network_and_average_are_each_found(fw, other, tmp_path, layout):
+    sources, parts = (other.net(), other.net()), {"network": fw.net(), "ema": fw.net()}
+    report = xc.restore(
+        saved(other, {**LAYOUTS[layout](*sources), "epoch": 3, "logs": {"loss": [0.5]}}, tmp_path), parts
+    )
+    for source, model in zip(sources, parts.values()):
+        assert_close(fw.run(model), other.run(source))
+    assert report.ok and report.values == {"epoch": 3, "logs": {"loss": [0.5]}}
+    assert "ema" in report.origins["ema"] and "ema" not in report.origins["network"] and "epoch: 3" in str(report)
+
+
+def test_parts_of_different_shapes_by_their_names(fw, other, tmp_path):
+    sources = {"classifier": other.randomized(other.linear(6, 2)), "xlmr": other.net()}
+    parts = {"classifier": fw.linear(6, 2), "xlmr": fw.net()}
+    xc.restore(saved(other, {name: model.state_dict() for name, model in sources.items()}, tmp_path), parts)
+    assert_close(
+        fw.run(fw.nn.Sequential(parts["xlmr"], parts["classifier"])),
+        other.run(other.nn.Sequential(sources["xlmr"], sources["classifier"])),
+    )
+
+
+@pytest.mark.parametrize("wrap", [lambda state: state, lambda state: {"model": state}])
+def test_one_set_of_weights_fills_both_and_says_so(fw, other, tmp_path, wrap):
+    source, parts = other.net(), {"network": fw.net(), "ema": fw.net()}
+    report = xc.restore(saved(other, wrap(source.state_dict()), tmp_path), parts)
+    assert_close(fw.run(parts["ema"]), other.run(source))
+    assert "no averaged weights" in report.notes["ema"][0] and report.values == {}
+
+
+def test_an_average_that_does_not_fit_is_never_replaced_by_the_raw_weights(fw):
+    state = {"model": fw.net().state_dict(), "ema": {"shadow_0": values((4, 4))}}
+    with pytest.raises(xc.MismatchError, match="'ema'.*has averaged weights"):
+        xc.restore(state, {"network": fw.net(), "ema": fw.net()})
+
+
+def frozen_net(fw):
+    model = fw.net()
+    setattr(model[1].weight, *(("requires_grad", False) if fw.is_torch else ("stop_gradient", True)))
+    return model
+
+
+def test_a_list_of_the_trainable_parameters(fw, other, tmp_path):
+    net, ema = frozen_net(other), other.net()
+    trainable = [
+        key for key, p in net.named_parameters() if (p.requires_grad if other.is_torch else not p.stop_gradient)
+    ]
+    path = saved(
+        other, {"model": net.state_dict(), "ema_weights": [ema.state_dict()[key] for key in trainable]}, tmp_path
+    )
+    parts = {"network": frozen_net(fw), "ema": fw.net()}
+    report = xc.restore(path, parts)
+    other.stock_load(ema, {key: value for key, value in net.state_dict().items() if key not in trainable})
+    assert_close(fw.run(parts["ema"]), other.run(ema))
+    assert "the rest are those of 'network'" in report.notes["ema"][0]
+    parts = {"network": fw.net(), "ema": fw.net()}
+    before = snapshot(parts["network"])
+    with pytest.raises(xc.MismatchError, match="lines up with none"):
+        xc.restore(path, parts)
+    assert_same(snapshot(parts["network"]), before)
+
+
+def test_two_equally_good_prefixes_demand_a_choice(fw, other):
+    teacher, student, model = other.net(), other.net(), fw.net()
+    state = prefixed("Teacher.", teacher) | prefixed("Student.", student)
+    with pytest.raises(xc.MismatchError, match="'Teacher.' and under 'Student.'.*select={'network': 'Teacher.'}"):
+        xc.restore(state, {"network": model})
+    with pytest.raises(xc.MismatchError, match="select='Teacher.'"):
+        xc.load(model, state)
+    for restore in (
+        lambda: xc.restore(state, {"student": model}),
+        lambda: xc.restore(state, {"network": model}, select={"network": "Student."}),
+        lambda: xc.load(model, state, select="Student."),
+        lambda: xc.load(model, state, rules=[xc.Drop("Teacher.*")]),
+    ):
+        fw.randomized(model)
+        assert restore().ok
+        assert_close(fw.run(model), other.run(student))
+
+
+def test_load_and_convert_find_a_wrapper_or_a_prefix(fw, other, tmp_path):
+    source, model = other.net(), fw.net()
+    result = xc.load(model, {"state_dict": prefixed("model.", source), "optimizer": {"m": values((2, 2))}})
+    assert result.notes == ["Found the weights under 'state_dict/model.'."]
+    assert_close(fw.run(model), other.run(source))
+    outer = fw.holder(backbone=fw.net())
+    assert "without the model's 'backbone.'" in str(xc.load(outer, source))
+    assert_close(fw.run(outer.backbone), other.run(source))
+    renamed = {"model": {key.replace("3.", "head."): value for key, value in source.state_dict().items()}}
+    for rule in (xc.Rename("head.*", "3.*"), xc.Rename("model/head.*", "model/3.*")):
+        assert xc.load(model, renamed, rules=[rule]).ok
+    report = xc.convert(SAMPLES / "torch/lightning_like.ckpt", tmp_path / "a.pdparams")
+    assert "under 'state_dict/'" in str(report) and xc.open(tmp_path / "a.pdparams")["model.zfc.weight"].shape == (3, 4)
+
+
+def test_a_lone_weight_under_another_name_is_no_prefix(fw):
+    model = fw.holder(a=fw.linear(2, 2), b=fw.linear(2, 2), c=fw.linear(2, 2))
+    with pytest.raises(xc.MismatchError):
+        xc.load(model, {"other.a.bias": values((2,))}, strict=False)
+
+
+def test_all_parts_are_checked_before_any_changes(fw):
+    state = {"network": fw.net().state_dict(), "head": fw.linear(6, 3).state_dict()}
+    parts = {"network": fw.net(), "head": fw.linear(6, 2)}
+    before = snapshot(parts["network"])
+    with pytest.raises(xc.MismatchError, match="Cannot restore 'head'"):
+        xc.restore(state, parts)
+    with pytest.raises(xc.MismatchError, match="Cannot restore 'absent'.*none of its keys"):
+        xc.restore(state, {**parts, "head": fw.linear(6, 3), "absent": fw.holder(z=fw.linear(1, 1))}, strict=False)
+    assert_same(snapshot(parts["network"]), before)
+
+
+def test_optional_rules_load_old_and_new_files_alike(fw):
+    def encoder():
+        return fw.randomized(
+            fw.holder(sentence_encoder=fw.holder(emb_layer_norm=fw.nn.LayerNorm(4), fc=fw.linear(4, 2)))
+        )
+
+    rules = {
+        "xlmr": [
+            xc.Rename("*.layernorm_embedding.*", "*.emb_layer_norm.*", optional=True),
+            xc.Drop("*.version", optional=True),
+        ]
+    }
+    source = encoder()
+    old = {key.replace("emb_layer_norm", "layernorm_embedding"): value for key, value in source.state_dict().items()}
+    for state in (source.state_dict(), {**old, "sentence_encoder.version": fw.tensor(np.ones(1, "f"))}):
+        model = encoder()
+        assert xc.restore({"xlmr": state}, {"xlmr": model}, rules=rules).ok
+        assert_same(snapshot(model), snapshot(source))
+
+
+def test_any_object_with_a_state_dict(fw):
+    class Sampler:
+        def __init__(self, seen):
+            self.state = {"seen": seen, "order": fw.tensor(np.arange(3) * seen)}
+
+        def state_dict(self):
+            return self.state
+
+        def load_state_dict(self, state):
+            self.state = state
+
+    sampler = Sampler(0)
+    xc.restore({"net": fw.net(), "data": Sampler(7)}, {"net": fw.net(), "sampler": sampler})
+    assert sampler.state["seen"] == 7 and array(sampler.state["order"]).tolist() == [0, 7, 14]

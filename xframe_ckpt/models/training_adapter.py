@@ -1,0 +1,55 @@
+"""What only a framework knows about its optimizers, schedulers and random generators."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from xframe_ckpt.tensors.lazy import LazyTensor
+
+MASTER = "master"  # the slot for a half-precision parameter's float32 copy
+
+Slots = Mapping[str, Any]
+Fill = Callable[[Any, Any, LazyTensor], None]  # (parameter, slot's tensor, value): writes the value
+
+
+class Group(NamedTuple):
+    parameters: Sequence[Any]
+    settings: Mapping[str, Any]  # in torch's words: lr, betas, eps, weight_decay, momentum...
+
+
+class OptimizerFacts(NamedTuple):
+    name: str
+    kind: str | None  # "sgd" or "adam", the two that can change frameworks
+    groups: Sequence[Group]
+    slots: frozenset[str] | None = None  # the names that its slots can have, where the class says
+    scheduler: Any = None  # one that it owns
+
+
+class TrainingAdapter(Protocol):
+    def is_optimizer(self, value: object) -> bool: ...
+
+    def is_scheduler(self, value: object) -> bool: ...
+
+    def is_trainable(self, tensor: Any) -> bool | None:
+        """None for what is no parameter at all."""
+
+    def facts(self, optimizer: Any) -> OptimizerFacts: ...
+
+    def slots(self, optimizer: Any, parameter: Any) -> Slots:
+        """Its state for one parameter, under the framework's own names."""
+
+    def set_slots(
+        self,
+        optimizer: Any,
+        state: Sequence[tuple[Any, Slots]],
+        settings: Sequence[Mapping[str, Any]] | None,
+        fill: Fill,
+    ) -> None:
+        """Replace all of its state, and each group's settings if they are given. Tensors come as lazy ones."""
+
+    def move_to(self, scheduler: Any, epoch: int) -> float:
+        """Bring a scheduler to a position. Returns its learning rate there."""
+
+    def random_state(self) -> Any:
+        """As plain values."""
+
+    def set_random_state(self, state: Any) -> None: ...

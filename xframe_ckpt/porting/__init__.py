@@ -1,0 +1,1 @@
+"""Porting a model: working out its rules, and checking the result."""

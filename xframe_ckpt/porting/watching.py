@@ -1,0 +1,103 @@
+"""One forward pass of a model, with what went into and came out of each layer that has weights."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from xframe_ckpt.checkpoint import IN_OUT, Entry, tree
+from xframe_ckpt.errors import CheckpointError
+from xframe_ckpt.models.live import LiveModel
+from xframe_ckpt.tensors import dtypes, executor
+from xframe_ckpt.tensors.dtypes import Array
+from xframe_ckpt.tensors.lazy_backend import LAZY
+from xframe_ckpt.tensors.lookup import as_lazy, find_backend
+
+
+@dataclass(eq=False)
+class Call:
+    """A layer's first call."""
+
+    name: str
+    weight: Entry
+    settings: Mapping[str, Any]
+    mark: tuple[int, int]  # the same for any order of the weight's values, and the sum of its parts' marks
+    input: Array | None
+    output: Array | None
+
+    def matrix(self) -> Array:
+        """The weight, as [out, in] if it is a linear one."""
+        values = LAZY.cast(self.weight.tensor, "float32").numpy()
+        return values.T if self.weight.role == IN_OUT else values
+
+
+@dataclass
+class Pass:
+    calls: list[Call]
+    output: Array
+    dropouts: list[float]
+
+
+def _mark(entry: Entry) -> tuple[int, int]:
+    total = size = 0
+    for (values,) in executor.stream(LAZY.cast(entry.tensor, "float32")):
+        total, size = total + int(values.view(np.uint32).sum(dtype=np.uint64)), size + values.size
+    return size, total
+
+
+def _first_tensor(value: Any) -> Array | None:
+    """Of whatever a layer takes or gives, as a copy: a later layer may overwrite it."""
+    tensor = next((node for _, node in tree.walk(value, most_depth=3) if find_backend(node)), None)
+    if tensor is None:
+        return None
+    lazy = as_lazy(tensor)
+    return (LAZY.cast(lazy, "float32") if dtypes.itemsize(lazy.dtype) < 4 else lazy).numpy()
+
+
+def forward_pass(model: Any, inputs: Sequence[Any]) -> Pass:
+    """In eval mode and without gradients. The model is left as it was."""
+    live = LiveModel(model)
+    adapter, layers = live.adapter, dict(live.adapter.layers(model))
+    weights: dict[str, Entry] = {}
+    for key, entry in live.inner.entries.items():
+        prefix = key[: key.rfind(".") + 1].removesuffix("parametrizations.weight.")
+        if dtypes.kind(entry.tensor.dtype) == "float" and (prefix not in weights or key.endswith("weight")):
+            weights[prefix] = entry
+    calls: dict[str, Call] = {}
+
+    def seen(prefix: str, layer: Any, arguments: Any, output: Any) -> None:
+        if prefix not in calls:
+            settings, weight = adapter.probe.settings(layer), weights[prefix]
+            calls[prefix] = Call(
+                prefix[:-1] or "(the model)",
+                weight,
+                settings,
+                _mark(weight),
+                _first_tensor(arguments),
+                _first_tensor(output),
+            )
+
+    device = next((adapter.device(member.tensor) for member in live.members.values()), "cpu")
+    arguments = tree.mapped(
+        list(inputs), lambda value: as_lazy(value).to(adapter.name, device) if find_backend(value) else value
+    )
+    with ExitStack() as stack:
+        for layer in (model, *layers.values()):
+            stack.callback(setattr, layer, "training", layer.training)
+            layer.training = False
+        for prefix in weights.keys() & layers.keys():
+            stack.callback(adapter.probe.watch(layers[prefix], partial(seen, prefix)).remove)
+        stack.enter_context(adapter.probe.no_grad())
+        try:
+            output = _first_tensor(model(*arguments))
+        except Exception as error:  # the model's own code
+            raise CheckpointError(
+                f"The forward pass of {live.inner.label} failed: {type(error).__name__}: {error}"
+            ) from error
+    if output is None:
+        raise CheckpointError(f"The forward pass of {live.inner.label} gave no tensor to compare.")
+    rates = (adapter.probe.settings(layer).get("dropout") for layer in layers.values())
+    return Pass(list(calls.values()), output, sorted({rate for rate in rates if rate}))

@@ -1,0 +1,71 @@
+"""A tensor of which each process holds a block."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, replace
+
+from xframe_ckpt.errors import SourceError
+from xframe_ckpt.tensors import blocks
+from xframe_ckpt.tensors.arithmetic import Converted
+from xframe_ckpt.tensors.blocks import Box
+from xframe_ckpt.tensors.dtypes import Array
+from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.moves import Joined, Permuted, Taken, Transparent
+
+SPREAD = "A tensor is spread over several processes. Give the model itself to xc.save, in all of them."
+
+
+@dataclass(frozen=True, repr=False)
+class Sharded(LazyTensor):
+    identity: Hashable
+    box: Box = field(compare=False)  # this process's block
+    local: LazyTensor = field(compare=False)
+    is_owner: bool = field(compare=False)  # the first of the processes that hold this same block
+
+    @property
+    def inputs(self) -> tuple[LazyTensor, ...]:
+        return (self.local,)
+
+    def narrowed_to(self, box: Box) -> Box:
+        """`box` within the local block."""
+        if any(span.start < own.start or span.stop > own.stop for span, own in zip(box, self.box)):
+            raise SourceError(SPREAD)
+        return tuple(range(span.start - own.start, span.stop - own.start) for span, own in zip(box, self.box))
+
+    def fill(self, box: Box, out: Array) -> None:
+        self.local.fill(self.narrowed_to(box), out)
+
+
+def is_spread(tensor: LazyTensor) -> bool:
+    return any(isinstance(node, Sharded) for node in tensor.nodes())
+
+
+def owned_boxes(tensor: LazyTensor, leads: bool) -> Iterator[Box]:
+    """The blocks of an expression that are this process's to write. The one that `leads` has all that is not spread."""
+    if not is_spread(tensor):
+        yield from [blocks.whole(tensor.shape)] if leads else []
+    elif isinstance(tensor, Sharded):
+        yield from [tensor.box] if tensor.is_owner else []
+    elif isinstance(tensor, Converted | Transparent):
+        yield from owned_boxes(tensor.inputs[0], leads)
+    elif isinstance(tensor, Permuted):
+        yield from (tuple(box[axis] for axis in tensor.axes) for box in owned_boxes(tensor.source, leads))
+    elif isinstance(tensor, Joined):
+        for part, start, _ in tensor.overlaps(range(tensor.shape[tensor.axis])):
+            for box in owned_boxes(part, leads):
+                span = box[tensor.axis]
+                yield blocks.with_axis(box, tensor.axis, range(span.start + start, span.stop + start))
+    elif isinstance(tensor, Taken):
+        for box in owned_boxes(tensor.source, leads):
+            places = [place for place, index in enumerate(tensor.indices) if index in box[tensor.axis]]
+            edges = [at for at in range(len(places)) if not at or places[at] != places[at - 1] + 1]
+            for start, stop in zip(edges, [*edges[1:], len(places)]):
+                yield blocks.with_axis(box, tensor.axis, range(places[start], places[stop - 1] + 1))
+    else:
+        raise SourceError("A tensor that is spread over several processes cannot be reshaped while it is saved.")
+
+
+def laid_out_like(parameter: LazyTensor, local: LazyTensor) -> LazyTensor:
+    """`local` as the block of a tensor that is spread as `parameter` is, if it is."""
+    if not isinstance(parameter, Sharded) or local.shape != parameter.local.shape:
+        return local
+    return replace(parameter, dtype=local.dtype, identity=local, local=local)

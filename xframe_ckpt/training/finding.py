@@ -1,0 +1,124 @@
+"""Where each part is in a training checkpoint. Looks first, and refuses where two places are equally good."""
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from xframe_ckpt.checkpoint import Checkpoint, tree
+from xframe_ckpt.errors import MismatchError
+from xframe_ckpt.layouts import locating
+from xframe_ckpt.layouts.locating import Place, is_averaged
+from xframe_ckpt.text import count, some
+
+_DEEPEST_PART = 3
+
+
+def _is_named(prefix: str, name: str) -> bool:
+    """Whether a segment is the name, alone or as in "ema_state_dict"."""
+    segments = re.split(r"[./]", prefix.lower())
+    return any(
+        re.sub(r"_(state(_dict)?|states|weights)$", "", segment) == name.lower() or segment == name.lower()
+        for segment in segments
+    )
+
+
+def _own(name: str, places: Sequence[Place], names: Collection[str]) -> list[Place]:
+    """Those with the part's name; failing that, those that have no other part's."""
+    named = [place for place in places if _is_named(place.prefix, name)]
+    return named or [place for place in places if not any(_is_named(place.prefix, other) for other in names)]
+
+
+def _only(source: Checkpoint, name: str, places: Sequence[Place]) -> Place:
+    if len(places) > 1:
+        raise locating.ambiguity(source, repr(name), places, f"Choose with select={ {name: places[0].prefix} }.")
+    return places[0]
+
+
+def model_place(source: Checkpoint, name: str, target: Checkpoint, names: Collection[str]) -> Place | None:
+    """A moving average is looked for only among the averages, and raw weights only among the raw."""
+    scores = locating.scores(source, target)
+    places = [
+        p
+        for p, score in scores.items()
+        if locating.is_convincing(source, target, p, score) and is_averaged(p.prefix) == is_averaged(name)
+    ]
+    peers = [other for other in names if is_averaged(other) == is_averaged(name) and other not in locating.MODEL_NAMES]
+    found = locating.best({place: scores[place] for place in _own(name, places, peers)})
+    usual = [place for place in found if any(_is_named(place.prefix, word) for word in locating.MODEL_NAMES)]
+    return _only(source, name, usual if len(usual) == 1 and "/" in usual[0].prefix else found) if found else None
+
+
+def named_container(source: Checkpoint, name: str) -> Place:
+    """Where to try a part's rules when none of its keys is in the file as it is."""
+    containers = [Place(prefix) for prefix in dict.fromkeys(key[: key.rfind("/") + 1] for key in source)]
+    for word in (name, *(() if is_averaged(name) else locating.MODEL_NAMES)):
+        if found := [p for p in containers if _is_named(p.prefix, word) and is_averaged(p.prefix) == is_averaged(name)]:
+            return _only(source, name, found)
+    return Place("")
+
+
+def averaged_keys(source: Checkpoint) -> list[str]:
+    return [key for key in source if is_averaged(key.rpartition("/")[0]) or is_averaged(key.partition(".")[0])]
+
+
+def averaged_list(source: Checkpoint, name: str, prefix: str | None = None) -> tuple[str, list[str]] | None:
+    """A bare list of averaged tensors: its prefix, and its keys in order."""
+    lists = {
+        "".join(f"{step}/" for step in path): [item.key for item in node]
+        for path, node in tree.walk(source.skeleton)
+        if isinstance(node, list | tuple) and node and all(isinstance(item, tree.Slot) for item in node)
+    }
+    places = [
+        Place(at) for at in lists if (is_averaged(at) if prefix is None else at.rstrip("/") == prefix.rstrip("/"))
+    ]
+    return (found := _only(source, name, places).prefix, lists[found]) if places else None
+
+
+def aligned_list(
+    source: Checkpoint, at: str, keys: Sequence[str], raw: Checkpoint, choices: Sequence[Sequence[str]]
+) -> Checkpoint:
+    """`raw` with the list's tensors in the place of the one choice of its keys whose count and shapes agree."""
+    shapes = [source[key].shape for key in keys]
+    fitting = {tuple(choice) for choice in choices if [raw[key].shape for key in choice] == shapes}
+    if len(fitting) != 1:
+        sizes = some(sorted({len(choice) for choice in choices}))
+        raise MismatchError(
+            f"{source.label} has a list of {count(len(keys), 'tensor')} under {at!r}, which lines up with "
+            f"{'more than one' if fitting else 'none'} of the model's lists of all keys, parameters and trainable "
+            f"parameters (of {sizes}). Freeze the same parameters as when it was saved."
+        )
+    new = {raw[key]: source[listed] for key, listed in zip(fitting.pop(), keys)}
+    return raw.with_entries(
+        {key: replace(entry, tensor=new.get(entry.tensor, entry.tensor)) for key, entry in raw.entries.items()}
+    )
+
+
+def state_place(
+    source: Checkpoint,
+    name: str,
+    looks_right: Callable[[Mapping[Any, Any]], bool],
+    names: Collection[str],
+    select: str | None,
+) -> tuple[str, Any] | None:
+    """The prefix and contents of an optimizer's, scheduler's or other object's state. Tensors are lazy."""
+    nodes = {
+        "".join(f"{step}/" for step in path): node
+        for path, node in tree.walk(source.skeleton, most_depth=_DEEPEST_PART)
+        if isinstance(node, Mapping)
+    }
+    if select is not None:
+        places = [Place(at) for at in nodes if at.rstrip("/") == select.rstrip("/")]
+    elif f"{name}/" in nodes:
+        places = [Place(f"{name}/")]
+    else:
+        places = [Place(at) for at, node in nodes.items() if looks_right(node)]
+        places = [
+            place for place in places if not any(o != place and place.prefix.startswith(o.prefix) for o in places)
+        ]
+        own = _own(name, places, names) or places
+        places = [place for place in own if "LR_Scheduler" not in place.prefix] or own  # Paddle's second copy
+    if not places:
+        return None
+    at = _only(source, name, places).prefix
+    return at, tree.mapped(nodes[at], lambda node: source[node.key] if isinstance(node, tree.Slot) else node)

@@ -1,0 +1,255 @@
+"""Restoring an optimizer: each slot takes the way that its weight took into the model."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xframe_ckpt.checkpoint import Checkpoint, Entry
+from xframe_ckpt.errors import CheckpointError, MismatchError
+from xframe_ckpt.models import writing
+from xframe_ckpt.models.adapter import Adapter
+from xframe_ckpt.models.loading import Load
+from xframe_ckpt.models.training_adapter import MASTER, Group
+from xframe_ckpt.models.writing import Write
+from xframe_ckpt.tensors import dtypes, tracing
+from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.lazy_backend import LAZY
+from xframe_ckpt.tensors.leaves import Constant
+from xframe_ckpt.tensors.sharded import Sharded
+from xframe_ckpt.tensors.tracing import Traced
+from xframe_ckpt.training import saved_optimizer, translating
+from xframe_ckpt.training.saved_optimizer import SCALAR_SLOTS, Candidate
+
+_COMPARED = (
+    "lr",
+    "betas",
+    "eps",
+    "weight_decay",
+    "decoupled_weight_decay",
+    "momentum",
+    "nesterov",
+    "dampening",
+    "maximize",
+)
+
+
+def _is_traced(tensor: LazyTensor) -> bool:
+    return isinstance(tensor, Traced)
+
+
+@dataclass(frozen=True)
+class _Weight:
+    """A live parameter, and how its new value is made from the source's tensors."""
+
+    parameter: Any
+    part: str
+    key: str
+    place: int  # in its model
+    own: LazyTensor
+    value: LazyTensor | None  # None if it is not being loaded
+    is_trainable: bool
+
+    @property
+    def sources(self) -> list[str]:
+        found = tracing.origins(self.value, _is_traced) if self.value else []
+        return [origin.key for origin in found if isinstance(origin, Traced)]
+
+
+class OptimizerLoad:
+    """Making one checks everything, and `run` writes."""
+
+    def __init__(
+        self,
+        optimizer: Any,
+        adapter: Adapter,
+        node: Mapping[Any, Any],
+        source: Checkpoint,
+        loads: Mapping[str, Load],
+        step: int | None,
+    ) -> None:
+        self._optimizer, self._adapter, self._source, self._step = optimizer, adapter, source, step
+        self._facts = facts = adapter.training.facts(optimizer)
+        self._groups = self._weights(loads, facts.groups, saved_optimizer.is_stock_torch(node))
+        self._saved = saved = saved_optimizer.read(
+            node, self._source, [self._candidates(group) for group in self._groups]
+        )
+        self._crosses = saved.framework != adapter.name
+        self._check_kind()
+        self._slots_of = {self._identity(key): slots for key, slots in saved.slots.items() if key in self._source}
+        self.notes = [f"Its slots were matched to the weights by {saved.matched_by}."]
+        self._masters: list[Write] = []
+        self._state = [
+            (w.parameter, self._slots(w, g.settings)) for g, weights in zip(facts.groups, self._groups) for w in weights
+        ]
+        self._state = [(parameter, slots) for parameter, slots in self._state if slots]
+        if saved.slots and not self._state:
+            raise MismatchError("None of its slots is for a weight that the live optimizer trains.")
+        self._settings = self._compare_settings()
+
+    def _weights(self, loads: Mapping[str, Load], groups: Sequence[Group], is_stock_torch: bool) -> list[list[_Weight]]:
+        known: dict[int, _Weight] = {}
+        for part, load in loads.items():
+            values = load.inner_values()
+            if is_stock_torch and load.live.has_rules:
+                values = self._untouched_by_rules(part, load)
+            for place, (key, member) in enumerate(load.live.members.items()):
+                is_trainable = (
+                    self._adapter.training.is_trainable(member.tensor) if load.live.adapter is self._adapter else None
+                )
+                if is_trainable is not None and not key.endswith(("_mean", "_variance")):
+                    own = load.live.inner[key]
+                    known.setdefault(
+                        id(member.tensor), _Weight(member.tensor, part, key, place, own, values.get(own), is_trainable)
+                    )
+                    if key in load.fit.misfits and any(member.tensor is each for g in groups for each in g.parameters):
+                        raise MismatchError(f"{key!r} of {part!r} has another shape now.")
+        members = {id(member.tensor) for load in loads.values() for member in load.live.members.values()}
+        if any(id(parameter) not in members for group in groups for parameter in group.parameters):
+            raise CheckpointError("It has a parameter of no model among the parts. Add that model.")
+        return [[known[id(p)] for p in group.parameters if id(p) in known] for group in groups]
+
+    def _untouched_by_rules(self, part: str, load: Load) -> dict[LazyTensor, LazyTensor]:
+        """torch's own optimizer state knows nothing of attached rules: it is shaped as the live parameters were."""
+        if self._adapter.name != "torch":
+            raise CheckpointError(
+                f"{part!r} has attached rules, which torch's file ignores. Save it with CheckpointManager."
+            )
+        own = {f"{part}/live/{key}": tensor for key, tensor in load.live.inner.items()}
+        self._source = self._source.with_entries({**self._source.entries, **{key: Entry(t) for key, t in own.items()}})
+        return {tensor: Traced.of(key, tensor) for key, tensor in reversed(own.items())}
+
+    def _identity(self, key: str) -> object:
+        """Tied keys are one parameter."""
+        entry = self._source.entries[key]
+        return (key.rpartition("/")[0], entry.tie or entry.name or entry.tensor)
+
+    def _candidates(self, weights: Sequence[_Weight]) -> list[Candidate]:
+        """In the source's order, unless the live optimizer was given its parameters in an order of its own."""
+        found = [(weight, key) for weight in weights for key in weight.sources]
+        parts = list(dict.fromkeys(weight.part for weight in weights))
+        if list(weights) == sorted(weights, key=lambda weight: (parts.index(weight.part), weight.place)):
+            order = {key: index for index, key in enumerate(self._source)}
+            found.sort(key=lambda pair: (parts.index(pair[0].part), order[pair[1]]))
+        distinct: dict[object, Candidate] = {}
+        for weight, key in found:
+            distinct.setdefault(self._identity(key), Candidate(key, weight.is_trainable))
+        return list(distinct.values())
+
+    def _check_kind(self) -> None:
+        saved, facts = self._saved, self._facts
+        if self._crosses and None in (saved.kind, facts.kind):
+            odd = saved.description if facts.kind else facts.name
+            raise CheckpointError(
+                f"Only SGD, Adam and AdamW can change frameworks, and {odd} is none of them. "
+                "Leave the optimizer out of the parts."
+            )
+        names = {slot for slots in saved.slots.values() for slot in slots} - {MASTER}
+        if self._crosses or facts.slots is None:
+            theirs, ours = (
+                {*(saved.groups[0][0] if saved.groups else ())} - {"initial_lr"},
+                {*facts.groups[0].settings} - {"initial_lr"},
+            )
+            same = saved.kind == facts.kind or (not names and not saved.groups)
+            same = same and (
+                facts.kind is not None
+                or saved.name == facts.name
+                or (not saved.name and theirs & ours in (theirs, ours))
+            )
+        else:
+            same = names <= facts.slots and (facts.kind is not None or saved.name in (None, facts.name))
+        if not same:
+            raise MismatchError(f"The file has {saved.description}, and the live one is {facts.name}.")
+        has_maximum = not names.isdisjoint(("max_exp_avg_sq", "moment2_max"))
+        if names and facts.kind == "adam" and has_maximum != bool(facts.groups[0].settings.get("amsgrad")):
+            raise MismatchError(f"The file's Adam had amsgrad={has_maximum}, and the live one has not.")
+
+    def _slots(self, weight: _Weight, settings: Mapping[str, Any]) -> dict[str, Any]:
+        stored = {key: self._slots_of.get(self._identity(key), {}) for key in weight.sources}
+        first = next((key for key, slots in stored.items() if slots), None)
+        if first is None or weight.value is None:
+            return {}
+        slots = {name: self._followed(weight, name, stored, first) for name in stored[first]}
+        if self._crosses and self._adapter.name == "torch":
+            if MASTER in slots and weight.own.dtype == "float32":  # torch has no master weights: it trains these
+                self._masters.append(Write.into(weight.parameter, weight.own, LAZY.cast(slots[MASTER], "float32")))
+            slots = translating.to_torch(slots, settings, self._step)
+        elif self._crosses:
+            slots = translating.to_paddle(slots, settings)
+        if self._adapter.name == "paddle" and MASTER not in slots and dtypes.itemsize(weight.own.dtype) < 4:
+            exact = lambda node: LAZY.cast(node, "float32") if _is_traced(node) else None  # noqa: E731
+            slots[MASTER] = tracing.retraced(weight.value, exact, "float32")
+        for value in slots.values():
+            if isinstance(value, LazyTensor):
+                value.check()
+        return slots
+
+    def _followed(self, weight: _Weight, name: str, stored: Mapping[str, Mapping[str, Any]], first: str) -> Any:
+        """One slot, after its weight's transposes, fusions and splits."""
+        value = stored[first][name]
+        assert weight.value is not None
+        if not isinstance(value, LazyTensor) or name in SCALAR_SLOTS:
+            return value
+        if any(slots[name].shape != self._source[key].shape for key, slots in stored.items() if name in slots):
+            if self._facts.kind is None and tracing.is_only_cast(weight.value, _is_traced):
+                return value  # a slot of its own shape, such as a row's statistics
+            raise MismatchError(f"Its {name} for {first!r} is {list(value.shape)}, which is not that weight's shape.")
+
+        def replacement(node: LazyTensor) -> LazyTensor | None:
+            if not isinstance(node, Traced):
+                return None
+            return LAZY.cast(stored.get(node.key, {}).get(name) or Constant(node.shape, value.dtype), value.dtype)
+
+        return tracing.retraced(weight.value, replacement, value.dtype)
+
+    def _compare_settings(self) -> list[Mapping[str, Any]] | None:
+        """Within torch the file's settings return, as with its own loader. Otherwise the live ones stay."""
+        saved, restores = self._saved, self._saved.framework == self._adapter.name == "torch"
+        if not saved.groups:
+            self.notes.append("The file has no hyperparameters, so the live optimizer's stay.")
+            return None
+        by_weight = {
+            self._identity(key): settings for settings, keys in saved.groups for key in keys if key in self._source
+        }
+        chosen, differences = [], dict[str, None]()
+        for group, weights in zip(self._facts.groups, self._groups):
+            theirs = [
+                by_weight[self._identity(key)] for w in weights for key in w.sources if self._identity(key) in by_weight
+            ]
+            chosen.append(theirs[0] if theirs else group.settings)
+            for settings in {id(each): each for each in theirs}.values():
+                for name in _COMPARED:
+                    scheduled = name == "lr" and ("initial_lr" in settings or self._facts.scheduler is not None)
+                    old, new = _plain(settings.get(name)), _plain(group.settings.get(name))
+                    if None not in (old, new) and not scheduled and not _same(old, new):
+                        differences[f"{name} is {old} in the file and {new} here"] = None
+        if differences:
+            self.notes.append(
+                f"{'; '.join(differences)}. The {'file' if restores else 'live optimizer'}'s values hold."
+            )
+        return chosen if restores else None
+
+    def run(self) -> None:
+        own = {id(weight.parameter): weight.own for group in self._groups for weight in group}
+
+        def fill(parameter: Any, tensor: Any, value: LazyTensor) -> None:
+            shape, value = own[id(parameter)], LAZY.cast(value, self._adapter.dtype(tensor))
+            spread = isinstance(shape, Sharded) and value.shape == shape.shape
+            writing.write(self._adapter, [Write.into(tensor, shape, value) if spread else Write(tensor, value)])
+
+        writing.write(self._adapter, self._masters)
+        self._adapter.training.set_slots(self._optimizer, self._state, self._settings, fill)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    return translating.number(value) if hasattr(value, "shape") else value
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return all(map(_same, a, b))
+    return (
+        math.isclose(a, b, rel_tol=1e-6) if isinstance(a, int | float) and isinstance(b, int | float) else bool(a == b)
+    )

@@ -1,0 +1,45 @@
+"""What kind of thing each named part is."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+from xframe_ckpt.errors import CheckpointError
+from xframe_ckpt.formats.team import ALONE, Team
+from xframe_ckpt.models.adapter import Adapter, find_adapter
+from xframe_ckpt.models.live import LiveModel
+from xframe_ckpt.tensors.lookup import backend_named, framework_of
+
+
+def framework_adapter(value: object) -> Adapter | None:
+    name = framework_of(value)
+    return cast(Adapter, backend_named(name)) if name else None
+
+
+def has_state(value: object) -> bool:
+    return callable(getattr(value, "state_dict", None))
+
+
+class Parts:
+    """Models, optimizers, other objects with a state dict (schedulers, scalers), and plain values, by name."""
+
+    def __init__(self, parts: Mapping[str, Any]) -> None:
+        if not isinstance(parts, Mapping) or not all(isinstance(name, str) and name for name in parts):
+            raise CheckpointError('parts must map names to objects, as in {"network": net, "optimizer": optimizer}.')
+        self.all = parts
+        self.models = {name: LiveModel(part, whole=True) for name, part in parts.items() if find_adapter(part)}
+        adapters = {name: adapter for name, part in parts.items() if (adapter := framework_adapter(part))}
+        self.optimizers = {
+            name: adapter for name, adapter in adapters.items() if adapter.training.is_optimizer(parts[name])
+        }
+        self.others = {
+            n: part
+            for n, part in parts.items()
+            if has_state(part) and n not in self.models and n not in self.optimizers
+        }
+        self.adapters = list({adapter.name: adapter for adapter in adapters.values()}.values())
+
+    def team(self, distributed: bool = False) -> Team:
+        """All the processes, if a model is spread over them or `distributed` asks for them."""
+        spread = next((live.adapter for live in self.models.values() if live.is_spread), None)
+        adapter = spread or (self.adapters[0] if distributed and self.adapters else None)
+        return adapter.team() if adapter else ALONE

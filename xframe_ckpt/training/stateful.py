@@ -1,0 +1,111 @@
+"""Restoring schedulers, scalers and any other object with a state dict."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from xframe_ckpt.checkpoint import tree
+from xframe_ckpt.errors import CheckpointError, MismatchError
+from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.text import some
+from xframe_ckpt.training.parts import framework_adapter
+from xframe_ckpt.training.translating import number
+
+_GOOD_STEPS = ("_growth_tracker", "incr_count")  # a scaler's count, in torch and in Paddle
+
+
+def _scheduler_framework(state: Mapping[Any, Any]) -> str | None:
+    if "last_lr" in state and "last_epoch" in state:
+        return "paddle"
+    return "torch" if "last_epoch" in state or "_schedulers" in state else None
+
+
+def _scaler_count(state: Mapping[Any, Any]) -> str | None:
+    return next((name for name in _GOOD_STEPS if name in state and "scale" in state), None)
+
+
+def recognizer(part: Any) -> Callable[[Mapping[Any, Any]], bool]:
+    """Tells the state of such an object by its keys."""
+    adapter, own = framework_adapter(part), part.state_dict()
+    if adapter and adapter.training.is_scheduler(part):
+        return lambda node: _scheduler_framework(node) is not None
+    if _scaler_count(own):
+        return lambda node: _scaler_count(node) is not None
+    return lambda node: bool(own) and node.keys() == own.keys()
+
+
+class StateLoad:
+    """Making one checks what can be checked. `run` can be undone; `finish` comes after the optimizers."""
+
+    def __init__(self, part: Any, saved: Mapping[Any, Any], framework: str, *, strict: bool) -> None:
+        self._part, self._adapter, self._own = part, framework_adapter(part), part.state_dict()
+        self.notes: list[str] = []
+        self._state: Any = None
+        self._saved = saved
+        if (
+            self._adapter
+            and self._adapter.training.is_scheduler(part)
+            and _scheduler_framework(saved) != self._adapter.name
+        ):
+            if "last_epoch" not in saved or "num_bad_epochs" in saved or "num_bad_epochs" in self._own:
+                raise CheckpointError(
+                    f"{type(part).__name__} has no position that could change frameworks. Leave it out."
+                )
+            return
+        theirs, ours = _scaler_count(saved), _scaler_count(self._own)
+        if theirs and ours and theirs != ours:
+            scale = number(saved["scale"])
+            saved = {
+                **self._own,
+                ours: int(number(saved[theirs])),
+                "scale": scale if ours == "_growth_tracker" else np.array([scale], "f"),
+            }
+        # A newer version of the same class may keep more private bookkeeping.
+        absent = [name for name in self._own if name not in saved and not str(name).startswith("_")]
+        if absent and strict:
+            raise MismatchError(f"Its state in the file lacks {some(absent)}. Is it of the same class?")
+        self._state = {
+            **self._own,
+            **{name: _like(self._own.get(name), value, framework) for name, value in saved.items()},
+        }
+
+    def _load(self, state: Any) -> None:
+        (getattr(self._part, "load_state_dict", None) or self._part.set_state_dict)(state)
+
+    def run(self) -> Callable[[], None]:
+        """Returns what undoes it."""
+        before = copy.deepcopy(self._own)
+        if self._state is not None:
+            try:
+                self._load(self._state)
+            except Exception as error:  # the object's own loader
+                self._load(before)
+                raise MismatchError(f"{type(self._part).__name__} rejects its state in the file: {error}") from error
+        return lambda: self._load(before)
+
+    def finish(self) -> None:
+        if self._state is not None or self._adapter is None:
+            return
+        epoch = int(number(self._saved["last_epoch"]))
+        rate = self._adapter.training.move_to(self._part, epoch)
+        theirs = number(self._saved.get("last_lr", self._saved.get("_last_lr", [rate])[0]))
+        differs = (
+            ""
+            if math.isclose(rate, theirs, rel_tol=1e-5)
+            else f" Its learning rate there is {rate:g}, and the file's {theirs:g}."
+        )
+        self.notes.append(f"Only its position, {epoch}, changed frameworks.{differs}")
+
+
+def _like(own: Any, saved: Any, framework: str) -> Any:
+    """`saved` with real tensors: numpy's where the object keeps numpy's, and otherwise its framework's."""
+
+    def real(node: Any) -> Any:
+        if not isinstance(node, LazyTensor):
+            return node
+        return node.numpy() if isinstance(own, np.ndarray) else node.to(framework)
+
+    return tree.mapped(saved, real)
