@@ -111,6 +111,21 @@ def test_paddle_vision(pretrained, torch, paddle, big_tmp):
     assert xc.load(paddle.vision.models.resnet18(), pretrained("timm/resnet18.a1_in1k"), recipe="paddle-vision").ok
 
 
+def test_a_tied_head_becomes_paddlenlps_own_transposed_tensor(tmp_path):
+    model = transformers_model("llama", tie_word_embeddings=True)
+    model.save_pretrained(tmp_path / "hf")
+    xc.convert(tmp_path / "hf", tmp_path / "a.pdparams", recipe="paddlenlp")
+    assert_same(xc.open(tmp_path / "a.pdparams")["lm_head.weight"], model.lm_head.weight.T)
+
+
+def test_gpt2_without_our_record_goes_back_to_conv1d(paddle, tmp_path):
+    model = transformers_model("gpt2").transformer
+    xc.convert(model, tmp_path / "a.pdparams")
+    paddle.save(paddle.load(str(tmp_path / "a.pdparams")), str(tmp_path / "b.pdparams"))
+    xc.convert(tmp_path / "b.pdparams", tmp_path / "c.pt")
+    assert xc.compare(tmp_path / "c.pt", model).ok
+
+
 def test_a_recipe_that_does_not_fit_says_what_it_knows(tmp_path):
     with pytest.raises(xc.RuleError, match="knows BERT.*none of them.*'qwen2'"):
         xc.convert(transformers_model("qwen2"), tmp_path / "a.pdparams", recipe="paddlenlp")

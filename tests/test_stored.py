@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import xframe_ckpt as xc
-from kit import ROOT, SAMPLES, assert_same
+from kit import ROOT, SAMPLES, assert_close, assert_same
+from training import Run
 
 V1 = ROOT / "tests" / "stored" / "v1"
 
@@ -25,3 +26,19 @@ def test_version_1_plain_values():
 
 def test_a_version_1_rule_file():
     assert xc.compare(xc.Rules.read(V1 / "rules.toml").apply(xc.open(V1 / "model.pt")), V1 / "ruled.safetensors").ok
+
+
+def test_a_version_1_diff_plan_and_folder_of_ranks(tmp_path):
+    tuned = {key: np.asarray(tensor.numpy() + 1) for key, tensor in xc.open(V1 / "model.pt").items()}
+    assert_same(xc.apply_diff(V1 / "model.pt", V1 / "diff.safetensors"), tuned)
+    assert_same(xc.open(V1 / "ranks"), original())
+    xc.reshard(V1 / "model.pt", tmp_path, 3, plan=V1 / "plan.toml")
+    assert xc.compare(tmp_path / "rank2.safetensors", V1 / "ranks" / "rank2.safetensors").ok
+
+
+def test_a_version_1_step_folder(other):
+    run = Run(other, "cosine")
+    report = xc.CheckpointManager(V1 / "run").restore(run.parts)
+    run.steps = report.step
+    assert report.values == {"logs": {"loss": 0.5}}
+    assert_close(other.out_in(run.train(2).model[0].weight), xc.open(V1 / "trained.safetensors")["0.weight"])

@@ -72,10 +72,8 @@ class _Decider:
     def _default_role(self, key: str, entry: Entry) -> str | None:
         """How a file in the aim's layout should store a linear weight."""
         claimed = (family.role(kind, self._aim.layout) for family in self._families if (kind := family.kind(key)))
-        from_family = next(claimed, None) if entry.reason != evidence.BIAS else None
-        return (
-            entry.home.get("role") or (from_family != KEEP and from_family) or LINEAR_ROLE.get(self._aim.layout or "")
-        )
+        known = (entry.home.get("role"), *claimed, LINEAR_ROLE.get(self._aim.layout or ""))
+        return next((role for role in known if role not in (None, KEEP)), None)
 
     def _for_model(self, key: str, entry: Entry, wanted: Entry) -> Decision | None:
         if KEEP in (entry.role, wanted.role) or not (wanted.role or len(wanted.shape) == 2):

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.checkpoint import KEEP, OUT_IN, Checkpoint
 from xframe_ckpt.errors import RuleError, check_choice
 from xframe_ckpt.layouts.evidence import is_matrix, with_evidence
 from xframe_ckpt.recipes import trtllm
@@ -34,13 +34,13 @@ class Recipe:
 
     def forward(self, checkpoint: Checkpoint) -> Checkpoint:
         tidy = _run(self.data["ours"].get("tidy", ()), checkpoint)
-        renamed = _run(self.data["theirs"].get("finish", ()), self._rules().run(tidy))
-        # The layout step gives a matrix the role that it has at home.
-        homes = {
-            key: replace(entry, home={"role": role})
-            for key, entry in renamed.entries.items()
-            if (role := self._role(key, renamed))
-        }
+        renamed = self._rules().run(tidy)
+        homes = {}
+        for key, entry in renamed.entries.items():
+            if role := self._role(key, renamed):
+                # An embedding that serves as an output head is that Linear's weight, [out, in].
+                own = OUT_IN if entry.role == KEEP != role else entry.role
+                homes[key] = replace(entry, role=own, home={"role": role})  # the layout step aims at its home role
         return self._configured(renamed.with_entries({**renamed.entries, **homes}), "theirs")
 
     def backward(self, checkpoint: Checkpoint) -> Checkpoint:
@@ -53,7 +53,7 @@ class Recipe:
         if checkpoint.layout == self.data["layout"]:
             checkpoint = checkpoint.with_entries({**checkpoint.entries, **known})
         tidy = _run(self.data["theirs"].get("tidy", ()), checkpoint)
-        renamed = _run(self.data["ours"].get("finish", ()), RuleList(self._rules().reversed_rules()).run(tidy))
+        renamed = RuleList(self._rules().reversed_rules()).run(tidy)
         return self._configured(renamed, "ours")
 
     def _rules(self) -> RuleList:

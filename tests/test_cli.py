@@ -1,0 +1,77 @@
+"""The command's own part: options, reports and exit statuses."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import xframe_ckpt as xc
+from kit import ENVIRONMENT, ROOT, SAMPLES, cli, run_python
+
+LLAMA, MODEL = ROOT / "examples" / "tiny-llama", SAMPLES / "torch/model.pt"
+COMMANDS = ["inspect", "convert", "compare", "diff", "apply", "reshard", "match", "verify", "recipes"]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help(command):
+    result = cli(command, "--help")
+    assert result.exit_code == 0 and "--json" in result.stdout and command in cli("--help").stdout
+
+
+def test_inspect_folds_layers_unless_told_not_to():
+    folded, every = cli("inspect", LLAMA).stdout, cli("inspect", LLAMA, "--all").stdout
+    assert "model.layers.*.mlp.up_proj.weight (x2)" in folded and "Llama" in folded and "21 tensors" in folded
+    assert "model.layers.1.mlp.up_proj.weight" in every and "*" not in every
+
+
+def test_json_reports(tmp_path):
+    inspected = json.loads(cli("inspect", LLAMA, "--json").stdout)
+    assert inspected["tensors"]["lm_head.weight"] == {
+        "dtype": "bfloat16",
+        "shape": [24, 32],
+        "role": "linear_out_in",
+        "reason": "the Llama family",
+    }
+    written = json.loads(cli("convert", MODEL, tmp_path / "a.pdparams", "--json").stdout)
+    assert (written["ok"], written["layout"], written["dropped"]) == (True, "paddle", ["bn.num_batches_tracked"])
+    compared = cli("compare", MODEL, tmp_path / "a.pdparams", "--json")
+    assert compared.exit_code == 1 and json.loads(compared.stdout)["different"]["zfc.weight"] == "transposed"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["a.pdparam"], "Did you mean '.pdparams'"),
+        (["folder"], "--to torch or --to paddle"),
+        (["a.pt", "--role", "x"], "PATTERN=ROLE"),
+        (["a.pt", "--reverse"], "needs --rules"),
+        (["a.pt", "--rules", "absent.toml"], "Cannot read absent.toml"),
+        (["a.pt", "--like", "absent.module:Model"], "Cannot build absent.module:Model"),
+        (["folder", "--to", "torch", "--max-shard-size", "big"], "500MB"),
+        (["a.pt", "--recipe", "paddelnlp"], "Did you mean 'paddlenlp'"),
+        (["a.pt", "--distributed"], "needs torchrun"),
+    ],
+)
+def test_a_refusal_is_a_message_and_status_2(tmp_path, monkeypatch, arguments, words):
+    monkeypatch.chdir(tmp_path)
+    result = cli("convert", MODEL, *arguments)
+    assert result.exit_code == 2 and words in result.stderr and not result.stdout and not os.listdir()
+
+
+@pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a pseudo-terminal")
+def test_progress_shows_on_a_terminal_only(tmp_path):
+    xc.save({"w": np.zeros(10_000_000, "float32")}, tmp_path / "a.safetensors")
+    arguments = ["-m", "xframe_ckpt", "convert", tmp_path / "a.safetensors", tmp_path / "b.pdparams", "--overwrite"]
+    assert run_python(*arguments).stderr == ""
+    screen, terminal = os.openpty()
+    subprocess.run(
+        [sys.executable, *arguments],
+        stderr=terminal,
+        stdout=subprocess.PIPE,
+        env={**ENVIRONMENT, "TERM": "xterm"},
+        check=True,
+    )
+    assert b"40.0/40.0 MB" in os.read(screen, 1 << 16)
