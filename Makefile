@@ -28,6 +28,7 @@ test-ecosystem: $(VENV)/.development .venv-paddlenlp/.ready .venv-paddleformers/
 
 bench: $(VENV)/.development
 	$(BIN)/python benchmarks/run.py $(BENCH)
+	$(BIN)/python benchmarks/many_tensors.py
 
 $(VENV)/.package: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

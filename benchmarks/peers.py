@@ -46,12 +46,5 @@ def split(source, folder, ranks):
         )
 
 
-def list_tensors(source):
-    from safetensors import safe_open
-
-    with safe_open(source, "numpy") as file:
-        print(sum(len(file.get_slice(key).get_shape()) for key in file.offset_keys()))
-
-
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

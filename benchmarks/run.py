@@ -4,6 +4,7 @@ Prints a table of medians, after checking that both sides gave the same tensors.
 """
 
 import argparse
+import compileall
 import json
 import os
 import shutil
@@ -151,6 +152,7 @@ def main():
     if options.generate:
         generate(options.generate, options)
         return
+    compileall.compile_dir(HERE.parent / "xframe_ckpt", quiet=1)  # as installing it would
     with tempfile.TemporaryDirectory() as data, tempfile.TemporaryDirectory() as scratch:
         # In another process, because a child's peak memory starts from its parent's.
         subprocess.run([sys.executable, *sys.argv, "--generate", data], check=True)

@@ -74,3 +74,7 @@ def test_the_example_that_resumes_in_torch(torch, paddle):
         run_python(ROOT / "examples" / "torch_from_paddle.py").stdout,
         re.S,
     )
+
+
+def test_nothing_else_is_public():
+    assert sorted(xc._MODULES) == sorted(xc.__all__)

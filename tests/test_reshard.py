@@ -213,7 +213,9 @@ def test_a_plan_from_torch_parallel_layers_and_a_rank_reads_only_its_share(torch
         assert sum(counted) < 0.27 * xc.open(whole).nbytes
 
 
-def test_rules_take_head_counts_from_the_config(llama):
+@pytest.mark.parametrize("spelled", [int, float, str])
+def test_rules_take_head_counts_from_the_config(llama, spelled):
+    (llama / "config.json").write_text(json.dumps({"n_heads": spelled(6), "n_kv_heads": spelled(2)}))
     layer = "model.layers.{n}.self_attn."
     rules = xc.Rules([xc.FuseQKV(*(f"{layer}{p}_proj.weight" for p in "qkv"), f"{layer}qkv.weight", order="per_group")])
     fused, state = rules.apply(xc.open(llama)), llama_state()

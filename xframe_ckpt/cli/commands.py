@@ -8,10 +8,10 @@ from typer import Argument, Option
 
 import xframe_ckpt as xc
 from xframe_ckpt.cli import options as o
+from xframe_ckpt.cli.reports import MatchReport, RecipeList
 from xframe_ckpt.cli.running import run
 from xframe_ckpt.formats.output import check_free
 from xframe_ckpt.jobs import inspection
-from xframe_ckpt.jobs.reports import MatchReport, RecipeList
 
 app = typer.Typer(
     help="Inspect, convert, diff, reshard and port PyTorch and Paddle checkpoints.",
@@ -217,7 +217,9 @@ def reshard(
 @app.command()
 def recipes(json: o.Json = False) -> None:
     """List the shipped recipes, and the architectures that each knows."""
-    run(RecipeList, json)
+    from xframe_ckpt.recipes import catalogue  # no other command needs it this early
+
+    run(lambda: RecipeList(catalogue.architectures()), json)
 
 
 @app.command()

@@ -9,9 +9,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import xframe_ckpt as xc
 from xframe_ckpt.errors import CheckpointError, SourceError
-from xframe_ckpt.jobs.rules import Rules
-from xframe_ckpt.rules import Drop, Rename
 
 _FACTORY = re.compile(r"(?P<module>[A-Za-z_][\w.]+):(?P<name>[A-Za-z_][\w.]*)")
 
@@ -60,12 +59,12 @@ def roles(texts: list[str] | None) -> dict[str, str]:
 
 def rules(
     files: list[Path] | None, reverse: bool, renames: list[str] | None, drops: list[str] | None, like: Any
-) -> Rules:
+) -> "xc.Rules":
     if reverse and not files:
         raise CheckpointError("--reverse needs --rules FILE.")
-    from_files = Rules(files or ())
-    renaming = [Rename(old, new) for old, new in _pairs("--rename", "OLD=NEW", renames)]
-    return Rules([map(Drop, drops or ()), from_files.inverse(like) if reverse else from_files, renaming])
+    from_files = xc.Rules(files or ())
+    renaming = [xc.Rename(old, new) for old, new in _pairs("--rename", "OLD=NEW", renames)]
+    return xc.Rules([map(xc.Drop, drops or ()), from_files.inverse(like) if reverse else from_files, renaming])
 
 
 def model_or_source(text: str | None) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 
 from xframe_ckpt.checkpoint import IN_OUT, OUT_IN, Checkpoint, Entry
 from xframe_ckpt.errors import DiffError
+from xframe_ckpt.formats.folders import ADAPTER_SECTION
 from xframe_ckpt.formats.reading import parsing
 from xframe_ckpt.layouts import families
 from xframe_ckpt.tensors import blocks, kernels, measures
@@ -19,8 +20,6 @@ from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lazy_backend import LAZY
 from xframe_ckpt.text import option
 
-SECTION = "lora"
-CONFIG_NAME = "adapter_config.json"
 STEP = "merged with a LoRA"
 
 _PART = re.compile(r"(?P<module>.+)\.lora_(?P<part>A\.weight|B\.weight|B\.bias|embedding_A|embedding_B)", re.S)
@@ -66,12 +65,12 @@ def _product(left: LazyTensor, right: LazyTensor, scale: float) -> LazyTensor:
 
 
 def is_adapter(checkpoint: Checkpoint) -> bool:
-    return SECTION in checkpoint.sections
+    return ADAPTER_SECTION in checkpoint.sections
 
 
 def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool) -> Checkpoint:
     """`base` is in torch's layout, with its roles."""
-    config = adapter.sections[SECTION]
+    config = adapter.sections[ADAPTER_SECTION]
     _check_variant(adapter, config)
     modules: dict[str, dict[str, LazyTensor]] = {}
     whole: dict[str, Entry] = {}  # modules_to_save, trained biases and resized embeddings

@@ -16,6 +16,7 @@ from xframe_ckpt.formats.reading import read_json
 from xframe_ckpt.text import some
 
 INDEX_SUFFIX = ".index.json"
+ADAPTER_SECTION = "lora"  # of a checkpoint that is a PEFT adapter: its config
 CONFIG_NAMES = ("config.json", "params.json")
 WEIGHT_SUFFIXES = (".safetensors", ".pdparams", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".pdiparams")
 # In order of preference, for folders that hold one model in several formats.

@@ -8,8 +8,9 @@ from typing import Any
 
 from xframe_ckpt.checkpoint import Checkpoint, tree
 from xframe_ckpt.errors import CheckpointError
-from xframe_ckpt.jobs import sources
+from xframe_ckpt.jobs.paths import open_address
 from xframe_ckpt.layouts import evidence, families
+from xframe_ckpt.parallel.plans import Plan
 from xframe_ckpt.tensors import executor, measures
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.leaves import Unreadable
@@ -59,8 +60,9 @@ class Inspection:
     __str__ = text
 
 
-def inspect(source: sources.Source, *, select: str | None = None, check: bool = False) -> Inspection:
-    checkpoint = evidence.with_evidence(sources.open(source).select(select or ""))
+def inspect(source: Checkpoint | str, *, select: str | None = None, check: bool = False) -> Inspection:
+    opened = source if isinstance(source, Checkpoint) else open_address(source, Plan(), "error")
+    checkpoint = evidence.with_evidence(opened.select(select or ""))
     tensors = {}
     for key, entry in checkpoint.entries.items():
         role = (entry.role or "unknown") if evidence.is_matrix(key, entry) else None

@@ -1,12 +1,11 @@
 """What the jobs that write files report."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.formats.plan import FilePlan
-from xframe_ckpt.recipes import catalogue
 from xframe_ckpt.text import byte_size, count, folded_table, printable, table
 
 
@@ -61,31 +60,3 @@ class WriteReport:
             fates = [*self.fates.items(), *((key, "dropped") for key in self.dropped)]
             lines[:0] = [folded_table(fates, ("key", "fate")), ""]
         return "\n".join(lines)
-
-
-@dataclass(frozen=True)
-class RecipeList:
-    recipes: dict[str, list[str]] = field(default_factory=catalogue.architectures)
-    ok: bool = True
-
-    def __str__(self) -> str:
-        return table(((name, ", ".join(known)) for name, known in self.recipes.items()), ("recipe", "architectures"))
-
-
-@dataclass(frozen=True)
-class MatchReport:
-    path: Path | None
-    rule_count: int
-    questions: list[str]
-    toml: str
-
-    @property
-    def ok(self) -> bool:
-        return not self.questions
-
-    def __str__(self) -> str:
-        if self.path is None:
-            return "\n".join(map(printable, self.toml.splitlines()))
-        advice = ["Answer each in the file, and delete it there:"] if self.questions else []
-        head = f"Wrote {count(self.rule_count, 'rule')} and {count(len(self.questions), 'question')} to {self.path}."
-        return "\n".join(map(printable, [head, *advice, *(f"  {question}" for question in self.questions)]))

@@ -3,22 +3,17 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from xframe_ckpt.checkpoint import Checkpoint, in_memory
-from xframe_ckpt.diffs import lora
 from xframe_ckpt.diffs.chain import chain
 from xframe_ckpt.errors import SourceError, check_choice
-from xframe_ckpt.formats import distributed, folders, hub
-from xframe_ckpt.formats.detect import read_file
-from xframe_ckpt.formats.reading import read_json
+from xframe_ckpt.jobs.paths import open_address
 from xframe_ckpt.layouts.evidence import with_evidence
 from xframe_ckpt.models.adapter import find_adapter
 from xframe_ckpt.models.live import LiveModel
-from xframe_ckpt.parallel import rank_folders, ranks
+from xframe_ckpt.parallel import ranks
 from xframe_ckpt.parallel.plans import Plan, PlanSource
-from xframe_ckpt.text import did_you_mean
 from xframe_ckpt.training.gathering import gathered
 from xframe_ckpt.training.parts import Parts, has_state
 
@@ -37,10 +32,8 @@ def open(source: Source, *, plan: PlanSource = None, replicas: str = "error") ->
 
 def open_planned(source: Source, plan: Plan, replicas: str = "error") -> Checkpoint:
     check_choice("replicas", replicas, ranks.REPLICAS)
-    if isinstance(source, str) and source.startswith(hub.SCHEME):
-        return replace(_open_path(hub.download(source, rank_folders.is_rank_file), plan, replicas), label=source)
     if isinstance(source, str | os.PathLike):
-        return _open_path(Path(source).expanduser(), plan, replicas)
+        return open_address(source, plan, replicas)
     if find_adapter(source):
         return _open_model(source)
     if isinstance(source, Mapping) and any(map(has_state, source.values())):
@@ -61,39 +54,3 @@ def _open_model(model: Any) -> Checkpoint:
     checkpoint = LiveModel(model, whole=True).as_source()
     config: Any = getattr(model, "config", None)  # as transformers and PaddleNLP keep it
     return replace(checkpoint, config=config.to_dict()) if hasattr(config, "to_dict") else checkpoint
-
-
-def _open_path(path: Path, plan: Plan, replicas: str) -> Checkpoint:
-    if os.path.isdir(path):
-        return _as_adapter(_open_folder(path, plan, replicas), path)
-    if not os.path.exists(path):
-        raise _not_found(path)
-    if path.name.endswith(folders.INDEX_SUFFIX):
-        return folders.read_index(path)
-    return _as_adapter(folders.with_nearby_config(read_file(path), path.parent), path.parent)
-
-
-def _open_folder(folder: Path, plan: Plan, replicas: str) -> Checkpoint:
-    names = folders.file_names(folder)
-    found = distributed.read_folder(folder, names)
-    if found is None:
-        found = rank_folders.read(folder, names, plan, replicas)
-    return folders.read_folder(folder) if found is None else found
-
-
-def _as_adapter(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
-    """PEFT's weights, with the config that says how to scale them."""
-    if not (checkpoint.files and checkpoint.files[0].name.startswith("adapter_model.")):
-        return checkpoint
-    return replace(checkpoint, layout="torch", sections={lora.SECTION: read_json(folder / lora.CONFIG_NAME)})
-
-
-def _not_found(path: Path) -> SourceError:
-    if os.path.islink(path):
-        return SourceError(f"{path} is a link to a file that is gone.")
-    if os.path.isdir(path.parent):
-        return SourceError(f"{path} does not exist.{did_you_mean(path.name, folders.file_names(path.parent))}")
-    on_hub = (
-        f" For a model on Hugging Face, write {hub.SCHEME}{path}." if len(path.parts) == 2 and not path.anchor else ""
-    )
-    return SourceError(f"{path} does not exist.{on_hub}")

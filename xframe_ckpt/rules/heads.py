@@ -1,5 +1,6 @@
 """Head counts, from a model's config.json or params.json."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -19,7 +20,8 @@ def number(config: Mapping[str, Any], names: tuple[str, ...]) -> int | None:
     """The first positive whole number under any of `names`, at the top or in the config's language model."""
     text = config.get("text_config")
     parts = (config, text) if isinstance(text, dict) else (config,)
-    return next((value for part in parts for name in names if type(value := part.get(name)) is int and value > 0), None)
+    spelled = (str(part.get(name)) for part in parts for name in names)
+    return next((int(float(text)) for text in spelled if re.fullmatch(r"[1-9][0-9]{0,8}(\.0)?", text)), None)
 
 
 def width(config: Mapping[str, Any]) -> int | None:

@@ -1,0 +1,34 @@
+"""The reports that only the command has."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from xframe_ckpt.text import count, printable, table
+
+
+@dataclass(frozen=True)
+class RecipeList:
+    recipes: dict[str, list[str]]
+    ok: bool = True
+
+    def __str__(self) -> str:
+        return table(((name, ", ".join(known)) for name, known in self.recipes.items()), ("recipe", "architectures"))
+
+
+@dataclass(frozen=True)
+class MatchReport:
+    path: Path | None
+    rule_count: int
+    questions: list[str]
+    toml: str
+
+    @property
+    def ok(self) -> bool:
+        return not self.questions
+
+    def __str__(self) -> str:
+        if self.path is None:
+            return "\n".join(map(printable, self.toml.splitlines()))
+        advice = ["Answer each in the file, and delete it there:"] if self.questions else []
+        head = f"Wrote {count(self.rule_count, 'rule')} and {count(len(self.questions), 'question')} to {self.path}."
+        return "\n".join(map(printable, [head, *advice, *(f"  {question}" for question in self.questions)]))
