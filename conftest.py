@@ -54,6 +54,14 @@ def maker(request, tmp_path):
     return kit.LazyMaker(tmp_path) if request.param == "lazy" else _framework(request)
 
 
+@pytest.fixture(autouse=True)
+def _needs_the_dtype(request):
+    given = getattr(getattr(request.node, "callspec", None), "params", {})
+    is_paddle = ("paddle", "cpu") in given.values()
+    if is_paddle and isinstance(given.get("dtype"), str) and not hasattr(pytest.importorskip("paddle"), given["dtype"]):
+        pytest.skip("this Paddle lacks the dtype")
+
+
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")

@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-import importlib
+import importlib.util
 import itertools
 import os
 import subprocess
@@ -252,3 +252,6 @@ def bytes_read():
     counted, before = [], so_far()
     yield counted
     counted.append(so_far() - before)
+
+
+needs_transformers = pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")

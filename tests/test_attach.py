@@ -72,6 +72,8 @@ def test_every_loader_follows_the_rules(fw, make, tmp_path):
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_copies_have_rules_of_their_own(fw, clone):
+    if clone is not copy.deepcopy and not fw.is_torch and fw.module.__version__.startswith("3.0."):
+        pytest.skip("Paddle 3.0 cannot pickle any layer")
     original, source = layer(fw), layer(fw)
     twin, before = clone(original), live(original)
     assert isinstance(fw.stock_load(twin, source.state_dict()), xc.LoadResult)
@@ -162,6 +164,8 @@ def test_across_frameworks(fw, other, tmp_path):
     if fw.name != other.name:  # a twin's file, or a stock layer's under that name? Square weights cannot say
         with pytest.raises(xc.LayoutError):
             xc.load(model, source.state_dict())
+        xc.load(fw.randomized(model), source.state_dict(), guess=True)
+        assert_close(fw.run(model.linear, X), other.run(source.linear, X))
     source, model = layer(other, shape=(4, 6)), layer(fw, shape=(4, 6))
     xc.load(model, source.state_dict())
     assert_close(fw.run(model.linear, X), other.run(source.linear, X))

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import xframe_ckpt as xc
-from kit import SAMPLES, Framework, assert_close, assert_same, cli, numpy_dtype, values
+from kit import SAMPLES, Framework, assert_close, assert_same, cli, needs_transformers, numpy_dtype, values
 from tiny_models import FAMILIES, llama_state, transformers_model
 
 ROLES = {"0.weight": "keep", "*.weight": "linear_out_in"}
@@ -150,13 +150,15 @@ def test_dtype_casts_only_floats_and_reports_overflow(tmp_path):
 
 
 def test_save_and_same_change_no_layout(tmp_path):
-    xc.save(SAMPLES / "torch/model.pt", tmp_path / "a.pdparams")
+    with pytest.warns(UserWarning, match="torch layout, despite its suffix"):
+        xc.save(SAMPLES / "torch/model.pt", tmp_path / "a.pdparams")
     xc.convert(SAMPLES / "torch/model.pt", tmp_path / "b.pdparams", layout="same")
     for name in ("a.pdparams", "b.pdparams"):
         assert xc.compare(tmp_path / name, SAMPLES / "torch/model.pt").ok
         assert xc.open(tmp_path / name).layout == "torch"
 
 
+@needs_transformers
 def test_folder_to_folder_shards_and_carries_companions(torch, tmp_path):
     import transformers
 

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import xframe_ckpt as xc
-from kit import DTYPES, Framework, array, assert_close, assert_same, cli, noise, snapshot, values
+from kit import DTYPES, Framework, array, assert_close, assert_same, cli, needs_transformers, noise, snapshot, values
 from test_reshard import meta_folder
 from tiny_models import transformers_model
 
@@ -254,6 +254,7 @@ def test_a_lora_loads_into_a_paddle_model_over_a_base_in_either_layout(torch, pa
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
+@needs_transformers
 def test_a_lora_on_one_of_a_tied_pair(torch, tmp_path, target):
     from transformers import AutoModelForCausalLM
 
@@ -272,3 +273,24 @@ def test_lora_variants_are_refused_by_name(torch, tmp_path):
     (tmp_path / "lora" / "adapter_config.json").write_text(json.dumps({"peft_type": "IA3"}))
     with pytest.raises(xc.DiffError, match="uses IA3"):
         xc.apply_diff(tmp_path / "base", tmp_path / "lora")
+
+
+def test_links_may_be_wrapped_differently(fw):
+    base, tuned, model = fw.net(), fw.net(), fw.net()
+    override = {"3.bias": tuned[3].bias}
+    for chain in (
+        [{"model": base.state_dict(), "epoch": 1}, override],
+        [base, {"model": override}],
+        [{"model": base.state_dict()}, {"state_dict": override}],
+        [{"model": base.state_dict()}, xc.make_diff(base, {**base.state_dict(), **override})],
+    ):
+        xc.load(fw.randomized(model), chain)
+        assert_same(snapshot(model), {**snapshot(base), **override})
+    with pytest.raises(xc.MismatchError, match="has none there"):
+        xc.load(model, [{f"net.{key}": value for key, value in base.state_dict().items()}, override])
+
+
+def test_a_whole_model_given_as_a_delta_is_remarked_on(tmp_path):
+    state = {"w": values((4, 4))}
+    assert "may be a whole model" in str(xc.save(xc.apply_diff(state, {"w": state["w"] * 1.01}), tmp_path / "a.pt"))
+    assert not xc.save(xc.apply_diff(state, {"w": state["w"] * 0.01}), tmp_path / "b.pt").notes

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import xframe_ckpt as xc
-from kit import TOKENS, Framework, array, assert_close, assert_same, snapshot, values
+from kit import TOKENS, Framework, array, assert_close, assert_same, needs_transformers, snapshot, values
 from tiny_models import transformers_model
 
 IDS = np.array([[3, 1, 4, 1, 5, 9, 2, 6]])
@@ -12,6 +12,7 @@ BERT = "google-bert/bert-base-uncased"
 
 
 @pytest.mark.hub
+@needs_transformers
 def test_match_resnet50(pretrained, torch, paddle):
     from transformers import ResNetForImageClassification
 
@@ -167,3 +168,9 @@ def test_verify_padding_and_training_settings_and_leaves_no_trace(torch, paddle)
     assert not reference[0]._forward_hooks and not port[0]._forward_post_hooks
     assert_same(dict(enumerate((snapshot(reference), snapshot(port)))), dict(enumerate(before)))
     assert array(port(paddle.arange(4))).shape == (4, 4)
+
+
+def test_verify_compares_every_output(fw):
+    same, other = fw.holder(), fw.holder()
+    same.forward, other.forward = (lambda x: (x, x)), (lambda x: (x, 2 * x))
+    assert xc.verify(same, same, values((2,))).ok and not xc.verify(same, other, values((2,))).ok

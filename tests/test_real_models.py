@@ -6,7 +6,18 @@ import numpy as np
 import pytest
 
 import xframe_ckpt as xc
-from kit import ROOT, SMOLLM, TOKENS, Framework, array, assert_close, assert_same, run_python, values
+from kit import (
+    ROOT,
+    SMOLLM,
+    TOKENS,
+    Framework,
+    array,
+    assert_close,
+    assert_same,
+    needs_transformers,
+    run_python,
+    values,
+)
 
 pytestmark = pytest.mark.hub
 
@@ -72,6 +83,7 @@ def test_resnet18_in_paddle_vision(pretrained, torch, paddle, big_tmp):
     check_both_routes(paddle.vision.models.resnet18, f"hf://{RESNET}", images, expected, big_tmp)
 
 
+@needs_transformers
 def test_smollm2_in_a_paddle_llama(pretrained, torch, paddle, big_tmp):
     from transformers import AutoModelForCausalLM
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import xframe_ckpt as xc
-from kit import ROOT, SMOLLM, TOKENS, Framework, array, assert_close, assert_same, cli, values
+from kit import ROOT, SMOLLM, TOKENS, Framework, array, assert_close, assert_same, cli, needs_transformers, values
 from tiny_models import transformers_model
 from xframe_ckpt.text import folded
 
@@ -96,6 +96,7 @@ def test_in_the_librarys_own_class(torch, pretrained, big_tmp, case, published):
 
 
 @pytest.mark.hub
+@needs_transformers
 def test_paddle_vision(pretrained, torch, paddle, big_tmp):
     from transformers import ResNetForImageClassification
 
@@ -132,6 +133,7 @@ def test_a_recipe_that_does_not_fit_says_what_it_knows(tmp_path):
     assert "paddleformers" in json.loads(cli("recipes", "--json").stdout)["recipes"]
 
 
+@needs_transformers
 def test_an_architecture_with_no_family_gets_its_roles_from_transformers(torch, tmp_path):
     from transformers import DistilBertConfig, DistilBertModel
 

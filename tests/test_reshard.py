@@ -10,7 +10,20 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 import xframe_ckpt as xc
-from kit import SMOLLM, TOKENS, Framework, array, assert_close, assert_same, bytes_read, cli, listing, snapshot, values
+from kit import (
+    SMOLLM,
+    TOKENS,
+    Framework,
+    array,
+    assert_close,
+    assert_same,
+    bytes_read,
+    cli,
+    listing,
+    needs_transformers,
+    snapshot,
+    values,
+)
 from tiny_models import LLAMA_CONFIG, llama_state, transformers_model
 
 K = "model.layers.0.self_attn.k_proj.weight"
@@ -235,6 +248,7 @@ def summed_over_ranks(whole_layer, make_local, prefix, source, ranks, run):
 
 
 @pytest.mark.hub
+@needs_transformers
 def test_smollm2_on_three_ranks(pretrained, fw, torch, paddle, big_tmp):
     from transformers import AutoConfig
     from transformers.models.llama import modeling_llama as hf
@@ -272,6 +286,7 @@ def test_smollm2_on_three_ranks(pretrained, fw, torch, paddle, big_tmp):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("ranks", [2, 4])
+@needs_transformers
 def test_t5_small_rank_by_rank_as_tensorrt_llm_lays_it_out(pretrained, fw, torch, big_tmp, ranks):
     from transformers import T5ForConditionalGeneration
 
@@ -307,6 +322,7 @@ def test_t5_small_rank_by_rank_as_tensorrt_llm_lays_it_out(pretrained, fw, torch
         assert_close(total, wanted[0], 1e-4)
 
 
+@needs_transformers
 def test_hugging_face_llama_to_metas_names_and_back(torch, tmp_path):
     from transformers import AutoModelForCausalLM
 
@@ -326,3 +342,17 @@ def test_hugging_face_llama_to_metas_names_and_back(torch, tmp_path):
     xc.convert(tmp_path / "meta", tmp_path / "back", to="torch", recipe="meta")
     tokens = torch.tensor(TOKENS) % 24
     assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "back")(tokens).logits, model(tokens).logits)
+
+
+def test_what_a_rule_fused_needs_a_plan_and_one_ranks_file_says_what_it_is(llama, tmp_path):
+    rules = [xc.Fuse(["*.gate_proj.weight", "*.up_proj.weight"], "*.both.weight")]
+    with pytest.raises(xc.MismatchError, match="A rule fused"):
+        xc.reshard(llama, tmp_path / "two", 2, rules=rules)
+    xc.reshard(llama, tmp_path / "two", 2, rules=rules, plan={"*.both.weight": "gate_up"})
+    assert "one rank's share" in str(xc.convert(tmp_path / "two" / "rank0.safetensors", tmp_path / "a.pt"))
+
+
+@pytest.mark.parametrize("setting", [{"head_dim": 16}, {"attention_bias": True}, {"hidden_act": "gelu"}])
+def test_a_llama_that_metas_code_cannot_express(tmp_path, setting):
+    with pytest.raises(xc.RuleError, match=f"cannot express the {next(iter(setting))}"):
+        xc.reshard(transformers_model("llama", **setting), tmp_path, 2, recipe="meta")

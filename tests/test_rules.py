@@ -233,3 +233,27 @@ def test_text_files_as_windows_saves_them(tmp_path):
         (folder / name).write_text(text, "utf-8-sig", newline="\r\n")
     xc.save(folder, tmp_path / "a.pt", rules=folder / "r.toml")
     assert_same(xc.open(tmp_path / "a.pt"), {"权重.weight": W})
+
+
+def test_a_reshape_does_not_hide_a_needed_transpose(torch, paddle):
+    source, conv = paddle.nn.Linear(4, 4), torch.nn.Conv1d(4, 4, 1)
+    reshape = xc.Reshape("weight", [4, 4, 1])
+    with pytest.raises(xc.LayoutError, match="Transpose rule before the Reshape"):
+        xc.load(conv, source, rules=[reshape])
+    xc.load(conv, source, rules=[xc.Transpose("weight"), reshape])
+    assert_close(conv(torch.tensor(W[:, :4, None]))[..., 0], source(paddle.to_tensor(W[:, :4])))
+    twin = torch.nn.Linear(4, 4)
+    for model in (source, twin):
+        xc.attach(model, [reshape])
+    for state in (source, source.state_dict()):
+        with pytest.raises(xc.LayoutError, match="Transpose rule"):
+            xc.load(twin, state)
+    assert xc.load(source, source.state_dict()).ok
+
+
+def test_an_embedding_tied_into_a_linear_head(fw, other):
+    source = other.holder(words=other.nn.Embedding(4, 4))
+    model = fw.holder(words=fw.nn.Embedding(4, 4), head=fw.linear(4, 4, bias=False))
+    for state in (source, source.state_dict()):
+        xc.load(fw.randomized(model), state, rules=[xc.Tie("words.weight", "head.weight")])
+        assert_same(fw.out_in(model.head.weight), source.words.weight)

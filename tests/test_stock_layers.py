@@ -24,7 +24,7 @@ def image(axes):
 
 
 def conv1d():
-    from transformers.pytorch_utils import Conv1D
+    Conv1D = pytest.importorskip("transformers.pytorch_utils").Conv1D
 
     return Conv1D(4, 4)
 

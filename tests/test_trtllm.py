@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import xframe_ckpt as xc
-from kit import array, assert_close, assert_same
+from kit import array, assert_close, assert_same, needs_transformers
 from tiny_models import transformers_model
 from xframe_ckpt.text import folded
 
@@ -85,6 +85,7 @@ def test_bart(torch, tmp_path):
     assert (config["vocab_size"], config["max_position_embeddings"], config["layernorm_position"]) == (25, 32, 1)
 
 
+@needs_transformers
 def test_a_fairseq_translation_model(torch, tmp_path):
     from transformers.models.m2m_100.modeling_m2m_100 import M2M100SinusoidalPositionalEmbedding as FairseqPositions
 
@@ -102,6 +103,7 @@ def test_a_fairseq_translation_model(torch, tmp_path):
     assert_same(rank["lm_head.weight"], state["decoder.output_projection.weight"][12:])
 
 
+@needs_transformers
 def test_pix2struct(torch, tmp_path):
     from transformers import Pix2StructConfig, Pix2StructForConditionalGeneration
 

@@ -1,5 +1,7 @@
 """The same small training run in either framework."""
 
+import importlib
+
 from kit import values
 
 OPTIMIZERS = ["plain_sgd", "sgd", "nesterov", "adam", "adam_l2", "amsgrad", "adamw", "groups", "cosine"]
@@ -18,9 +20,8 @@ def _groups(model):
 
 
 def _torch_optimizer(optim, kind, model):
-    parameters = (
-        _groups(model) if kind == "groups" else model.named_parameters() if kind == "adamw" else model.parameters()
-    )
+    by_name = kind == "adamw" and importlib.import_module("torch").__version__ >= "2.6"
+    parameters = _groups(model) if kind == "groups" else model.named_parameters() if by_name else model.parameters()
     if "sgd" in kind or kind == "nesterov":
         options = {"nesterov": True, "weight_decay": 0.01} if kind == "nesterov" else {}
         return optim.SGD(parameters, 0.01, momentum=0 if kind == "plain_sgd" else 0.9, **options), None

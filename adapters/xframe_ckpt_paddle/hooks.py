@@ -18,6 +18,8 @@ from xframe_ckpt.models.writing import native
 from xframe_ckpt.tensors.lookup import as_lazy
 
 _COLLECTOR = "_state_dict_impl"
+_VARIABLES = getattr(getattr(getattr(nn.Layer, _COLLECTOR, None), "__code__", None), "co_varnames", ())
+_PARENT_MERGES_ANSWER = "destination_temp" in _VARIABLES  # as in Paddle 3.0
 _LOADERS = ("set_state_dict", "set_dict", "load_dict", "load_state_dict")
 
 
@@ -25,8 +27,7 @@ class Hooks:
     """Installs the hooks. Calling it removes them."""
 
     def __init__(self, layer: nn.Layer, attachment: Attachment) -> None:
-        code = getattr(getattr(nn.Layer, _COLLECTOR, None), "__code__", None)
-        if code is None or code.co_varnames[1:7] != _Collector.__call__.__code__.co_varnames[1:7]:
+        if _VARIABLES[1:7] != _Collector.__call__.__code__.co_varnames[1:7]:
             raise CheckpointError(
                 f"Attached rules need Layer.{_COLLECTOR} as Paddle 3.0 to 3.3 have it, and Paddle "
                 f"{paddle.__version__} does not. Pass the rules to xc.save and xc.load instead."
@@ -61,13 +62,20 @@ class _Collector:
         # Exporters ask for every buffer, and need the live tensors.
         if include_non_persistable_buffer or not include_sublayers or not any(self._attachment.active()):
             return state
-        # A user's hook may have answered with a new dict, which a parent ignores.
-        for each in [state] if destination is None or destination is state else [state, destination]:
-            if use_hook:
-                self._attachment.store(layer, each, prefix)
-            else:
-                self._offer_stand_ins(each, prefix)
+        self._rewrite(state, prefix, use_hook)
+        if destination is None or destination is state:
+            return state
+        if _PARENT_MERGES_ANSWER:  # into `destination`, where the layer's own parameters are under their old keys
+            destination.clear()
+        else:  # a user's hook answered with a new dict, which the parent ignores
+            self._rewrite(destination, prefix, use_hook)
         return state
+
+    def _rewrite(self, state: dict[str, Any], prefix: str, use_hook: bool) -> None:
+        if use_hook:
+            self._attachment.store(self._layer, state, prefix)
+        else:
+            self._offer_stand_ins(state, prefix)
 
     def _offer_stand_ins(self, state: dict[str, Any], prefix: str) -> None:
         translation = Translation(self._layer)

@@ -116,4 +116,9 @@ class PaddleTraining:
                 kind: Any = type(generators[index])
                 generators[index] = kind.__new__(kind)
                 generators[index].__setstate__((*numbers, list(engine)))
-            paddle.set_rng_state(generators, device)
+            current = paddle.get_device()  # Paddle 3.0's `set_rng_state` fails when it is given a device
+            paddle.set_device(current if current.startswith(device) else device)
+            try:
+                paddle.set_rng_state(generators)
+            finally:
+                paddle.set_device(current)

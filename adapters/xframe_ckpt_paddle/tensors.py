@@ -116,6 +116,8 @@ class PaddleBackend:
         # Paddle's casts to float8 turn NaN and infinity into numbers, and its "uint16" is bfloat16.
         if dtype != _name(tensor) and (dtype.startswith("float8") or dtype in _WITHOUT_KERNELS):
             raise _NoKernelError
+        if dtype == "float16" != _name(tensor) and self.device(tensor) == "cpu":
+            raise _NoKernelError  # Paddle 3.0 cuts off the bits that it should round
         return _kernel_input(tensor).astype(getattr(paddle, dtype))
 
     @_or_on_host

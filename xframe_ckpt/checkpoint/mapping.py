@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
     config_name: str = "config.json"
     sections: Mapping[str, Any] = field(default_factory=dict)  # parts of our record that one job owns
     checksums: tuple[Callable[[], str | None], ...] = ()  # each reads some bytes and names any fault
+    links: Mapping[str, Collection[str]] = field(default_factory=dict)  # of a chain: the keys that each brought
     notes: tuple[str, ...] = ()  # what the user should hear of the steps so far
 
     def __getitem__(self, key: str) -> LazyTensor:
@@ -83,7 +84,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         for name in start.split("/")[:-1] if start.endswith("/") else [None]:
             part = next((child for at, child in tree.children(part) if str(at) == name), {})
         skeleton = tree.mapped(part, lambda node: Slot(node.key[len(start) :]) if isinstance(node, Slot) else node)
-        return replace(self, entries=entries, skeleton=skeleton)
+        return replace(self, entries=entries, skeleton=skeleton, links={})
 
     def with_entries(self, entries: Mapping[str, Entry], **changes: Any) -> Checkpoint:
         return replace(self, entries=entries, **changes)

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.errors import DiffError
 from xframe_ckpt.parallel.cutting import zero_extended
@@ -35,11 +37,22 @@ def summed(key: str, base: LazyTensor, delta: LazyTensor, *, grow: bool = False)
 
 def apply(base: Checkpoint, delta: Checkpoint, *, grow: bool) -> Checkpoint:
     if not any(key in base for key in delta):
-        raise DiffError(f"{delta.label} has no key in common with {base.label}. It has {some(delta, 3)}.")
+        raise DiffError(f"The diff ({delta.label}) has no key in common with its base. It has {some(delta, 3)}.")
     entries = dict(base.entries)
     sums = {key: summed(key, base[key], tensor, grow=grow) for key, tensor in delta.items() if key in base}
     by_tie = {base[key]: tensor for key, tensor in sums.items()}
     for key, entry in base.entries.items():
         if (tensor := sums.get(key) or by_tie.get(entry.tensor)) is not None:
             entries[key] = replace(entry, tensor=tensor, steps=(*entry.steps, "changed by a diff"))
-    return base.with_entries(entries | {key: entry for key, entry in delta.entries.items() if key not in base})
+    result = base.with_entries(entries | {key: entry for key, entry in delta.entries.items() if key not in base})
+    pairs = [(base[key], delta[key]) for key in sums if base[key].ndim == 2 and base[key].shape == delta[key].shape]
+    if pairs and all(_resemble(*pair) for pair in pairs[:3]):
+        return result.noting(f"{delta.label} is so like its base that it may be a whole model, and not a diff.")
+    return result
+
+
+def _resemble(a: LazyTensor, b: LazyTensor) -> bool:
+    if {dtypes.kind(a.dtype), dtypes.kind(b.dtype)} != {"float"}:
+        return False
+    left, right = (LAZY.cast(LAZY.take(t, range(min(8, t.shape[0])), 0), "float64").numpy() for t in (a, b))
+    return bool(2 * np.linalg.norm(left - right) < np.linalg.norm(right))

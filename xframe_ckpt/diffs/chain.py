@@ -1,6 +1,6 @@
 """Chains: a base, then diffs that change it and full checkpoints that override it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from xframe_ckpt.checkpoint import Checkpoint
@@ -9,6 +9,7 @@ from xframe_ckpt.errors import DiffError
 from xframe_ckpt.layouts import wrappers
 from xframe_ckpt.layouts.aim import Aim
 from xframe_ckpt.layouts.evidence import with_evidence
+from xframe_ckpt.layouts.locating import without_wrapper
 from xframe_ckpt.layouts.step import layout_step
 from xframe_ckpt.parallel.rank_folders import ACCESSORY_DIFF, ACCESSORY_PREFIX
 from xframe_ckpt.text import on_command_line
@@ -36,6 +37,8 @@ def chain(
         raise DiffError("A chain needs at least one checkpoint.")
     result = check_not_diff(links[0])
     for link in links[1:]:
+        if not any(key in result for key in _keys(link)):  # one of them may be a whole training checkpoint
+            result, link = without_wrapper(result), link if recorded.mode_of(link) else without_wrapper(link)
         base = aligned(result, link)
         if recorded.mode_of(link):
             result = recorded.apply(base, link)
@@ -47,8 +50,18 @@ def chain(
             result = additive.apply(base, link, grow=grow)
         else:
             result = base.with_entries({**base.entries, **link.entries})
-        result = replace(result, label=f"{base.label} + {link.label}", files=(*base.files, *link.files))
+        links_so_far = base.links if is_diff(link) else {**base.links, link.label: list(link)}
+        result = replace(
+            result, label=f"{base.label} + {link.label}", files=(*base.files, *link.files), links=links_so_far
+        )
     return result
+
+
+def _keys(link: Checkpoint) -> Collection[str]:
+    """Those of the base that the link is about."""
+    section = link.sections.get(recorded.SECTION)
+    listed = section.get("tensors") if isinstance(section, dict) else None
+    return listed if isinstance(listed, dict) else link
 
 
 def aligned(base: Checkpoint, link: Checkpoint) -> Checkpoint:
@@ -58,7 +71,7 @@ def aligned(base: Checkpoint, link: Checkpoint) -> Checkpoint:
     ):
         base = base.with_entries({ACCESSORY_PREFIX + key: entry for key, entry in base.entries.items()})
     if not lora.is_adapter(link):
-        base = wrappers.wrapped_like(base, {key.removesuffix("::xor") for key in link})
+        base = wrappers.wrapped_like(base, _keys(link))
     layout = link.layout or (None if recorded.mode_of(link) else with_evidence(link).layout)
     if layout is None or layout == base.layout:
         return base

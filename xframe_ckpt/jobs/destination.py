@@ -72,7 +72,8 @@ class Destination:
     ) -> "Destination":
         given = os.fspath(path) if isinstance(path, str | os.PathLike) else ""
         if not given or "\0" in given or given.startswith(hub.SCHEME):
-            raise OutputError(f"The output must be a local path, not {path!r}.")
+            found = repr(given) if given else type(path).__name__
+            raise OutputError(f"The output, which comes second, must be a local path, not {found}.")
         if format is not None:
             check_choice("format", format, FORMATS, OutputError)
         path = Path(given).expanduser()

@@ -49,8 +49,8 @@ def load_diff_checkpoint(
 
     The diff is in the model's layout unless its shapes, its file or its tensors' framework say otherwise.
     """
-    if isinstance(existing_keys, str):
-        raise DiffError(f"existing_keys must be a collection of keys, not the one string {existing_keys!r}.")
+    if isinstance(existing_keys, str) or not isinstance(existing_keys, Iterable):
+        raise DiffError(f"existing_keys must be a collection of keys, not {existing_keys!r}.")
     live = LiveModel(model, whole=True)
     diff = teams.for_model(live).agree(lambda: sources.open(state_dict))
     if recorded.mode_of(diff) == "exact" or lora.is_adapter(diff):

@@ -131,6 +131,8 @@ def _completed(source: Checkpoint, target: Checkpoint, rules: list[Rule], questi
     if wanted and (squares := _squares(fit.values, target)):
         questions.append(f"Some weights needed transposing. Do the square ones too: {some(squares)}?")
     questions += [note + " Are they right?" for note in fit.source.notes if note.startswith("Guessed")]
+    misfits = {folded(key): why for key, why in fit.misfits.items() if key not in turned}
+    questions += [f"How does {text!r} fit? It has {why}." for text, why in misfits.items()]
     missing = [key for key in fit.missing if key not in turned]
     if missing and not questions:
         absent, spare = (some(_patterns(keys, fit.values), 10) for keys in (missing, fit.unexpected))

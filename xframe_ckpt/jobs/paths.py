@@ -27,7 +27,12 @@ def _open_path(path: Path, plan: Plan, replicas: str) -> Checkpoint:
         raise _not_found(path)
     if path.name.endswith(folders.INDEX_SUFFIX):
         return folders.read_index(path)
-    return _as_adapter(folders.with_nearby_config(read_file(path), path.parent), path.parent)
+    checkpoint = _as_adapter(folders.with_nearby_config(read_file(path), path.parent), path.parent)
+    is_shard = (
+        rank_folders.is_rank_file(path.name)
+        and sum(map(rank_folders.is_rank_file, folders.file_names(path.parent))) > 1
+    )
+    return checkpoint.noting(f"{path} is one rank's share. Its folder is the whole model.") if is_shard else checkpoint
 
 
 def _open_folder(folder: Path, plan: Plan, replicas: str) -> Checkpoint:

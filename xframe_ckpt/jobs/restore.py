@@ -28,6 +28,8 @@ from xframe_ckpt.training.optimizers import OptimizerLoad
 from xframe_ckpt.training.parts import Parts
 from xframe_ckpt.training.stateful import StateLoad
 
+_LARGEST_VALUE = 64 << 20
+
 
 @dataclass
 class RestoreReport:
@@ -329,7 +331,7 @@ class _Restore:
         return report
 
     def _values(self) -> dict[str, Any]:
-        """What is left at the top, but for other parts' weights. Lone numbers become Python's."""
+        """What is left at the top, but for other parts' weights. Tensors become numpy's, and lone numbers Python's."""
         values, source = {}, self._source
         used = {prefix.partition("/")[0] for prefix in self._used}
         for name, node in tree.children(source.skeleton):
@@ -338,6 +340,7 @@ class _Restore:
             if (
                 str(name) not in used
                 and not is_weight
+                and sum(t.nbytes for t in tensors) < _LARGEST_VALUE
                 and (isinstance(node, tree.Slot) or not any(t.ndim > 1 for t in tensors))
             ):
                 values[name] = tree.mapped(
@@ -347,4 +350,4 @@ class _Restore:
 
 
 def _value(tensor: LazyTensor) -> Any:
-    return tensor if tensor.ndim else tensor.numpy().item()
+    return tensor.numpy() if tensor.ndim else tensor.numpy().item()

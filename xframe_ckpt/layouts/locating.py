@@ -29,6 +29,11 @@ class Place(NamedTuple):
     inside: str = ""
 
     def take(self, source: Checkpoint) -> Checkpoint:
+        for label, keys in source.links.items():
+            if not any(key.startswith(self.prefix) for key in keys):
+                raise MismatchError(
+                    f"The weights are {self}, and {label} has none there. Give it as xc.open(...).select(...)."
+                )
         part = source.select(self.prefix)
         if self.inside:
             part = part.with_entries({self.inside + key: entry for key, entry in part.entries.items()})

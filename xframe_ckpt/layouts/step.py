@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from xframe_ckpt.checkpoint import KEEP, Checkpoint, Entry
+from xframe_ckpt.checkpoint import KEEP, OUT_IN, Checkpoint, Entry
 from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
+from xframe_ckpt.errors import LayoutError
 from xframe_ckpt.layouts import evidence, families, spellings, unsettled, weight_norm
 from xframe_ckpt.layouts.aim import Aim
 from xframe_ckpt.layouts.attention import respell_attention
@@ -25,11 +26,12 @@ def layout_step(checkpoint: Checkpoint, aim: Aim, *, guess: bool = False) -> Che
     spellings.reshape_flattened(table, aim)
 
     respelled = table.checkpoint()
+    _check_reshaped(respelled, aim)
     decider = _Decider(respelled, aim)
     decisions = {key: decider.decide(key, entry) for key, entry in decider.matrices.items()}
     open_keys = [key for key, decision in decisions.items() if decision is None]
     if open_keys and not guess:
-        raise unsettled.refusal(respelled, open_keys, has_target=bool(aim.entries))
+        raise unsettled.refusal(respelled, open_keys, aim.entries)
     before = dict(table.entries)
     for key, decision in decisions.items():
         entry, transpose = decision or decider.guess(key)
@@ -41,6 +43,23 @@ def layout_step(checkpoint: Checkpoint, aim: Aim, *, guess: bool = False) -> Che
     if open_keys:
         notes.append(f"Guessed the roles of {count(len(open_keys), 'matrix', 'matrices')}: {some(open_keys, 3)}.")
     return replace(table.checkpoint(), layout=aim.layout).noting(*notes)
+
+
+def _check_reshaped(source: Checkpoint, aim: Aim) -> None:
+    """A linear weight that a rule has reshaped, on either side, is past transposing."""
+    for key, entry in source.entries.items():
+        wanted = aim.entries.get(key)
+        if len(entry.shape) == 2 or entry.turned or not (entry.is_linear or (wanted and wanted.is_linear)):
+            continue
+        have = entry.role or (
+            wanted.role if wanted and source.layout == aim.layout else LINEAR_ROLE.get(source.layout or "")
+        )
+        want = wanted.role if wanted and wanted.is_linear else OUT_IN if wanted and wanted.layer == "conv" else None
+        if None not in (have, want) and have != want:
+            raise LayoutError(
+                f"{key!r} is a {have} weight that a rule reshapes, and its destination needs {want}. "
+                "Put a Transpose rule before the Reshape."
+            )
 
 
 class _Decider:
@@ -65,7 +84,11 @@ class _Decider:
         return (entry, entry.role != self._default_role(key, entry)) if entry.role else None
 
     def guess(self, key: str) -> Decision:
-        entry = replace(self.matrices[key], role=unsettled.proposal(key, self._source.layout), reason=evidence.STATED)
+        entry = replace(
+            self.matrices[key],
+            role=unsettled.proposal(key, self._source.layout, self._aim.entries.get(key)),
+            reason=evidence.STATED,
+        )
         _, transpose = self.decide(key, entry) or (entry, False)
         return replace(entry, reason=unsettled.GUESSED), transpose
 
@@ -76,6 +99,9 @@ class _Decider:
         return next((role for role in known if role not in (None, KEEP)), None)
 
     def _for_model(self, key: str, entry: Entry, wanted: Entry) -> Decision | None:
+        is_embedding = entry.layer == "embedding" or any(step.startswith("tied to") for step in entry.steps)
+        if entry.role == KEEP and is_embedding and wanted.is_linear and entry.reason != evidence.STATED:
+            entry = replace(entry, role=OUT_IN, reason="its tie to an embedding")  # as an output head, it is [out, in]
         if KEEP in (entry.role, wanted.role) or not (wanted.role or len(wanted.shape) == 2):
             return replace(entry, role=entry.role or KEEP, reason=entry.reason or wanted.reason), False
         if self._is_doubtful(key, entry):

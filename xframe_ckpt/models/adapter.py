@@ -116,7 +116,7 @@ def find_adapter(value: object) -> Adapter | None:
 def adapter_of(model: object) -> Adapter:
     adapter = find_adapter(model)
     if adapter is None:
-        raise CheckpointError(f"Expected a torch Module or a Paddle Layer, not a {type(model).__name__}.")
+        raise CheckpointError(f"Expected a torch Module or a Paddle Layer first, not a {type(model).__name__}.")
     return adapter
 
 

@@ -49,13 +49,16 @@ class _Pair(NamedTuple):
 
 
 def verify(model_a: Any, model_b: Any, *inputs: Any, tolerance: float = 1e-5) -> Verification:
-    """Run both models on `inputs` (numpy's or either framework's tensors) and compare their first outputs.
+    """Run both models on `inputs` (numpy's or either framework's tensors) and compare their outputs.
 
     Compare in float32: half precision differs by far more than any sensible tolerance.
     """
     first, second = forward_pass(model_a, inputs), forward_pass(model_b, inputs)
-    pairs, error = _paired(first.calls, second.calls), _error(first.output, second.output)
+    pairs, counts = _paired(first.calls, second.calls), (len(first.outputs), len(second.outputs))
+    error = max(map(_error, first.outputs, second.outputs[: None if counts[0] == counts[1] else 1]))
     warnings = list(_setting_warnings(pairs))
+    if counts[0] != counts[1]:
+        warnings.append("The models give {} and {} tensors, so only the first was compared.".format(*counts))
     if first.dropouts != second.dropouts:
         warnings.append(f"In training only: the dropout layers' rates are {first.dropouts} and {second.dropouts}.")
     paired = sum(bool(pair.b) for pair in pairs)

@@ -1,6 +1,6 @@
 """One forward pass of a model, with what went into and came out of each layer that has weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -37,7 +37,7 @@ class Call:
 @dataclass
 class Pass:
     calls: list[Call]
-    output: Array
+    outputs: list[Array]
     dropouts: list[float]
 
 
@@ -48,13 +48,14 @@ def _mark(entry: Entry) -> tuple[int, int]:
     return size, total
 
 
+def _tensors(value: Any) -> Iterator[Array]:
+    """Of whatever a layer takes or gives, as copies: a later layer may overwrite them."""
+    for lazy in (as_lazy(node) for _, node in tree.walk(value, most_depth=3) if find_backend(node)):
+        yield (LAZY.cast(lazy, "float32") if dtypes.itemsize(lazy.dtype) < 4 else lazy).numpy()
+
+
 def _first_tensor(value: Any) -> Array | None:
-    """Of whatever a layer takes or gives, as a copy: a later layer may overwrite it."""
-    tensor = next((node for _, node in tree.walk(value, most_depth=3) if find_backend(node)), None)
-    if tensor is None:
-        return None
-    lazy = as_lazy(tensor)
-    return (LAZY.cast(lazy, "float32") if dtypes.itemsize(lazy.dtype) < 4 else lazy).numpy()
+    return next(_tensors(value), None)
 
 
 def forward_pass(model: Any, inputs: Sequence[Any]) -> Pass:
@@ -92,12 +93,12 @@ def forward_pass(model: Any, inputs: Sequence[Any]) -> Pass:
             stack.callback(adapter.probe.watch(layers[prefix], partial(seen, prefix)).remove)
         stack.enter_context(adapter.probe.no_grad())
         try:
-            output = _first_tensor(model(*arguments))
+            outputs = list(_tensors(model(*arguments)))
         except Exception as error:  # the model's own code
             raise CheckpointError(
                 f"The forward pass of {live.inner.label} failed: {type(error).__name__}: {error}"
             ) from error
-    if output is None:
+    if not outputs:
         raise CheckpointError(f"The forward pass of {live.inner.label} gave no tensor to compare.")
     rates = (adapter.probe.settings(layer).get("dropout") for layer in layers.values())
-    return Pass(list(calls.values()), output, sorted({rate for rate in rates if rate}))
+    return Pass(list(calls.values()), outputs, sorted({rate for rate in rates if rate}))

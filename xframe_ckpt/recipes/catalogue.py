@@ -10,7 +10,7 @@ from xframe_ckpt.checkpoint import KEEP, OUT_IN, Checkpoint
 from xframe_ckpt.errors import RuleError, check_choice
 from xframe_ckpt.layouts.evidence import is_matrix, with_evidence
 from xframe_ckpt.recipes import trtllm
-from xframe_ckpt.rules import Rule, RuleList
+from xframe_ckpt.rules import Rule, RuleList, heads
 from xframe_ckpt.rules.patterns import any_ending
 from xframe_ckpt.rules.table import Table
 from xframe_ckpt.rules.toml_form import from_table, parse_toml
@@ -80,6 +80,12 @@ class Recipe:
             if entry := table.entries.get(key):
                 config[name] = entry.shape[table.axis(entry, dim)]
         config |= wanted.get("set", {})
+        odd = [name for name, value in wanted.get("needs", {}).items() if old.get(name, value) != value]
+        odd += ["head_dim"] if heads.from_config(config).size != heads.from_config(old).size else []
+        if odd:
+            raise RuleError(
+                f"The {self.name} recipe cannot express the {odd[0]} of {checkpoint.label}, {old.get(odd[0])!r}."
+            )
         lost = [place for place in wanted.get("warn", ()) if _at(old, place) not in (None, False, "default")]
         notes = [f"The config's {place} has no twin in the other library. Set it there yourself." for place in lost]
         return replace(checkpoint, config=config, config_name=wanted.get("file", "config.json")).noting(*notes)

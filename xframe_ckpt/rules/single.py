@@ -125,7 +125,13 @@ class Reshape(Rule):
         tensor = LAZY.reshape(entry.tensor, _resolved(self.shape, entry))
         if tensor.shape == entry.shape:
             return entries
-        return [entry.after("reshaped", tensor, role=None, reason="", full_shape=None, name=None, cut=None)]
+        # A matrix in another shape still has its elements in its role's order, which the layout step checks.
+        role = None if tensor.ndim == 2 else entry.role
+        return [
+            entry.after(
+                "reshaped", tensor, role=role, reason=entry.reason if role else "", full_shape=None, name=None, cut=None
+            )
+        ]
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
         shape = seen[0].shape if seen and self.from_shape is None else self.from_shape

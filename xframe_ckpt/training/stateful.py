@@ -63,8 +63,8 @@ class StateLoad:
                 ours: int(number(saved[theirs])),
                 "scale": scale if ours == "_growth_tracker" else np.array([scale], "f"),
             }
-        # A newer version of the same class may keep more private bookkeeping.
-        absent = [name for name in self._own if name not in saved and not str(name).startswith("_")]
+        # Another version of the same class may keep more private bookkeeping, or torch's old `verbose` flag.
+        absent = [name for name in self._own if name not in {*saved, "verbose"} and not str(name).startswith("_")]
         if absent and strict:
             raise MismatchError(f"Its state in the file lacks {some(absent)}. Is it of the same class?")
         self._state = {
