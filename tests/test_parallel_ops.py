@@ -30,7 +30,8 @@ def test_a_shard_is_a_contiguous_detached_copy_of_only_its_own_bytes(fw, ranks, 
         fw.assign(whole, array(whole) + 1)
         assert_same(shard, before)
         assert shard.is_contiguous() and (not shard.requires_grad if fw.is_torch else shard.stop_gradient)
-        assert (shard.untyped_storage().nbytes() if fw.is_torch else shard._holder_size()) < size + 512
+        if fw.is_torch or hasattr(shard, "_holder_size"):  # Paddle 3.0 does not tell
+            assert (shard.untyped_storage().nbytes() if fw.is_torch else shard._holder_size()) < size + 512
     assert xc.split(values((4, 4)), ranks, 0, dim).flags.owndata
 
 
