@@ -55,6 +55,11 @@ def maker(request, tmp_path):
 
 
 @pytest.fixture(autouse=True)
+def _seeded():
+    kit.reseed()
+
+
+@pytest.fixture(autouse=True)
 def _needs_the_dtype(request):
     given = getattr(getattr(request.node, "callspec", None), "params", {})
     is_paddle = ("paddle", "cpu") in given.values()

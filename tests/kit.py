@@ -30,6 +30,16 @@ DTYPES = ["bool", *INTEGERS, *FLOATS, "complex64", "complex128"]
 _seeds = itertools.count()
 
 
+def reseed():
+    """So that a test's numbers do not depend on which tests ran before it."""
+    global _seeds
+    _seeds = itertools.count()
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(0)
+    if "paddle" in sys.modules:
+        sys.modules["paddle"].seed(0)
+
+
 def numpy_dtype(name):
     return np.dtype(getattr(ml_dtypes, name, name))
 

@@ -21,7 +21,7 @@ def blocks(page):
     ]
 
 
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, torch, paddle, big_tmp, monkeypatch, request):
     for name in set(re.findall(r"hf://([\w.-]+/[\w.-]+)", "".join(block["text"] for block in blocks(page)))):
         request.getfixturevalue("pretrained")(name)
