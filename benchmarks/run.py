@@ -75,9 +75,9 @@ def generate(data, options):
 def measure(command, data, options):
     """Seconds, peak bytes and a digest. A load reports its own, for the call alone."""
     os.sync()  # so that no run pays for the last one's writes
-    for path in filter(Path.is_file, data.iterdir()):
-        with path.open("rb") as file:
-            if options.cold:
+    if options.cold:
+        for path in filter(Path.is_file, data.iterdir()):
+            with path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     start = time.perf_counter()
     process = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)

@@ -41,10 +41,8 @@ def save(
         checkpoint = opened = destination.with_tie_labels(sources.open(source))
         if (rule_list := RuleList(rules)) or rule_list.questions:
             checkpoint = Steps("same", rules=rule_list).run(check_not_diff(opened), None)
-        foreign = out.format != "safetensors" and out.implied_layout not in (
-            None,
-            checkpoint.layout or out.implied_layout,
-        )
+        layouts = {out.implied_layout, checkpoint.layout} - {None}
+        foreign = out.format != "safetensors" and len(layouts) > 1
         if foreign and any(tensor.ndim == 2 for tensor in checkpoint.values()):
             note = f"{out.path} is in the {checkpoint.layout} layout, despite its suffix. xc.convert would change that."
             checkpoint = checkpoint.noting(*destination.warned([note]))

@@ -64,7 +64,8 @@ class StateLoad:
                 "scale": scale if ours == "_growth_tracker" else np.array([scale], "f"),
             }
         # Another version of the same class may keep more private bookkeeping, or torch's old `verbose` flag.
-        absent = [name for name in self._own if name not in {*saved, "verbose"} and not str(name).startswith("_")]
+        needed = (name for name in self._own if name != "verbose" and not str(name).startswith("_"))
+        absent = [name for name in needed if name not in saved]
         if absent and strict:
             raise MismatchError(f"Its state in the file lacks {some(absent)}. Is it of the same class?")
         self._state = {
