@@ -18,11 +18,11 @@ _PUBLIC = {
     "jobs.reshard": "reshard",
     "jobs.restore": "restore",
     "jobs.rules": "Rules",
-    "jobs.sources": "open",
     "models.attachment": "attach suspended",
     "models.result": "LoadResult",
     "ops.fusion": "fuse_qkv split_qkv",
     "ops.shards": "merge split",
+    "pipeline.sources": "open",
     "porting.verify": "verify",
     "rules": "Cast Drop Fuse FuseQKV Permute Rename Reshape Rotary Split SplitQKV Tie Transpose",
     "tensors.backend": "Backend",
@@ -49,11 +49,11 @@ if TYPE_CHECKING:
     from xframe_ckpt.jobs.reshard import reshard
     from xframe_ckpt.jobs.restore import restore
     from xframe_ckpt.jobs.rules import Rules
-    from xframe_ckpt.jobs.sources import open
     from xframe_ckpt.models.attachment import attach, suspended
     from xframe_ckpt.models.result import LoadResult
     from xframe_ckpt.ops.fusion import fuse_qkv, split_qkv
     from xframe_ckpt.ops.shards import merge, split
+    from xframe_ckpt.pipeline.sources import open
     from xframe_ckpt.porting.verify import verify
     from xframe_ckpt.rules import (
         Cast,

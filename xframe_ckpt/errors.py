@@ -1,8 +1,12 @@
 """Every refusal is a `CheckpointError`. Its message names the file, the key, the cause and the way on."""
 
+import itertools
+import sys
+import traceback
+import warnings
 from collections.abc import Collection
 
-from xframe_ckpt.text import did_you_mean, printable
+from xframe_ckpt.text import did_you_mean, on_command_line, printable
 
 
 class CheckpointError(Exception):
@@ -42,3 +46,12 @@ def check_choice(
     if not isinstance(value, str) or value not in choices:
         hint = did_you_mean(str(value), choices)
         raise error(f"{name} is {value!r}, but must be one of {', '.join(choices)}.{hint}")
+
+
+def warned(notes: list[str]) -> list[str]:
+    """A program may never look at its report, so a loss is also a warning, at the line that called us."""
+    for note in () if on_command_line.get() else notes:
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+        ours = sum(1 for _ in itertools.takewhile(lambda module: module.startswith("xframe_ckpt"), modules))
+        warnings.warn(printable(note), stacklevel=ours + 1)
+    return notes

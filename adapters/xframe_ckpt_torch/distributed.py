@@ -7,8 +7,8 @@ from typing import Any
 import torch.distributed as dist
 
 from xframe_ckpt.errors import CheckpointError
-from xframe_ckpt.formats.team import ALONE, Team
 from xframe_ckpt.models.adapter import Block
+from xframe_ckpt.team import ALONE, Team
 
 
 def is_dtensor(tensor: Any) -> bool:

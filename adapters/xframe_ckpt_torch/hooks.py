@@ -6,13 +6,14 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from xframe_ckpt.models.adapter import adapter_named
 from xframe_ckpt.models.attachment import Attachment
 from xframe_ckpt.models.live import ATTACHMENT
 from xframe_ckpt.models.stock_loaders import Loader, Translation
 from xframe_ckpt.models.writing import native
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.leaves import Held
-from xframe_ckpt.tensors.lookup import as_lazy, backend_named
+from xframe_ckpt.tensors.lookup import as_lazy
 
 
 class Hooks:
@@ -45,7 +46,7 @@ class _Deferred(torch.Tensor):  # type: ignore[misc]
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        adapter: Any = backend_named("torch")
+        adapter = adapter_named("torch")
         args, kwargs = tree_map_only(cls, lambda tensor: native(adapter, tensor.value), (args, kwargs or {}))
         return function(*args, **kwargs)
 

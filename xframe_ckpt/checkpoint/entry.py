@@ -57,6 +57,10 @@ class Entry:
     sources: tuple[str, ...] = ()  # the keys it was made from, once it has changed
     steps: tuple[str, ...] = ()  # what has been done to it
 
+    @classmethod
+    def if_tensor(cls, node: object) -> "Entry | None":
+        return cls(node) if isinstance(node, LazyTensor) else None
+
     @property
     def shape(self) -> Shape:
         return self.tensor.shape

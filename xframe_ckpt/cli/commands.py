@@ -10,8 +10,8 @@ import xframe_ckpt as xc
 from xframe_ckpt.cli import options as o
 from xframe_ckpt.cli.reports import MatchReport, RecipeList
 from xframe_ckpt.cli.running import run
-from xframe_ckpt.formats.output import check_free
 from xframe_ckpt.jobs import inspection
+from xframe_ckpt.output.staging import check_free
 
 app = typer.Typer(
     help="Inspect, convert, diff, reshard and port PyTorch and Paddle checkpoints.",

@@ -6,7 +6,7 @@ import numpy as np
 
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.errors import DiffError
-from xframe_ckpt.parallel.cutting import zero_extended
+from xframe_ckpt.ops.shards import zero_extended
 from xframe_ckpt.tensors import dtypes, measures
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lazy_backend import LAZY

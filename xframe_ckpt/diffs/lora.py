@@ -143,7 +143,7 @@ def _deltas(
         math.sqrt(rank) if config.get("use_rslora") else rank
     )
     delta = _product(b, a, scale)
-    if a.ndim > 2 and delta.nbytes == LazyTensor(weight.shape, "float32").nbytes:  # a convolution
+    if a.ndim > 2 and math.prod(delta.shape) == math.prod(weight.shape):  # a convolution
         delta = LAZY.reshape(delta, weight.shape)
     elif is_embedding or _is_in_out(weight, delta, config):
         delta = LAZY.permute(delta, (1, 0))

@@ -1,5 +1,6 @@
 """The folders that torch.distributed.checkpoint and paddle.distributed write, seen as whole tensors."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,10 +9,11 @@ from typing import Any
 
 from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
 from xframe_ckpt.errors import SourceError
-from xframe_ckpt.formats import folders, pickled_values, torch_file, zip_archive
+from xframe_ckpt.formats import folders, torch_file, zip_archive
 from xframe_ckpt.formats.chunks import Chunk, assembled
+from xframe_ckpt.formats.pickles import resolver
+from xframe_ckpt.formats.pickles.unpickler import Unpickler, hashable
 from xframe_ckpt.formats.reading import Window, parsing, whole_numbers
-from xframe_ckpt.formats.unpickle import Unpickler, hashable
 from xframe_ckpt.tensors.dtypes import Shape
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lazy_backend import LAZY
@@ -30,7 +32,7 @@ def read_folder(folder: Path, names: Sequence[str]) -> Checkpoint | None:
             raise SourceError(f"{folder} has .distcp shards but no metadata file. Its save did not finish.")
         return None
     with parsing(path):
-        metadata = Unpickler(Window.of(SourceFile(path)), pickled_values.BUILDERS).load().state
+        metadata = Unpickler(Window.of(SourceFile(path)), resolver.BUILDERS).load().state
         checkpoint = (_read_paddle if saves else _read_torch)(folder, metadata)
     return folders.with_companions(replace(checkpoint, label=str(folder), files=(*checkpoint.files, path)), folder)
 
@@ -92,9 +94,7 @@ def _with_lists(node: Any) -> Any:
 
 
 def _checkpoint(root: dict[Any, Any], layout: str, files: tuple[Path, ...]) -> Checkpoint:
-    skeleton, entries = tree.flatten(
-        _with_lists(root), lambda node: Entry(node) if isinstance(node, LazyTensor) else None
-    )
+    skeleton, entries = tree.flatten(_with_lists(root), Entry.if_tensor)
     return Checkpoint(entries, skeleton, layout, format=f"{layout} distributed", files=files)
 
 
@@ -137,5 +137,5 @@ def _paddle_index(key: Any, state: dict[str, Any]) -> tuple[str, Shape, int]:
 def _unflattened(key: str, runs: dict[int, LazyTensor], shape: Shape) -> LazyTensor:
     if list(runs) == [0] and runs[0].shape == shape:
         return runs[0]
-    size = LazyTensor(shape, "uint8").nbytes
-    return LAZY.reshape(assembled(key, [Chunk((start,), tensor) for start, tensor in runs.items()], (size,)), shape)
+    chunks = [Chunk((start,), tensor) for start, tensor in runs.items()]
+    return LAZY.reshape(assembled(key, chunks, (math.prod(shape),)), shape)

@@ -9,7 +9,7 @@ import numpy as np
 from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
 from xframe_ckpt.errors import OutputError
 from xframe_ckpt.formats import record, zip_archive
-from xframe_ckpt.formats.pickled_values import NUMPY_CODES
+from xframe_ckpt.formats.pickles.resolver import NUMPY_CODES
 from xframe_ckpt.formats.plan import FilePlan, check_dtypes
 from xframe_ckpt.formats.reading import MOST_HEADER_BYTES, Window
 from xframe_ckpt.tensors import dtypes
@@ -25,7 +25,7 @@ def read(file: SourceFile, archive: zip_archive.Archive) -> Checkpoint:
     arrays = {
         name.removesuffix(".npy"): _array(archive.open(name)) for name in archive.members if name.endswith(".npy")
     }
-    skeleton, entries = tree.flatten(arrays, lambda node: Entry(node) if isinstance(node, LazyTensor) else None)
+    skeleton, entries = tree.flatten(arrays, Entry.if_tensor)
     checkpoint = Checkpoint(entries, skeleton, None, str(file.path), "npz", (file.path,), checksums=archive.checksums())
     if not archive.comment.startswith(_LABEL):
         return checkpoint

@@ -8,11 +8,11 @@ from typing import Any
 
 from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
 from xframe_ckpt.errors import OutputError
-from xframe_ckpt.formats import pickled_values, record
-from xframe_ckpt.formats.pickling import Pickler
+from xframe_ckpt.formats import record
+from xframe_ckpt.formats.pickles import resolver
+from xframe_ckpt.formats.pickles.pickler import Pickler
 from xframe_ckpt.formats.plan import ALIGNMENT, FilePlan, check_dtypes
-from xframe_ckpt.formats.reading import Window, whole_numbers
-from xframe_ckpt.formats.unpickle import Unpickler
+from xframe_ckpt.formats.reading import whole_numbers
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lazy_backend import LAZY
 from xframe_ckpt.tensors.storage import SourceFile
@@ -22,9 +22,9 @@ _NAME_TABLE, _SLICE_TABLE = "StructuredToParameterName@@", "UnpackBigParamInfor@
 # Our record is a string that the pickle pushes and pops before anything else.
 _RECORD_START, _RECORD_LABEL = b"\x80\x04" + pickle.BINUNICODE, f"{record.NAME}:"
 # Paddle reads uint16 as bfloat16, and fails on the other wide unsigned types.
-_CODES = {
-    name: code for code, name in pickled_values.NUMPY_CODES.items() if name not in ("uint16", "uint32", "uint64")
-} | {"bfloat16": "u2"}
+_CODES = {name: code for code, name in resolver.NUMPY_CODES.items() if name not in ("uint16", "uint32", "uint64")} | {
+    "bfloat16": "u2"
+}
 
 
 def with_paddle_dtype(tensor: LazyTensor) -> LazyTensor:
@@ -32,7 +32,7 @@ def with_paddle_dtype(tensor: LazyTensor) -> LazyTensor:
 
 
 def read(file: SourceFile) -> Checkpoint:
-    root = pickled_values.Resolver(file).resolve(Unpickler(Window.of(file), pickled_values.BUILDERS).load())
+    root = resolver.unpickled(file)
     names = {}
     if isinstance(root, dict):
         names = root.pop(_NAME_TABLE, {})

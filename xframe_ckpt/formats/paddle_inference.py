@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN, Checkpoint, Entry
 from xframe_ckpt.errors import SourceError
-from xframe_ckpt.formats import pickled_values, protobuf
+from xframe_ckpt.formats import protobuf
+from xframe_ckpt.formats.pickles import resolver
 from xframe_ckpt.formats.reading import Window, parsing, read_json, whole_numbers
-from xframe_ckpt.formats.unpickle import Unpickler
 from xframe_ckpt.tensors.dtypes import Shape
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.storage import SourceFile
@@ -77,8 +77,7 @@ def _structured_names(path: Path) -> dict[str, str]:
     if not path.is_file():
         return {}
     with parsing(path):
-        file = SourceFile(path)
-        info = pickled_values.Resolver(file).resolve(Unpickler(Window.of(file), pickled_values.BUILDERS).load())
+        info = resolver.unpickled(SourceFile(path))
         return {str(name): str(facts.get("structured_name", name)) for name, facts in info.items()}
 
 

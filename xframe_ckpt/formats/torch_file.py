@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
-from xframe_ckpt.formats import pickled_values, record, zip_archive
-from xframe_ckpt.formats.pickling import Pickler
+from xframe_ckpt.formats import record, zip_archive
+from xframe_ckpt.formats.pickles import resolver
+from xframe_ckpt.formats.pickles.pickler import Pickler
+from xframe_ckpt.formats.pickles.unpickler import Unpickler, hashable
 from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.formats.reading import Window, whole_numbers
-from xframe_ckpt.formats.unpickle import Unpickler, hashable
 from xframe_ckpt.tensors import blocks, dtypes
 from xframe_ckpt.tensors.arithmetic import Adjusted
 from xframe_ckpt.tensors.lazy import LazyTensor
@@ -96,7 +97,7 @@ def _first(value: Any, *rest: Any) -> Any:
 
 
 _BUILDERS: dict[str, Callable[..., Any]] = {
-    **pickled_values.BUILDERS,
+    **resolver.BUILDERS,
     "torch._utils._rebuild_tensor": _typed_tensor,
     "torch._utils._rebuild_tensor_v2": _typed_tensor,
     "torch._utils._rebuild_tensor_v3": _untyped_tensor,
@@ -114,8 +115,8 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
 
 
 def _checkpoint(file: SourceFile, root: Any, format: str) -> Checkpoint:
-    resolved = pickled_values.Resolver(file).resolve(root)
-    skeleton, entries = tree.flatten(resolved, lambda node: Entry(node) if isinstance(node, LazyTensor) else None)
+    resolved = resolver.Resolver(file).resolve(root)
+    skeleton, entries = tree.flatten(resolved, Entry.if_tensor)
     return Checkpoint(entries, skeleton, "torch", str(file.path), format, (file.path,))
 
 

@@ -1,1 +1,1 @@
-"""The public calls. Each runs the same steps in the same order, and only the last one differs."""
+"""The public calls. Each takes the same steps in the same order, and only the last one differs."""

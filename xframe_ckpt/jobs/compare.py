@@ -6,8 +6,8 @@ from numbers import Real
 
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.errors import CheckpointError
-from xframe_ckpt.jobs import sources
-from xframe_ckpt.jobs.sources import Source
+from xframe_ckpt.pipeline import sources
+from xframe_ckpt.pipeline.sources import Source
 from xframe_ckpt.tensors import executor, measures
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lazy_backend import LAZY

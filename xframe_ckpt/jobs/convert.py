@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
 from xframe_ckpt.diffs.chain import check_not_diff
-from xframe_ckpt.errors import LayoutError, SourceError, check_choice
-from xframe_ckpt.jobs import destination, pipeline, sources, teams
-from xframe_ckpt.jobs.destination import Destination, PathLike
-from xframe_ckpt.jobs.output import Output
-from xframe_ckpt.jobs.pipeline import Steps
-from xframe_ckpt.jobs.reports import WriteReport
-from xframe_ckpt.jobs.sources import Source
+from xframe_ckpt.errors import LayoutError, SourceError, check_choice, warned
 from xframe_ckpt.models import fitting
 from xframe_ckpt.parallel.plans import Plan
+from xframe_ckpt.pipeline import sources, storing, teams
+from xframe_ckpt.pipeline.delivery import Output
+from xframe_ckpt.pipeline.destination import Destination, PathLike
+from xframe_ckpt.pipeline.reports import WriteReport
+from xframe_ckpt.pipeline.sources import Source
+from xframe_ckpt.pipeline.steps import Steps, with_floats_as
 from xframe_ckpt.rules import RuleList, RuleSource
 from xframe_ckpt.text import option, some
 
@@ -38,14 +38,14 @@ def save(
 
     def planned() -> Output:
         out = Destination.of(path, overwrite=overwrite, format=format, max_shard_size=max_shard_size)
-        checkpoint = opened = destination.with_tie_labels(sources.open(source))
+        checkpoint = opened = storing.with_tie_labels(sources.open(source))
         if (rule_list := RuleList(rules)) or rule_list.questions:
             checkpoint = Steps("same", rules=rule_list).run(check_not_diff(opened), None)
         layouts = {out.implied_layout, checkpoint.layout} - {None}
         foreign = out.format != "safetensors" and len(layouts) > 1
         if foreign and any(tensor.ndim == 2 for tensor in checkpoint.values()):
             note = f"{out.path} is in the {checkpoint.layout} layout, despite its suffix. xc.convert would change that."
-            checkpoint = checkpoint.noting(*destination.warned([note]))
+            checkpoint = checkpoint.noting(*warned([note]))
         return Output.of(out, opened, checkpoint, "safetensors", dry_run)
 
     return team.agree(planned).write(team)
@@ -86,11 +86,9 @@ def convert(
         opened = check_not_diff(sources.open_planned(source, Plan(like=target))).select(select or "")
         if not opened:
             raise SourceError(f"{opened.label} holds no tensors.")
-        opened, renamed = steps.located(destination.with_tie_labels(opened), aim, target, search=select is None)
+        opened, renamed = steps.located(storing.with_tie_labels(opened), aim, target, search=select is None)
         checkpoint = steps.laid_out(renamed, aim, target)
-        checkpoint = pipeline.with_floats_as(
-            checkpoint if target is None else _checked_against(checkpoint, target), dtype
-        )
+        checkpoint = with_floats_as(checkpoint if target is None else _checked_against(checkpoint, target), dtype)
         summary = {"layout": "unchanged" if layout == "same" or aim is None else f"{aim}{why}"}
         return Output.of(out, opened, checkpoint, "pdparams" if aim == "paddle" else "safetensors", dry_run, summary)
 
@@ -119,4 +117,4 @@ def _checked_against(checkpoint: Checkpoint, target: Checkpoint) -> Checkpoint:
     fit.check_misfits()
     fit.check_not_empty()
     lists = ((f"{target.label} also needs", fit.missing), (f"{target.label} has no place for", fit.unexpected))
-    return checkpoint.noting(*destination.warned([f"Mind that {words} {some(keys)}." for words, keys in lists if keys]))
+    return checkpoint.noting(*warned([f"Mind that {words} {some(keys)}." for words, keys in lists if keys]))

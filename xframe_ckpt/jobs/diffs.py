@@ -7,15 +7,15 @@ from typing import Any
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.diffs import additive, chain, lora, recorded
 from xframe_ckpt.errors import DiffError, check_choice
-from xframe_ckpt.jobs import sources, teams
 from xframe_ckpt.jobs.load import load
-from xframe_ckpt.jobs.pipeline import Steps
-from xframe_ckpt.jobs.sources import Source
 from xframe_ckpt.layouts.evidence import with_evidence
 from xframe_ckpt.layouts.wrappers import unwrapped
 from xframe_ckpt.models.live import LiveModel
 from xframe_ckpt.models.loading import Load
 from xframe_ckpt.models.result import LoadResult
+from xframe_ckpt.pipeline import sources, teams
+from xframe_ckpt.pipeline.sources import Source
+from xframe_ckpt.pipeline.steps import Steps
 from xframe_ckpt.tensors.leaves import Constant
 
 

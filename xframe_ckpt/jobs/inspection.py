@@ -8,9 +8,9 @@ from typing import Any
 
 from xframe_ckpt.checkpoint import Checkpoint, tree
 from xframe_ckpt.errors import CheckpointError
-from xframe_ckpt.jobs.paths import open_address
 from xframe_ckpt.layouts import evidence, families
 from xframe_ckpt.parallel.plans import Plan
+from xframe_ckpt.pipeline.paths import open_address
 from xframe_ckpt.tensors import executor, measures
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.leaves import Unreadable

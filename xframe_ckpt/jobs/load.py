@@ -9,9 +9,6 @@ from xframe_ckpt.checkpoint.entry import REPLICATED
 from xframe_ckpt.diffs import lora
 from xframe_ckpt.diffs.chain import check_not_diff
 from xframe_ckpt.errors import check_choice
-from xframe_ckpt.jobs import sources, teams
-from xframe_ckpt.jobs.pipeline import Steps
-from xframe_ckpt.jobs.sources import Source
 from xframe_ckpt.models.adapter import adapter_of
 from xframe_ckpt.models.live import LiveModel
 from xframe_ckpt.models.loading import Load
@@ -19,6 +16,9 @@ from xframe_ckpt.models.result import LoadResult
 from xframe_ckpt.ops.shards import check_rank
 from xframe_ckpt.parallel import ranks
 from xframe_ckpt.parallel.plans import Plan, PlanSource
+from xframe_ckpt.pipeline import sources, teams
+from xframe_ckpt.pipeline.sources import Source
+from xframe_ckpt.pipeline.steps import Steps
 from xframe_ckpt.rules import RuleSource
 from xframe_ckpt.tensors.leaves import Held
 

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from xframe_ckpt.errors import CheckpointError, OutputError, SourceError
-from xframe_ckpt.formats import folders, output, safetensors_file, values, writing
+from xframe_ckpt.formats import folders, safetensors_file, values
 from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.formats.reading import parsing, read_json
-from xframe_ckpt.jobs import destination, sources
-from xframe_ckpt.jobs.destination import PathLike
 from xframe_ckpt.jobs.restore import RestoreReport, restore
 from xframe_ckpt.ops.shards import whole_number
+from xframe_ckpt.output import staging, writing
+from xframe_ckpt.pipeline import sources, storing
+from xframe_ckpt.pipeline.destination import PathLike
 from xframe_ckpt.rules import RuleSource
 from xframe_ckpt.text import some
 from xframe_ckpt.training import gathering, randomness
@@ -25,7 +26,7 @@ VERSION = 1
 
 _STATE, _MARKER, _RANDOM = "state.safetensors", "xframe_step.json", "xframe_random"
 _STEP = re.compile(r"step-(\d{8,})")
-_ABANDONED = re.compile(rf"\.step-\d+\.[0-9a-f]+{re.escape(output.STAGING_SUFFIX)}")
+_ABANDONED = re.compile(rf"\.step-\d+\.[0-9a-f]+{re.escape(staging.STAGING_SUFFIX)}")
 
 
 class CheckpointManager:
@@ -58,18 +59,18 @@ class CheckpointManager:
         generators = team.gather(lambda: values.to_json(values.storable(randomness.state(known.adapters), [])))
 
         def planned() -> FilePlan:
-            checkpoint = destination.with_tie_labels(gathering.gathered(known))
+            checkpoint = storing.with_tie_labels(gathering.gathered(known))
             checkpoint.check()
-            stored = destination.storable(checkpoint, share=False)
+            stored = storing.storable(checkpoint, share=False)
             return safetensors_file.plan(stored.with_entries(stored.entries, sections={_RANDOM: generators}))
 
         plans = {_STATE: team.agree(planned)}
         if team.lead(lambda: self._is_ours(path)):  # one file to replace, so that too is all or nothing
-            staging = output.file_stage(path / _STATE, overwrite=True)
+            stage = staging.file_stage(path / _STATE, overwrite=True)
         else:
             plans[_MARKER] = folders.json_file({"version": VERSION, "step": int(step)})
-            staging = output.folder_stage(path, list(plans), list, overwrite=False, sync=True)
-        writing.write(plans, staging, path, team)
+            stage = staging.folder_stage(path, list(plans), list, overwrite=False, sync=True)
+        writing.write(plans, stage, path, team)
         team.lead(lambda: self._prune(step))
         return path
 

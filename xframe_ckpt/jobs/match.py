@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping
 
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.errors import CheckpointError, MismatchError
-from xframe_ckpt.jobs import sources
-from xframe_ckpt.jobs.pipeline import Steps
 from xframe_ckpt.jobs.rules import Rules
-from xframe_ckpt.jobs.sources import Source
 from xframe_ckpt.layouts import locating
 from xframe_ckpt.layouts.spellings import COUNTER
 from xframe_ckpt.models import fitting
+from xframe_ckpt.pipeline import sources
+from xframe_ckpt.pipeline.sources import Source
+from xframe_ckpt.pipeline.steps import Steps
 from xframe_ckpt.porting import fusions, pairing
 from xframe_ckpt.porting.pairing import Layers, Series
 from xframe_ckpt.porting.words import leaf_word

@@ -8,16 +8,16 @@ from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
 from xframe_ckpt.diffs import chain
 from xframe_ckpt.errors import LayoutError, OutputError, check_choice
 from xframe_ckpt.formats import folders
-from xframe_ckpt.jobs import destination, pipeline, sources, teams
-from xframe_ckpt.jobs.destination import Destination, PathLike
-from xframe_ckpt.jobs.output import Output
-from xframe_ckpt.jobs.pipeline import Steps
-from xframe_ckpt.jobs.reports import WriteReport
-from xframe_ckpt.jobs.sources import Source
 from xframe_ckpt.ops.shards import whole_number
 from xframe_ckpt.parallel import rank_folders, ranks
 from xframe_ckpt.parallel.plans import Plan, PlanSource
 from xframe_ckpt.parallel.rank_folders import ACCESSORY_DIFF, NAMINGS
+from xframe_ckpt.pipeline import destination, sources, storing, teams
+from xframe_ckpt.pipeline.delivery import Output
+from xframe_ckpt.pipeline.destination import Destination, PathLike
+from xframe_ckpt.pipeline.reports import WriteReport
+from xframe_ckpt.pipeline.sources import Source
+from xframe_ckpt.pipeline.steps import Steps, with_floats_as
 from xframe_ckpt.recipes import trtllm, trtllm_config
 from xframe_ckpt.rules import RuleSource
 from xframe_ckpt.text import option
@@ -54,7 +54,7 @@ def reshard(
     def planned() -> Output:
         out = Destination.of(folder, overwrite=overwrite, is_folder=True)
         stated = Plan.of(plan, None if like is None else sources.open_target(like))
-        opened = destination.with_tie_labels(sources.open_planned(source, stated, replicas).select(select or ""))
+        opened = storing.with_tie_labels(sources.open_planned(source, stated, replicas).select(select or ""))
         size = whole_number("tp_size", tp_size, 1)
         if recipe == trtllm.NAME:
             return _for_trtllm(chain.check_not_diff(opened), out, size, replace(steps, recipe=None), dtype, dry_run)
@@ -82,7 +82,7 @@ def _for_ranks(
     if to is not None and NAMINGS[format].layout not in (None, to):
         raise LayoutError(f"{option('format', format)} is read by {NAMINGS[format].layout}, not by {to}.")
     whole = steps.run(opened, to or NAMINGS[format].layout)
-    whole = ranks.prepared(pipeline.with_floats_as(whole, dtype), stated, tp_size)
+    whole = ranks.prepared(with_floats_as(whole, dtype), stated, tp_size)
     if "tensor_parallel_degree" in whole.config or (whole.config and format == "paddlenlp"):
         whole = replace(whole, config={**whole.config, "tensor_parallel_degree": tp_size})
     parts = {
@@ -121,7 +121,7 @@ def _naming(source: Checkpoint, format: str | None, to: str | None, recipe: str 
 def _for_trtllm(
     source: Checkpoint, out: Destination, tp_size: int, steps: Steps, dtype: object, dry_run: bool
 ) -> Output:
-    whole = pipeline.with_floats_as(trtllm.converted(steps.run(trtllm.weights_of(source), "torch")), dtype)
+    whole = with_floats_as(trtllm.converted(steps.run(trtllm.weights_of(source), "torch")), dtype)
     whole = ranks.prepared(whole, Plan(), tp_size)
     parts, configs = {}, {}
     for component, config in trtllm_config.configs(whole, tp_size).items():

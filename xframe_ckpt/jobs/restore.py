@@ -13,12 +13,13 @@ from xframe_ckpt.diffs.chain import check_not_diff
 from xframe_ckpt.errors import CheckpointError, MismatchError, SourceError, check_choice
 from xframe_ckpt.formats.reading import parsing
 from xframe_ckpt.interrupts import uninterrupted
-from xframe_ckpt.jobs import load, sources
-from xframe_ckpt.jobs.pipeline import Steps
-from xframe_ckpt.jobs.sources import Source
+from xframe_ckpt.jobs import load
 from xframe_ckpt.layouts.locating import Place, is_averaged
 from xframe_ckpt.models.loading import Load
 from xframe_ckpt.models.result import LoadResult
+from xframe_ckpt.pipeline import sources
+from xframe_ckpt.pipeline.sources import Source
+from xframe_ckpt.pipeline.steps import Steps
 from xframe_ckpt.rules import RuleSource
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.tracing import Traced

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from xframe_ckpt.checkpoint import Checkpoint, in_memory
-from xframe_ckpt.formats import output, writing
 from xframe_ckpt.formats.plan import FilePlan
-from xframe_ckpt.jobs import sources
 from xframe_ckpt.layouts.evidence import with_evidence
+from xframe_ckpt.output import staging, writing
+from xframe_ckpt.pipeline import sources
 from xframe_ckpt.rules import RuleList
 
 
@@ -37,7 +37,9 @@ class Rules(RuleList):
     def write(self, path: str | os.PathLike[str]) -> None:
         """Save as TOML, replacing any file at `path`."""
         target = Path(path).expanduser()
-        writing.write({target.name: FilePlan.of(str(self).encode())}, output.file_stage(target, overwrite=True), target)
+        writing.write(
+            {target.name: FilePlan.of(str(self).encode())}, staging.file_stage(target, overwrite=True), target
+        )
 
     def apply(self, mapping: Mapping[Any, Any]) -> Any:
         """A new dict from a dict of live tensors, or a new Checkpoint from a Checkpoint.

@@ -4,7 +4,7 @@ Some evidence is proof: the user's word, a live layer, our record, a bias's leng
 only makes claims, and one claim shown false voids the rest: the keys may be a look-alike's.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,9 +13,8 @@ from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
 from xframe_ckpt.errors import LayoutError, check_choice
 from xframe_ckpt.layouts import families, stock_names
 from xframe_ckpt.layouts.families import Family
-from xframe_ckpt.rules.patterns import pattern
+from xframe_ckpt.rules.patterns import first_match
 from xframe_ckpt.tensors import dtypes
-from xframe_ckpt.text import did_you_mean
 
 STATED = "the role that you gave"
 BIAS = "its bias's length"
@@ -44,16 +43,9 @@ def with_stated_roles(checkpoint: Checkpoint, roles: Mapping[str, str]) -> Check
     entries = dict(checkpoint.entries)
     for key, entry in entries.items() if roles else ():
         if len(entry.shape) == 2 and entry.reason != STATED and not entry.turned:
-            stated = next((role for text, role in roles.items() if pattern(text).match(key) is not None), None)
+            stated = first_match(roles, key)
             entries[key] = replace(entry, role=stated, reason=STATED) if stated else entry
     return checkpoint.with_entries(entries)
-
-
-def check_stated_roles(roles: Mapping[str, str], keys: Iterable[str]) -> None:
-    keys = list(keys)
-    for text in roles:
-        if not any(pattern(text).match(key) is not None for key in keys):
-            raise LayoutError(f"The role pattern {text!r} matches no key.{did_you_mean(text, keys)}")
 
 
 def with_evidence(checkpoint: Checkpoint, target: Checkpoint | None = None) -> Checkpoint:

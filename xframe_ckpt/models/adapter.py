@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol, cast
 
 from xframe_ckpt.checkpoint.entry import Cut
 from xframe_ckpt.errors import CheckpointError
-from xframe_ckpt.formats.team import Team
 from xframe_ckpt.models.training_adapter import TrainingAdapter
+from xframe_ckpt.team import Team
 from xframe_ckpt.tensors.backend import Backend
 from xframe_ckpt.tensors.blocks import Box
 from xframe_ckpt.tensors.dtypes import Shape
@@ -106,10 +106,19 @@ class Adapter(Backend, Protocol):
         """Route the layer's stock state-dict calls through an `Attachment`. Returns a picklable undo(layer)."""
 
 
+def adapter_named(name: str) -> Adapter:
+    return cast(Adapter, backend_named(name))
+
+
+def framework_adapter(value: object) -> Adapter | None:
+    """The adapter of the framework that defines `value`'s class, if one does."""
+    name = framework_of(value)
+    return adapter_named(name) if name else None
+
+
 def find_adapter(value: object) -> Adapter | None:
     """The adapter for `value`, if it is a model."""
-    name = framework_of(value)
-    adapter = cast(Adapter, backend_named(name)) if name else None
+    adapter = framework_adapter(value)
     return adapter if adapter and adapter.is_model(value) else None
 
 

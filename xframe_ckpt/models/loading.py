@@ -1,9 +1,9 @@
 """A load in two halves: all the checks, then all the writes."""
 
-import warnings
 from typing import Any
 
 from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
+from xframe_ckpt.errors import warned
 from xframe_ckpt.layouts import wrappers
 from xframe_ckpt.layouts.stock_names import EXTRA_STATE
 from xframe_ckpt.models import fitting, writing
@@ -81,10 +81,7 @@ class Load:
             for node in value.nodes():
                 if isinstance(node, Stored):
                     node.check()  # a file that changed meanwhile gave a mixture, and that must not pass in silence
-        notes = overflow_notes(self.fit.values)
-        for note in notes:
-            warnings.warn(note, stacklevel=3)
-        self.fit.source = self.fit.source.noting(*notes)
+        self.fit.source = self.fit.source.noting(*warned(overflow_notes(self.fit.values)))
         return self.fit.result()
 
     def _run_own_loader(self) -> None:

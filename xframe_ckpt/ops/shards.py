@@ -6,6 +6,9 @@ from typing import Any, TypeVar
 
 from xframe_ckpt.errors import MismatchError
 from xframe_ckpt.tensors.dtypes import Shape
+from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.lazy_backend import LAZY
+from xframe_ckpt.tensors.leaves import Constant
 from xframe_ckpt.tensors.lookup import backend_of
 
 Tensor = TypeVar("Tensor")
@@ -87,3 +90,10 @@ def merge(shards: Sequence[Tensor], dim: int = 0) -> Tensor:
         raise MismatchError("There are no shards to merge.")
     merged: Tensor = joined(shards, dim) if len(shards) > 1 else split(shards[0], 1, 0, dim)
     return merged
+
+
+def zero_extended(tensor: LazyTensor, axis: int, size: int) -> LazyTensor:
+    if size == tensor.shape[axis]:
+        return tensor
+    shape = (*tensor.shape[:axis], size - tensor.shape[axis], *tensor.shape[axis + 1 :])
+    return LAZY.concat([tensor, Constant(shape, tensor.dtype)], axis)

@@ -10,7 +10,6 @@ from xframe_ckpt.ops import fusion, orders, shards
 from xframe_ckpt.ops.orders import Fusion
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lazy_backend import LAZY
-from xframe_ckpt.tensors.leaves import Constant
 
 
 def _rows(cut: Cut, size: int, tp_size: int) -> Sequence[int]:
@@ -36,19 +35,12 @@ def _kv_copies(cut: Cut, tp_size: int) -> int:
     return orders.kv_copies(cut.heads, cut.kv_heads or cut.heads, tp_size) if cut.heads else 1
 
 
-def zero_extended(tensor: LazyTensor, axis: int, size: int) -> LazyTensor:
-    if size == tensor.shape[axis]:
-        return tensor
-    shape = (*tensor.shape[:axis], size - tensor.shape[axis], *tensor.shape[axis + 1 :])
-    return LAZY.concat([tensor, Constant(shape, tensor.dtype)], axis)
-
-
 def shard(tensor: LazyTensor, cut: Cut, tp_size: int, tp_rank: int) -> LazyTensor:
     if cut.axis is None or tp_size == 1:
         return tensor
     size = tensor.shape[cut.axis]
     if cut.kind == "vocabulary":
-        tensor = zero_extended(tensor, cut.axis, size + -size % tp_size)
+        tensor = shards.zero_extended(tensor, cut.axis, size + -size % tp_size)
     by_rank = LAZY.take(tensor, _rows(cut, tensor.shape[cut.axis], tp_size), cut.axis)
     return shards.split(by_rank, tp_size, tp_rank, cut.axis)
 

@@ -17,10 +17,10 @@ from xframe_ckpt.layouts import families
 from xframe_ckpt.layouts.wrappers import unwrapped
 from xframe_ckpt.ops.shards import axis_of, whole_number
 from xframe_ckpt.rules import heads as configs
-from xframe_ckpt.rules.patterns import any_ending, pattern
+from xframe_ckpt.rules.patterns import any_ending, check_all_match, first_match
 from xframe_ckpt.rules.table import Table
 from xframe_ckpt.rules.toml_form import read_toml
-from xframe_ckpt.text import did_you_mean, option
+from xframe_ckpt.text import option
 
 PlanSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -68,15 +68,13 @@ def _stated(text: str, value: Any) -> Cut:
 
 def planned(checkpoint: Checkpoint, plan: Plan, *, is_shard: bool = False) -> Checkpoint:
     """The checkpoint with a cut, and its axis, on every entry. `is_shard` if it is one rank's and not the whole."""
-    for text in plan.cuts:
-        if not any(pattern(text).match(key) is not None for key in checkpoint):
-            raise MismatchError(f"The plan's pattern {text!r} matches no key.{did_you_mean(text, checkpoint)}")
+    check_all_match("The plan's pattern", plan.cuts, checkpoint, MismatchError)
     from_family = _family_plan(checkpoint, is_shard)
     layers = {unwrapped(key): entry.cut for key, entry in plan.like.entries.items()} if plan.like else {}
     has_layers = any(layers.values())
 
     def found(key: str) -> Cut | None:
-        stated = next((cut for text, cut in plan.cuts.items() if pattern(text).match(key) is not None), None)
+        stated = first_match(plan.cuts, key)
         known = checkpoint.entries[key].cut or from_family(key)
         if stated or not has_layers or unwrapped(key) not in layers:
             return stated or known

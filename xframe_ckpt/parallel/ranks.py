@@ -10,7 +10,7 @@ from xframe_ckpt.layouts.evidence import with_evidence
 from xframe_ckpt.ops.copies import agreed
 from xframe_ckpt.parallel import cutting, plans
 from xframe_ckpt.parallel.plans import Plan
-from xframe_ckpt.rules.patterns import pattern
+from xframe_ckpt.rules.patterns import first_match
 from xframe_ckpt.tensors import dtypes
 from xframe_ckpt.tensors.arithmetic import Mean
 from xframe_ckpt.tensors.lazy import LazyTensor
@@ -28,7 +28,7 @@ def prepared(checkpoint: Checkpoint, plan: Plan, tp_size: int) -> Checkpoint:
     plans.check_cuts_something(checkpoint)
     cuts = {key: entry.cut or REPLICATED for key, entry in checkpoint.entries.items()}
     whole = [key for key, entry in checkpoint.entries.items() if entry.is_linear and cuts[key].axis is None]
-    unplanned = [key for key in whole if not any(pattern(text).match(key) is not None for text in plan.cuts)]
+    unplanned = [key for key in whole if first_match(plan.cuts, key) is None]
     if fused := [key for key in unplanned if "fused" in checkpoint.entries[key].steps and plan.like is None]:
         raise MismatchError(f"A rule fused {some(fused, 3)}, so say with {option('plan')} how to cut that.")
     if unplanned and plan.like is None:

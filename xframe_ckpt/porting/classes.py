@@ -2,13 +2,11 @@
 
 import importlib.util
 from dataclasses import replace
-from typing import cast
 
 from xframe_ckpt.checkpoint import KEEP, OUT_IN, Checkpoint, Entry
-from xframe_ckpt.models.adapter import Adapter
+from xframe_ckpt.models.adapter import adapter_named
 from xframe_ckpt.models.live import LiveModel
 from xframe_ckpt.rules import heads
-from xframe_ckpt.tensors.lookup import backend_named
 
 
 def with_class_roles(checkpoint: Checkpoint) -> Checkpoint:
@@ -20,7 +18,7 @@ def with_class_roles(checkpoint: Checkpoint) -> Checkpoint:
         or importlib.util.find_spec("torch") is None
     ):
         return checkpoint
-    model = cast(Adapter, backend_named("torch")).probe.model_for(checkpoint.config)
+    model = adapter_named("torch").probe.model_for(checkpoint.config)
     if model is None:
         return checkpoint
     own, prefix = LiveModel(model).inner.entries, f"{model.base_model_prefix}."

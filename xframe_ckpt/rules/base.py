@@ -9,13 +9,15 @@ from xframe_ckpt.errors import CheckpointError, RuleError
 from xframe_ckpt.rules.patterns import Captures, escape, pattern
 from xframe_ckpt.rules.table import Edit, Table
 
+Entries = Sequence[Entry]
+
 
 class Match(NamedTuple):
     """One application of a rule."""
 
     rule: "Rule"
     captures: Captures
-    seen: Sequence[Entry]
+    seen: Entries
     edit: Edit
 
 
@@ -60,11 +62,11 @@ class Rule:
     def validate(self) -> None:
         """Check the fields other than patterns, and `normalize` them."""
 
-    def transform(self, entries: Sequence[Entry], table: Table, keys: Sequence[str]) -> Sequence[Entry] | None:
+    def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries | None:
         """The entries for the output `keys`, or None to pass this match by."""
         raise NotImplementedError
 
-    def reverse(self, seen: Sequence[Entry] | None, table: Table | None) -> "Rule":
+    def reverse(self, seen: Entries | None, table: Table | None) -> "Rule":
         """The inverse, taking what it lacks from the input entries `seen`, if there are any."""
         raise NotImplementedError
 

@@ -11,14 +11,12 @@ from xframe_ckpt.ops import fusion, orders
 from xframe_ckpt.ops.orders import Fusion, Order
 from xframe_ckpt.ops.shards import share, whole_number
 from xframe_ckpt.rules import heads as configs
-from xframe_ckpt.rules.base import Match, Rule, whole_numbers
+from xframe_ckpt.rules.base import Entries, Match, Rule, whole_numbers
 from xframe_ckpt.rules.patterns import Captures, pattern
 from xframe_ckpt.rules.table import Table
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lazy_backend import LAZY
 from xframe_ckpt.tensors.leaves import Constant
-
-Entries = Sequence[Entry]
 
 
 def _bias_of(weight: str) -> str:

@@ -5,13 +5,15 @@ one more than `name`. A backslash makes the next character literal.
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from xframe_ckpt.errors import RuleError
+from xframe_ckpt.errors import CheckpointError, RuleError
+from xframe_ckpt.text import did_you_mean
 
 Captures = Mapping[str, str]
+Value = TypeVar("Value")
 
 _TOKEN = re.compile(r"\\(?P<escaped>.)|(?P<star>\*)|\{(?P<name>[A-Za-z_]\w*)(?P<more>\*|[+-]\d{1,9})?\}|[{}\\]", re.S)
 _NUMBER = r"0|[1-9][0-9]{0,17}"
@@ -102,3 +104,14 @@ def any_ending(patterns: Iterable[str]) -> re.Pattern[str]:
     """A regex whose `search` finds any of `patterns` at the end of a key, under any prefix."""
     choices = "|".join(pattern(text).regex for text in patterns) or "(?!)"
     return re.compile(rf"(?<![^./])(?:{choices})\Z", re.S)
+
+
+def first_match(by_pattern: Mapping[str, Value], key: str) -> Value | None:
+    """The value of the first pattern that matches `key`."""
+    return next((value for text, value in by_pattern.items() if pattern(text).match(key) is not None), None)
+
+
+def check_all_match(what: str, patterns: Iterable[str], keys: Collection[str], error: type[CheckpointError]) -> None:
+    for text in patterns:
+        if all(pattern(text).match(key) is None for key in keys):
+            raise error(f"{what} {text!r} matches no key.{did_you_mean(text, keys)}")

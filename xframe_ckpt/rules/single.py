@@ -8,14 +8,12 @@ from typing import Any, ClassVar
 from xframe_ckpt.checkpoint import Entry
 from xframe_ckpt.errors import RuleError
 from xframe_ckpt.ops.copies import agreed
-from xframe_ckpt.rules.base import Rule, whole_numbers
+from xframe_ckpt.rules.base import Entries, Rule, whole_numbers
 from xframe_ckpt.rules.patterns import pattern
 from xframe_ckpt.rules.table import Table
 from xframe_ckpt.tensors import dtypes
 from xframe_ckpt.tensors.blocks import inverse_permutation
 from xframe_ckpt.tensors.lazy_backend import LAZY
-
-Entries = Sequence[Entry]
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,18 +1,12 @@
 """What kind of thing each named part is."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 from xframe_ckpt.errors import CheckpointError
-from xframe_ckpt.formats.team import ALONE, Team
-from xframe_ckpt.models.adapter import Adapter, find_adapter
+from xframe_ckpt.models.adapter import find_adapter, framework_adapter
 from xframe_ckpt.models.live import LiveModel
-from xframe_ckpt.tensors.lookup import backend_named, framework_of
-
-
-def framework_adapter(value: object) -> Adapter | None:
-    name = framework_of(value)
-    return cast(Adapter, backend_named(name)) if name else None
+from xframe_ckpt.team import ALONE, Team
 
 
 def has_state(value: object) -> bool:

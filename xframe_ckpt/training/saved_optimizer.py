@@ -1,5 +1,6 @@
 """An optimizer's state as a file has it, with its slots put under the keys of their weights."""
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -93,9 +94,7 @@ def _from_torch(node: Mapping[Any, Any], weights: Checkpoint, groups: Sequence[S
         tensors = (
             v for slot, v in state.get(index, {}).items() if isinstance(v, LazyTensor) and slot not in SCALAR_SLOTS
         )
-        return max(
-            (tensor.shape for tensor in tensors), key=lambda shape: LazyTensor(shape, "uint8").nbytes, default=None
-        )
+        return max((tensor.shape for tensor in tensors), key=math.prod, default=None)
 
     keys, matched_by = _by_name(saved, groups), "name"
     if keys is None:

@@ -9,9 +9,9 @@ import numpy as np
 
 from xframe_ckpt.checkpoint import tree
 from xframe_ckpt.errors import CheckpointError, MismatchError
+from xframe_ckpt.models.adapter import framework_adapter
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.text import some
-from xframe_ckpt.training.parts import framework_adapter
 from xframe_ckpt.training.translating import number
 
 _GOOD_STEPS = ("_growth_tracker", "incr_count")  # a scaler's count, in torch and in Paddle

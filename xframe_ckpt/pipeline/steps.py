@@ -15,6 +15,7 @@ from xframe_ckpt.layouts.unsettled import UnsettledError
 from xframe_ckpt.porting.classes import with_class_roles
 from xframe_ckpt.recipes import catalogue
 from xframe_ckpt.rules import RuleList, RuleSource
+from xframe_ckpt.rules.patterns import check_all_match
 from xframe_ckpt.rules.single import cast_entry
 from xframe_ckpt.rules.table import Table
 from xframe_ckpt.tensors import dtypes
@@ -80,7 +81,7 @@ class Steps:
             checkpoint = wrappers.wrapped_like(locating.for_model(checkpoint, target) if search else checkpoint, target)
         if list(checkpoint) != list(source):
             checkpoint = _settled(checkpoint, roles, target)
-        evidence.check_stated_roles(roles, [*source, *checkpoint])
+        check_all_match("The role pattern", roles, [*source, *checkpoint], LayoutError)
         return checkpoint
 
     def laid_out(

@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from xframe_ckpt.errors import OutputError
-from xframe_ckpt.formats.output import Stage, explained
 from xframe_ckpt.formats.plan import FilePlan
-from xframe_ckpt.formats.team import ALONE, Team
+from xframe_ckpt.output.staging import Stage, explained
+from xframe_ckpt.team import ALONE, Team
 from xframe_ckpt.tensors import executor
 from xframe_ckpt.tensors.blocks import Box, whole
 from xframe_ckpt.tensors.lazy import LazyTensor

@@ -3,14 +3,12 @@
 import os
 import sys
 from collections.abc import Mapping
-from typing import cast
 
 from xframe_ckpt.errors import CheckpointError
-from xframe_ckpt.formats.team import ALONE, Team
-from xframe_ckpt.jobs.sources import Source
-from xframe_ckpt.models.adapter import Adapter, find_adapter
+from xframe_ckpt.models.adapter import adapter_named, find_adapter
 from xframe_ckpt.models.live import LiveModel
-from xframe_ckpt.tensors.lookup import backend_named
+from xframe_ckpt.pipeline.sources import Source
+from xframe_ckpt.team import ALONE, Team
 from xframe_ckpt.text import option
 
 # A variable that each framework's launcher sets.
@@ -29,9 +27,9 @@ def for_source(source: Source, distributed: bool) -> Team:
             return adapter.team()
     if not distributed:
         return ALONE
-    running = (cast(Adapter, backend_named(name)).team() for name in _LAUNCHERS if name in sys.modules)
+    running = (adapter_named(name).team() for name in _LAUNCHERS if name in sys.modules)
     team = next((team for team in running if team.size > 1), None)
     launcher = next((name for name, variable in _LAUNCHERS.items() if variable in os.environ), None)
     if team is None and launcher is None:
         raise CheckpointError(f"{option('distributed', True)} needs torchrun or paddle.distributed.launch to start it.")
-    return team or cast(Adapter, backend_named(str(launcher))).team(start=True)
+    return team or adapter_named(str(launcher)).team(start=True)

@@ -8,8 +8,8 @@ from typing import Any
 
 from xframe_ckpt.checkpoint.tree import MOST_DEPTH, Placeholder
 from xframe_ckpt.errors import SourceError
+from xframe_ckpt.formats.pickles.unpickler import EncodedText, Global, Instance, Unpickler, hashable
 from xframe_ckpt.formats.reading import Window, whole_numbers
-from xframe_ckpt.formats.unpickle import EncodedText, Global, Instance, hashable
 from xframe_ckpt.tensors import dtypes
 from xframe_ckpt.tensors.arithmetic import Adjusted
 from xframe_ckpt.tensors.lazy import LazyTensor
@@ -189,3 +189,8 @@ class Resolver:
             return bytes(text.encode("latin-1"))
         except UnicodeError:
             raise self._file.damaged("an array's bytes are garbled") from None
+
+
+def unpickled(file: SourceFile) -> Any:
+    """The plain data of a file that is one pickle."""
+    return Resolver(file).resolve(Unpickler(Window.of(file), BUILDERS).load())

@@ -8,12 +8,12 @@ from typing import Any
 from xframe_ckpt.checkpoint import Checkpoint, in_memory
 from xframe_ckpt.diffs.chain import chain
 from xframe_ckpt.errors import SourceError, check_choice
-from xframe_ckpt.jobs.paths import open_address
 from xframe_ckpt.layouts.evidence import with_evidence
 from xframe_ckpt.models.adapter import find_adapter
 from xframe_ckpt.models.live import LiveModel
 from xframe_ckpt.parallel import ranks
 from xframe_ckpt.parallel.plans import Plan, PlanSource
+from xframe_ckpt.pipeline.paths import open_address
 from xframe_ckpt.training.gathering import gathered
 from xframe_ckpt.training.parts import Parts, has_state
 

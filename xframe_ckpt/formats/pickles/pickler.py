@@ -10,7 +10,7 @@ from xframe_ckpt.checkpoint.tree import Slot
 
 
 class Pickler:
-    """Appends to `data`. Values are those that `record.storable` lets through; `tensor` writes a slot."""
+    """Appends to `data`. Values are those that `values.storable` lets through; `tensor` writes a slot."""
 
     def __init__(self, protocol: int, tensor: Callable[[str], None]) -> None:
         self.data = bytearray(pickle.PROTO + bytes([protocol]))

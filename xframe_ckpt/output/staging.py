@@ -1,4 +1,4 @@
-"""Output that appears whole or not at all."""
+"""Making output in a hidden folder, and renaming it into place."""
 
 import errno
 import os

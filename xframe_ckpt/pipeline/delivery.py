@@ -4,18 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.errors import warned
 from xframe_ckpt.formats.plan import FilePlan
-from xframe_ckpt.formats.team import Team
-from xframe_ckpt.jobs import destination
-from xframe_ckpt.jobs.destination import FORMATS, Destination
-from xframe_ckpt.jobs.reports import WriteReport
+from xframe_ckpt.pipeline import storing
+from xframe_ckpt.pipeline.destination import FORMATS, Destination
+from xframe_ckpt.pipeline.reports import WriteReport
+from xframe_ckpt.team import Team
 from xframe_ckpt.tensors.arithmetic import overflow_notes
 
 
 def _ready(checkpoint: Checkpoint, dry_run: bool) -> Checkpoint:
     if not dry_run:
         checkpoint.check()
-    return destination.storable(checkpoint, share=not dry_run)
+    return storing.storable(checkpoint, share=not dry_run)
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Output:
     def write(self, team: Team) -> WriteReport:
         self.out.write(self.plans, self.source, dry_run=self.dry_run, team=team)
         by_rank = team.gather(lambda: [note for part in self.written for note in overflow_notes(part)])
-        overflows = destination.warned(list(dict.fromkeys(note for notes in by_rank for note in notes)))
+        overflows = warned(list(dict.fromkeys(note for notes in by_rank for note in notes)))
         notes = dict.fromkeys([*(note for part in self.written for note in part.notes), *overflows])
         return WriteReport.of(
             self.source, replace(self.shown, notes=tuple(notes)), self.out.path, self.plans, self.dry_run, self.summary

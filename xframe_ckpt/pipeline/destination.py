@@ -2,36 +2,22 @@
 
 import os
 import re
-import warnings
-from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
+from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.diffs import recorded
 from xframe_ckpt.errors import OutputError, check_choice
-from xframe_ckpt.formats import (
-    folders,
-    hub,
-    npz_file,
-    output,
-    paddle_file,
-    safetensors_file,
-    torch_file,
-    values,
-    writing,
-)
+from xframe_ckpt.formats import folders, hub, npz_file, paddle_file, safetensors_file, torch_file
 from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.formats.reading import Window, read_json
-from xframe_ckpt.formats.team import Team
+from xframe_ckpt.output import staging, writing
 from xframe_ckpt.parallel.rank_folders import is_rank_file
-from xframe_ckpt.tensors import measures
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.sharded import is_spread
+from xframe_ckpt.team import Team
 from xframe_ckpt.tensors.storage import SourceFile
-from xframe_ckpt.text import did_you_mean, on_command_line, option, some
+from xframe_ckpt.text import did_you_mean, option
 
 PathLike = str | os.PathLike[str]
 
@@ -122,14 +108,14 @@ class Destination:
             return sorted(old, key=lambda path: not path.name.endswith(folders.INDEX_SUFFIX))  # readers lose that first
 
         team.lead(
-            lambda: output.check_free(replaced() if self.is_folder else [self.path], source.files, self.overwrite)
+            lambda: staging.check_free(replaced() if self.is_folder else [self.path], source.files, self.overwrite)
         )
         if self.is_folder:
-            staging = output.folder_stage(self.path, list(plans), replaced, overwrite=self.overwrite)
+            stage = staging.folder_stage(self.path, list(plans), replaced, overwrite=self.overwrite)
         else:
-            staging = output.file_stage(self.path, overwrite=self.overwrite)
+            stage = staging.file_stage(self.path, overwrite=self.overwrite)
         if not dry_run:
-            writing.write(plans, staging, self.path, team)
+            writing.write(plans, stage, self.path, team)
 
 
 def _bytes(size: int | str | None) -> int | None:
@@ -158,42 +144,3 @@ def companions(checkpoint: Checkpoint) -> dict[str, FilePlan]:
     if checkpoint.config and (config_name not in plans or read_json(folder / config_name) != checkpoint.config):
         plans[config_name] = folders.json_file(checkpoint.config)
     return plans
-
-
-def with_tie_labels(checkpoint: Checkpoint) -> Checkpoint:
-    """Label what is tied now, so that the tie is remembered if only one of a pair is transposed."""
-    first: dict[LazyTensor, str] = {}
-    labels = {key: first.setdefault(entry.tensor, entry.tie or key) for key, entry in checkpoint.entries.items()}
-    return checkpoint.with_entries({key: _labelled(entry, labels[key]) for key, entry in checkpoint.entries.items()})
-
-
-def _labelled(entry: Entry, label: str | None) -> Entry:
-    return entry if entry.tie == label else replace(entry, tie=label)
-
-
-def storable(checkpoint: Checkpoint, *, share: bool = True) -> Checkpoint:
-    """The checkpoint as a writer takes it: plain values only, and ties that hold made into one tensor."""
-    sizes = Counter(entry.tie for entry in checkpoint.entries.values())
-    first: dict[str, LazyTensor] = {}
-    entries = {}
-    for key, entry in checkpoint.entries.items():
-        if entry.tie is None or sizes[entry.tie] == 1:
-            entry = _labelled(entry, None)
-        elif (
-            share
-            and not is_spread(entry.tensor)
-            and measures.same_bits(first.setdefault(entry.tie, entry.tensor), entry.tensor)
-        ):
-            entry = replace(entry, tensor=first[entry.tie])
-        entries[key] = entry
-    left_out: list[str] = []
-    skeleton = values.storable(tree.fitted(checkpoint.skeleton, entries), left_out)
-    notes = [f"Left out objects that only their own classes could rebuild: {some(left_out)}."] if left_out else []
-    return checkpoint.with_entries(entries, skeleton=skeleton).noting(*warned(notes))
-
-
-def warned(notes: list[str]) -> list[str]:
-    """A program may never look at its report, so a loss is also a warning."""
-    for note in () if on_command_line.get() else notes:
-        warnings.warn(note, stacklevel=5)
-    return notes
