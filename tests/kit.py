@@ -114,11 +114,11 @@ def run_python(*arguments, **options):
 
 def cli(*arguments):
     """Run the command in this process."""
-    from typer.testing import CliRunner
+    from click.testing import CliRunner
 
     from xframe_ckpt.cli.commands import app
 
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, prog_name="xframe-ckpt")
 
 
 class NumpyMaker:

@@ -24,7 +24,8 @@ _PUBLIC = {
     "ops.shards": "merge split",
     "pipeline.sources": "open",
     "porting.verify": "verify",
-    "rules": "Cast Drop Fuse FuseQKV Permute Rename Reshape Rotary Split SplitQKV Tie Transpose",
+    "rules.fusing": "Fuse FuseQKV Rotary Split SplitQKV",
+    "rules.single": "Cast Drop Permute Rename Reshape Tie Transpose",
     "tensors.backend": "Backend",
 }
 _MODULES = {name: module for module, names in _PUBLIC.items() for name in names.split()}
@@ -55,20 +56,8 @@ if TYPE_CHECKING:
     from xframe_ckpt.ops.shards import merge, split
     from xframe_ckpt.pipeline.sources import open
     from xframe_ckpt.porting.verify import verify
-    from xframe_ckpt.rules import (
-        Cast,
-        Drop,
-        Fuse,
-        FuseQKV,
-        Permute,
-        Rename,
-        Reshape,
-        Rotary,
-        Split,
-        SplitQKV,
-        Tie,
-        Transpose,
-    )
+    from xframe_ckpt.rules.fusing import Fuse, FuseQKV, Rotary, Split, SplitQKV
+    from xframe_ckpt.rules.single import Cast, Drop, Permute, Rename, Reshape, Tie, Transpose
     from xframe_ckpt.tensors.backend import Backend
 else:
 

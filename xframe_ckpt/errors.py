@@ -5,6 +5,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Collection
+from numbers import Real
 
 from xframe_ckpt.text import did_you_mean, on_command_line, printable
 
@@ -46,6 +47,11 @@ def check_choice(
     if not isinstance(value, str) or value not in choices:
         hint = did_you_mean(str(value), choices)
         raise error(f"{name} is {value!r}, but must be one of {', '.join(choices)}.{hint}")
+
+
+def check_tolerance(tolerance: float) -> None:
+    if not (isinstance(tolerance, Real) and tolerance >= 0):
+        raise CheckpointError(f"tolerance is {tolerance!r}, but must be a number, zero or more.")
 
 
 def warned(notes: list[str]) -> list[str]:

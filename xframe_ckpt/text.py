@@ -23,12 +23,18 @@ def printable(text: object) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def option(name: str, value: object = None) -> str:
-    """Spell an option as the current caller would type it: a flag or a keyword argument."""
+def option(name: str, value: object = None, *, call: str = "", command: str = "") -> str:
+    """Spell an option as the current caller would type it. `call` and `command` have it, if the current one may not.
+
+    >>> option("strict", False), option("grow", True, call="apply_diff")
+    ('strict=False', 'xc.apply_diff(..., grow=True)')
+    """
     if not on_command_line.get():
-        return f"{name}={'...' if value is None else repr(value)}"
+        argument = f"{name}={'...' if value is None else repr(value)}"
+        return f"xc.{call}(..., {argument})" if call else argument
     flag = "--role" if name == "roles" else "--" + name.replace("_", "-")
-    return flag if value is None or value is True else f"{flag} {shlex.quote(printable(value))}"
+    flag = flag if value is None or value is True else f"{flag} {shlex.quote(printable(value))}"
+    return f"`xframe-ckpt {command} ... {flag}`" if command else flag
 
 
 def count(number: int, noun: str, plural: str = "") -> str:

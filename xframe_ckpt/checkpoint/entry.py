@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from enum import Flag, auto
 from typing import Any
 
 from xframe_ckpt.tensors.dtypes import Shape
@@ -42,6 +43,17 @@ class Cut:
 REPLICATED = Cut("replicated")
 
 
+class Was(Flag):
+    """The changes to an entry that later steps, or the report's counts, depend on."""
+
+    UNTOUCHED = 0
+    TRANSPOSED = auto()  # an odd number of times
+    FUSED = auto()
+    CAST = auto()
+    TIED = auto()
+    LORA_MERGED = auto()
+
+
 @dataclass(frozen=True)
 class Entry:
     tensor: LazyTensor
@@ -55,7 +67,8 @@ class Entry:
     home: Mapping[str, Any] = field(default_factory=dict)  # how it was in the other layout, for the way back
     turned: bool = False  # a rule has transposed it, so the layout step must not
     sources: tuple[str, ...] = ()  # the keys it was made from, once it has changed
-    steps: tuple[str, ...] = ()  # what has been done to it
+    history: tuple[str, ...] = ()  # what has been done to it, in words for the report
+    was: Was = Was.UNTOUCHED
 
     @classmethod
     def if_tensor(cls, node: object) -> "Entry | None":
@@ -69,18 +82,25 @@ class Entry:
     def is_linear(self) -> bool:
         return self.role in _FLIPPED
 
-    def after(self, step: str, tensor: LazyTensor | None = None, **changes: Any) -> "Entry":
-        return replace(self, tensor=tensor or self.tensor, steps=(*self.steps, step), **changes)
+    def after(self, words: str, tensor: LazyTensor, was: Was = Was.UNTOUCHED, **changes: Any) -> "Entry":
+        return replace(self, tensor=tensor, history=(*self.history, words), was=self.was | was, **changes)
+
+    def without_history(self) -> "Entry":
+        return replace(self, sources=(), history=(), was=Was.UNTOUCHED) if self.sources or self.history else self
 
     def transposed(self, **changes: Any) -> "Entry":
         role = _FLIPPED.get(self.role, self.role)
         cut = replace(self.cut, axis=1 - self.cut.axis) if self.cut and self.cut.axis is not None else self.cut
-        return self.after("transposed", LAZY.permute(self.tensor, (1, 0)), role=role, cut=cut, **changes)
+        entry = self.after("transposed", LAZY.permute(self.tensor, (1, 0)), role=role, cut=cut, **changes)
+        return replace(entry, was=self.was ^ Was.TRANSPOSED)
+
+    def turned_by_rule(self) -> "Entry":
+        return self.transposed(turned=not self.turned, name=None)  # Paddle's name would vouch for the old way
 
     def fate(self, key: str) -> str:
         """What was done to make this entry, which is now called `key`, and why."""
         origin = [f"from {', '.join(self.sources)}"] if self.sources not in ((), (key,)) else []
-        done = ", ".join([*origin, *self.steps])
+        done = ", ".join([*origin, *self.history])
         if not self.reason or self.turned:
             return done
         return f"{done or 'unchanged'} (by {self.reason})"

@@ -11,4 +11,4 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a kill cleans up as Ctrl-C does
     with suppress(AttributeError):
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    app(prog_name="xframe-ckpt")
+    app(prog_name="xframe-ckpt", windows_expand_args=False)  # a `*` is for keys, not for files

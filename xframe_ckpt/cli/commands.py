@@ -1,266 +1,205 @@
-"""The commands. Their options have the names of the library's arguments."""
+"""The commands. Their options have the names of the library's arguments, and each returns a report.
+
+Each imports what it needs when it runs, so that none waits for another's modules.
+"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
-from typer import Argument, Option
+import click
+from click import argument, option
 
 import xframe_ckpt as xc
-from xframe_ckpt.cli import options as o
+from xframe_ckpt.cli import options as shared
 from xframe_ckpt.cli.reports import MatchReport, RecipeList
-from xframe_ckpt.cli.running import run
-from xframe_ckpt.jobs import inspection
-from xframe_ckpt.output.staging import check_free
+from xframe_ckpt.cli.running import Commands
 
-app = typer.Typer(
-    help="Inspect, convert, diff, reshard and port PyTorch and Paddle checkpoints.",
-    epilog="Exit status: 0 done, 1 a difference or fault found, 2 a refusal.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+
+@click.group(
+    cls=Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    epilog="Exit status: 0 done, 1 a difference, fault or open question, 2 a refusal.",
 )
+@click.version_option(xc.__version__, message="%(version)s", help="Print the version.")
+def app() -> None:
+    """Inspect, convert, diff, reshard and port PyTorch and Paddle checkpoints.
 
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(xc.__version__)
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
-    pass
-
-
-@app.command()
-def inspect(
-    source: o.Source,
-    select: o.Select = None,
-    every_key: Annotated[bool, Option("--all", help="List every key, not one pattern for all layers.")] = False,
-    check: Annotated[bool, Option("--check", help="Read all the data, and report NaN, Inf and CRC failures.")] = False,
-    json: o.Json = False,
-) -> None:
-    """List a checkpoint's tensors, with their roles, and its other values."""
-    run(
-        lambda: inspection.inspect(source, select=select, check=check),
-        json,
-        lambda report: report.text(fold=not every_key),
-    )
-
-
-@app.command()
-def convert(
-    source: o.Source,
-    output: o.Output,
-    to: o.To = None,
-    layout: o.Layout = None,
-    role: o.Roles = None,
-    like: o.Like = None,
-    guess: o.Guess = False,
-    select: o.Select = None,
-    recipe: o.Recipe = None,
-    rules: o.RuleFiles = None,
-    reverse: o.Reverse = False,
-    rename: o.Renames = None,
-    drop: o.Drops = None,
-    dtype: o.DType = None,
-    format: Annotated[str | None, Option(metavar="NAME", help="safetensors, pdparams or torch, for a folder.")] = None,
-    max_shard_size: o.MaxShardSize = None,
-    distributed: o.Distributed = False,
-    dry_run: o.DryRun = False,
-    overwrite: o.Overwrite = False,
-    json: o.Json = False,
-) -> None:
-    """Write a checkpoint for another framework, or in another format.
-
-    .pdparams implies --to paddle; .safetensors, .pt, .pth and .bin imply --to torch; a folder needs --to.
+    A checkpoint is a file, a folder or hf://owner/name. Start with `xframe-ckpt inspect CHECKPOINT`.
     """
 
-    def job() -> object:
-        model = o.model_or_source(like)
-        return xc.convert(
-            source,
-            output,
-            to=to,
-            layout=layout,
-            roles=o.roles(role),
-            rules=o.rules(rules, reverse, rename, drop, model),
-            recipe=recipe,
-            like=model,
-            select=select,
-            dtype=dtype,
-            overwrite=overwrite,
-            guess=guess,
-            distributed=distributed,
-            format=format,
-            max_shard_size=max_shard_size,
-            dry_run=dry_run,
-        )
 
-    run(job, json, distributed=distributed)
+@app.command()
+@argument("source")
+@shared.select
+@option("--all", "every_key", is_flag=True, help="List every key, not one pattern for all layers.")
+@option("--check", is_flag=True, help="Read all the data, and report NaN, Inf and CRC failures.")
+def inspect(source: str, **options: Any) -> object:
+    """List a checkpoint's tensors, roles and other values.
+
+    SOURCE is a file, a folder or hf://owner/name.
+    """
+    from xframe_ckpt.jobs import inspection
+
+    return inspection.inspect(source, **options)
 
 
 @app.command()
-def compare(
-    a: o.Source,
-    b: o.Source,
-    tolerance: Annotated[float | None, Option(help="Let dtypes differ, and values by this much.")] = None,
-    json: o.Json = False,
-) -> None:
-    """Tell whether two checkpoints have the same keys and bits."""
-    run(lambda: xc.compare(a, b, tolerance=tolerance), json)
+@argument("source")
+@argument("output")
+@shared.layouts
+@shared.like
+@shared.select
+@shared.renaming
+@shared.dtype
+@shared.folders
+@shared.distributed
+@shared.writing
+def convert(source: str, output: str, **options: Any) -> object:
+    """Write a checkpoint for another framework or format.
+
+    SOURCE is a file, a folder or hf://owner/name. OUTPUT's suffix picks the format: .pdparams implies --to paddle;
+    .safetensors, .pt, .pth and .bin imply --to torch. With no suffix it is a folder, which needs --to.
+
+    \b
+    xframe-ckpt convert model.safetensors model.pdparams --dry-run
+    xframe-ckpt convert hf://owner/name folder --to paddle --recipe paddlenlp
+    """
+    return xc.convert(source, output, **shared.as_arguments(options))
 
 
 @app.command()
-def diff(
-    base: o.Source,
-    tuned: o.Source,
-    output: o.Output,
-    mode: Annotated[
-        str, Option(metavar="exact|add", help="exact restores every bit; add is for other tools.")
-    ] = "exact",
-    dry_run: o.DryRun = False,
-    overwrite: o.Overwrite = False,
-    json: o.Json = False,
-) -> None:
-    """Write what turns BASE into TUNED, with fingerprints of both."""
-    run(lambda: xc.save(xc.make_diff(base, tuned, mode=mode), output, overwrite=overwrite, dry_run=dry_run), json)
+@argument("a")
+@argument("b")
+@option("--tolerance", type=float, help="Let dtypes differ, and values by this much.")
+def compare(a: str, b: str, tolerance: float | None) -> object:
+    """Tell whether two checkpoints have the same keys and bits.
+
+    A and B are compared as they are stored, so convert one first if they are for different frameworks. Exits with 1
+    if they differ.
+    """
+    return xc.compare(a, b, tolerance=tolerance)
 
 
 @app.command()
-def apply(
-    base: o.Source,
-    diffs: Annotated[list[str], Argument(help="Our diffs, other tools' additive deltas, or PEFT LoRA folders.")],
-    output: o.Output,
-    grow: Annotated[bool, Option("--grow", help="Extend the base with zeros where a delta has more tokens.")] = False,
-    untie: Annotated[bool, Option("--untie", help="Let a LoRA change one of two tied tensors.")] = False,
-    to: o.To = None,
-    dtype: o.DType = None,
-    max_shard_size: o.MaxShardSize = None,
-    dry_run: o.DryRun = False,
-    overwrite: o.Overwrite = False,
-    json: o.Json = False,
-) -> None:
-    """Apply diffs to BASE in turn. The layout stays, unless --to or a .pdparams output asks for another."""
+@argument("base")
+@argument("tuned")
+@argument("output")
+@option(
+    "--mode",
+    default="exact",
+    metavar="exact|add",
+    help="exact, the default, restores every bit; add suits other tools.",
+)
+@shared.writing
+def diff(base: str, tuned: str, output: str, mode: str, **options: Any) -> object:
+    """Write what turns one checkpoint into another.
 
-    def job() -> object:
-        result = xc.apply_diff(base, *diffs, grow=grow, untie=untie)
-        layout = None if to or output.endswith(".pdparams") else "same"
-        return xc.convert(
-            result,
-            output,
-            to=to,
-            layout=layout,
-            select="",
-            dtype=dtype,
-            max_shard_size=max_shard_size,
-            dry_run=dry_run,
-            overwrite=overwrite,
-        )
-
-    run(job, json)
+    OUTPUT is a .safetensors file. It holds fingerprints of BASE and TUNED, so `apply` refuses any other base.
+    """
+    return xc.save(xc.make_diff(base, tuned, mode=mode), output, **options)
 
 
 @app.command()
-def reshard(
-    source: o.Source,
-    folder: Annotated[str, Argument(help="Where the ranks' files go.")],
-    tp: Annotated[int, Option("--tp", "--tp-size", metavar="N", help="The number of ranks to write.")],
-    plan: Annotated[str | None, Option(metavar="FILE", help="How to cut each key, where no family says.")] = None,
-    like: o.Like = None,
-    format: Annotated[
-        str | None, Option(metavar="NAME", help="safetensors, meta, accessory or paddlenlp. Default: the source's.")
-    ] = None,
-    replicas: Annotated[str, Option(metavar="error|first|mean", help="What to do with copies that differ.")] = "error",
-    to: o.To = None,
-    layout: o.Layout = None,
-    role: o.Roles = None,
-    select: o.Select = None,
-    recipe: o.Recipe = None,
-    rules: o.RuleFiles = None,
-    dtype: o.DType = None,
-    distributed: o.Distributed = False,
-    dry_run: o.DryRun = False,
-    overwrite: o.Overwrite = False,
-    json: o.Json = False,
-) -> None:
-    """Write a checkpoint, whole or of any number of ranks, as N tensor-parallel ranks."""
+@argument("base")
+@argument("diffs", nargs=-1, required=True, metavar="DIFF...")
+@argument("output")
+@option("--grow", is_flag=True, help="Extend the base with zeros where a delta has more tokens.")
+@option("--untie", is_flag=True, help="Let a LoRA change one of two tied tensors.")
+@shared.layouts
+@shared.like
+@shared.select
+@shared.dtype
+@shared.folders
+@shared.writing
+def apply(base: str, diffs: tuple[str, ...], output: str, grow: bool, untie: bool, **options: Any) -> object:
+    """Apply diffs to a checkpoint, in turn.
 
-    def job() -> object:
-        return xc.reshard(
-            source,
-            folder,
-            tp,
-            plan=plan,
-            like=o.model_or_source(like),
-            format=format,
-            replicas=replicas,
-            distributed=distributed,
-            to=to,
-            layout=layout,
-            roles=o.roles(role),
-            select=select,
-            recipe=recipe,
-            rules=rules or (),
-            dtype=dtype,
-            dry_run=dry_run,
-            overwrite=overwrite,
-        )
+    A DIFF is one of ours, another tool's additive delta, or a PEFT LoRA folder. The layout stays, unless --to, --like
+    or a suffix that only the other framework reads asks for another.
+    """
+    from xframe_ckpt.pipeline.destination import Destination
 
-    run(job, json, distributed=distributed)
+    result, arguments = xc.apply_diff(base, *diffs, grow=grow, untie=untie), shared.as_arguments(options)
+    reader = Destination.of(output, overwrite=False, format=options["format"]).only_reader
+    crosses = reader == "paddle" or (reader == "torch" and result.layout == "paddle")
+    if not (crosses or options["to"] or options["like"] or options["layout"]):
+        arguments["layout"] = "same"
+    arguments["select"] = options["select"] or ""  # all of it, even of a training checkpoint
+    return xc.convert(result, output, **arguments)
 
 
 @app.command()
-def recipes(json: o.Json = False) -> None:
-    """List the shipped recipes, and the architectures that each knows."""
-    from xframe_ckpt.recipes import catalogue  # no other command needs it this early
+@argument("source")
+@argument("folder")
+@option("--tp", "--tp-size", "tp_size", type=int, required=True, metavar="N", help="The number of ranks to write.")
+@option("--plan", metavar="FILE", help="A TOML file of how each key is cut, where no known family says.")
+@option("--like", metavar="MODEL", help="A model whose parallel layers say that: module:factory.")
+@option("--format", metavar="NAME", help="safetensors, meta, accessory or paddlenlp. By default, the source's.")
+@option("--replicas", default="error", metavar="error|first|mean", help="What to do with copies that differ.")
+@shared.layouts
+@shared.select
+@shared.renaming
+@shared.dtype
+@shared.distributed
+@shared.writing
+def reshard(source: str, folder: str, **options: Any) -> object:
+    """Write a checkpoint as N tensor-parallel ranks.
 
-    run(lambda: RecipeList(catalogue.architectures()), json)
+    SOURCE is a whole checkpoint, or a folder of any number of ranks. FOLDER gets one file a rank.
 
-
-@app.command()
-def match(
-    source: o.Source,
-    model: Annotated[str, Argument(help="package.module:factory, which is called, or a checkpoint of the model.")],
-    output: Annotated[Path | None, Argument(help="The rule file to write. Without it, the rules are printed.")] = None,
-    overwrite: o.Overwrite = False,
-    dry_run: o.DryRun = False,
-    json: o.Json = False,
-) -> None:
-    """Work out the rules from SOURCE's names to MODEL's. Exits with 1 if they leave questions for you."""
-
-    def job() -> object:
-        if output is not None:
-            check_free([output], [], overwrite)
-        rules = xc.match(o.model_or_source(source), o.model_or_source(model))
-        if output is not None and not dry_run:
-            rules.write(output)
-        return MatchReport(None if dry_run else output, len(rules), rules.questions, str(rules))
-
-    run(job, json)
+    \b
+    xframe-ckpt reshard model.safetensors four --tp 4
+    xframe-ckpt reshard four two --tp 2 --to paddle
+    """
+    return xc.reshard(source, folder, **shared.as_arguments(options))
 
 
 @app.command()
+@argument("source")
+@argument("model")
+@argument("output", required=False, type=Path)
+@shared.writing
+def match(source: str, model: str, output: Path | None, dry_run: bool, overwrite: bool) -> object:
+    """Work out the rules from a checkpoint's names to a model's.
+
+    MODEL is package.module:factory, which is called with no arguments, or a checkpoint of the model. The rules go to
+    the file OUTPUT, for `convert --rules`, or are printed. Exits with 1 if they leave questions for you.
+    """
+    from xframe_ckpt.output.staging import check_free
+
+    if output is not None:
+        check_free([output], [Path(source), Path(model)], overwrite)
+    rules = xc.match(shared.model_or_source(source), shared.model_or_source(model))
+    if output is not None and not dry_run:
+        rules.write(output)
+    return MatchReport(None if dry_run else output, len(rules), rules.questions, str(rules))
+
+
+@app.command()
+@argument("model_a")
+@argument("model_b")
+@argument("inputs")
+@option("--weights-a", metavar="SOURCE", help="Load this into MODEL_A first.")
+@option("--weights-b", metavar="SOURCE", help="Load this into MODEL_B first.")
+@option("--tolerance", default=1e-5, show_default=True, help="Relative to the largest output.")
 def verify(
-    model_a: Annotated[str, Argument(help="The reference: package.module:factory, which is called.")],
-    model_b: Annotated[str, Argument(help="The port, likewise.")],
-    inputs: Annotated[str, Argument(help="A file of the input tensors in order, such as an .npz.")],
-    weights_a: Annotated[str | None, Option(metavar="SOURCE", help="Load this into MODEL_A first.")] = None,
-    weights_b: Annotated[str | None, Option(metavar="SOURCE", help="Load this into MODEL_B first.")] = None,
-    tolerance: Annotated[float, Option(help="Relative to the largest output.")] = 1e-5,
-    json: o.Json = False,
-) -> None:
-    """Run two models on the same inputs, and name the first layer at which they part."""
+    model_a: str, model_b: str, inputs: str, weights_a: str | None, weights_b: str | None, tolerance: float
+) -> object:
+    """Run two models, and name the first layer at which they part.
 
-    def job() -> object:
-        models = [o.model_or_source(model) for model in (model_a, model_b)]
-        for model, weights in zip(models, (weights_a, weights_b)):
-            if weights is not None:
-                xc.load(model, weights)
-        return xc.verify(models[0], models[1], *xc.open(inputs).values(), tolerance=tolerance)
+    MODEL_A, the reference, and MODEL_B, the port, are each package.module:factory, which is called with no arguments.
+    INPUTS is a file of the input tensors in order, such as an .npz. Exits with 1 if the outputs differ.
+    """
+    tensors, models = xc.open(inputs), [shared.model(model_a), shared.model(model_b)]
+    for model, weights in zip(models, (weights_a, weights_b)):
+        if weights is not None:
+            xc.load(model, weights)
+    return xc.verify(models[0], models[1], *tensors.values(), tolerance=tolerance)
 
-    run(job, json)
+
+@app.command()
+def recipes() -> object:
+    """List the shipped recipes, and the architectures of each."""
+    from xframe_ckpt.recipes import catalogue
+
+    return RecipeList(catalogue.architectures())

@@ -4,74 +4,90 @@ import importlib
 import os
 import re
 import sys
-from pathlib import Path
-from typing import Annotated, Any
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
 
-from typer import Argument, Option
+from click import option
 
 import xframe_ckpt as xc
 from xframe_ckpt.errors import CheckpointError, SourceError
 
-_FACTORY = re.compile(r"(?P<module>[A-Za-z_][\w.]+):(?P<name>[A-Za-z_][\w.]*)")
+Decorator = Callable[[Any], Any]
 
-Source = Annotated[str, Argument(help="A file, a folder or hf://owner/name.", show_default=False)]
-Output = Annotated[str, Argument(help="A file, whose suffix picks the format, or a folder.", show_default=False)]
-Json = Annotated[bool, Option("--json", help="Report as JSON.")]
-DryRun = Annotated[bool, Option("--dry-run", help="Show what would be done, and write nothing.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output, once the new one is whole.")]
-Select = Annotated[str | None, Option(metavar="PREFIX", help="Take only the keys under PREFIX, without it.")]
-To = Annotated[str | None, Option(metavar="torch|paddle", help="The layout to write.")]
-Layout = Annotated[
-    str | None,
-    Option(metavar="torch|paddle|same", help="The source's layout, if it does not say. 'same' changes no layout."),
-]
-Roles = Annotated[
-    list[str] | None,
-    Option("--role", metavar="PATTERN=ROLE", help="How the source stores these: linear_out_in, linear_in_out or keep."),
-]
-Guess = Annotated[bool, Option("--guess", help="Accept the proposed roles for matrices that nothing settles.")]
-Like = Annotated[
-    str | None,
-    Option(metavar="MODEL", help="The destination: package.module:factory, which is called, or a checkpoint of it."),
-]
-DType = Annotated[str | None, Option("--dtype", metavar="DTYPE", help="Cast floating tensors, as to bfloat16.")]
-MaxShardSize = Annotated[str | None, Option(metavar="SIZE", help="Shard a folder's weights, as at 2GB.")]
-Recipe = Annotated[str | None, Option(metavar="NAME", help="Go to or from a library's key names; see `recipes`.")]
-Distributed = Annotated[
-    bool, Option("--distributed", help="Share the work among the ranks of torchrun or paddle.distributed.launch.")
-]
-RuleFiles = Annotated[list[Path] | None, Option("--rules", metavar="FILE", help="Run the rules in this TOML file.")]
-Reverse = Annotated[bool, Option("--reverse", help="Run the inverse of the rule files.")]
-Renames = Annotated[list[str] | None, Option("--rename", metavar="OLD=NEW", help="Rename keys, after the rule files.")]
-Drops = Annotated[list[str] | None, Option("--drop", metavar="PATTERN", help="Leave keys out, before any other rule.")]
+_FACTORY = re.compile(r"(?P<module>[A-Za-z_][\w.]+):(?P<name>[A-Za-z_][\w.]*)")  # one letter would be a drive
 
 
-def _pairs(flag: str, shape: str, texts: list[str] | None) -> list[tuple[str, str]]:
-    for text in texts or ():
+def _together(*decorators: Decorator) -> Decorator:
+    return lambda command: reduce(lambda decorated, decorator: decorator(decorated), reversed(decorators), command)
+
+
+select = option("--select", metavar="PREFIX", help="Take only the keys under PREFIX, without it.")
+dtype = option("--dtype", metavar="DTYPE", help="Cast floating tensors, as to bfloat16.")
+distributed = option("--distributed", is_flag=True, help="Share the work among the ranks of torchrun or Paddle.")
+layouts = _together(
+    option("--to", metavar="torch|paddle", help="The layout to write."),
+    option("--layout", metavar="torch|paddle|same", help="The source's, if it does not say. 'same' changes nothing."),
+    option(
+        "--role",
+        "roles",
+        metavar="PATTERN=ROLE",
+        multiple=True,
+        help="How the source stores these matrices: linear_out_in, linear_in_out or keep. Repeatable.",
+    ),
+    option("--guess", is_flag=True, help="Accept the proposed roles for matrices that nothing settles."),
+)
+like = option("--like", metavar="MODEL", help="The model that will load the result: module:factory, or a checkpoint.")
+renaming = _together(
+    option("--recipe", metavar="NAME", help="Go to or from a library's key names; see `recipes`."),
+    option("--rules", metavar="FILE", multiple=True, help="Run the rules in this TOML file. Repeatable."),
+    option("--reverse", is_flag=True, help="Run the inverse of the rule files."),
+    option("--rename", metavar="OLD=NEW", multiple=True, help="Rename keys, after the rule files. Repeatable."),
+    option("--drop", metavar="PATTERN", multiple=True, help="Leave keys out, before the rule files. Repeatable."),
+)
+folders = _together(
+    option("--format", metavar="NAME", help="A folder's: safetensors, pdparams or torch."),
+    option("--max-shard-size", metavar="SIZE", help="Shard a folder's weights, as at 2GB."),
+)
+writing = _together(
+    option("--dry-run", is_flag=True, help="Show what would be done, and write nothing."),
+    option("--overwrite", is_flag=True, help="Replace an existing output, once the new one is whole."),
+)
+
+
+def as_arguments(options: dict[str, Any]) -> dict[str, Any]:
+    """The options of `layouts`, `like` and `renaming` as keyword arguments, and any others as they are."""
+    arguments = {name: value for name, value in options.items() if name not in ("reverse", "rename", "drop")}
+    arguments["roles"] = dict(_pairs("--role", "PATTERN=ROLE", options["roles"]))
+    arguments["like"] = model_or_source(options["like"])
+    if "rules" in options:
+        if options["reverse"] and not options["rules"]:
+            raise CheckpointError("--reverse needs --rules FILE.")
+        files = xc.Rules(options["rules"])
+        arguments["rules"] = [
+            [xc.Drop(text) for text in options["drop"]],
+            files.inverse(arguments["like"]) if options["reverse"] else files,
+            [xc.Rename(old, new) for old, new in _pairs("--rename", "OLD=NEW", options["rename"])],
+        ]
+    return arguments
+
+
+def _pairs(flag: str, shape: str, texts: Sequence[str]) -> list[tuple[str, str]]:
+    for text in texts:
         if "=" not in text:
             raise CheckpointError(f"{flag} takes {shape}, and {text!r} has no '='.")
-    return [(left, right) for left, _, right in (text.rpartition("=") for text in texts or ())]
-
-
-def roles(texts: list[str] | None) -> dict[str, str]:
-    return dict(_pairs("--role", "PATTERN=ROLE", texts))
-
-
-def rules(
-    files: list[Path] | None, reverse: bool, renames: list[str] | None, drops: list[str] | None, like: Any
-) -> "xc.Rules":
-    if reverse and not files:
-        raise CheckpointError("--reverse needs --rules FILE.")
-    from_files = xc.Rules(files or ())
-    renaming = [xc.Rename(old, new) for old, new in _pairs("--rename", "OLD=NEW", renames)]
-    return xc.Rules([map(xc.Drop, drops or ()), from_files.inverse(like) if reverse else from_files, renaming])
+    return [(left, right) for left, _, right in (text.rpartition("=") for text in texts)]
 
 
 def model_or_source(text: str | None) -> Any:
     """What `package.module:factory` returns when it is called; any other text as it is."""
-    parts = _FACTORY.fullmatch(text or "")
-    if not parts or os.path.exists(str(text)):
-        return text
+    return model(text) if text and _FACTORY.fullmatch(text) and not os.path.exists(text) else text
+
+
+def model(text: str) -> Any:
+    parts = _FACTORY.fullmatch(text)
+    if not parts:
+        raise SourceError(f"{text!r} should be package.module:factory, naming a class or function that gives a model.")
     sys.path.insert(0, os.getcwd())  # as `python -m` would
     try:
         factory: Any = importlib.import_module(parts["module"])

@@ -1,7 +1,5 @@
 """Other tools' deltas, which say nothing about their base."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from xframe_ckpt.checkpoint import Checkpoint
@@ -19,7 +17,11 @@ def summed(key: str, base: LazyTensor, delta: LazyTensor, *, grow: bool = False)
         grown = [axis for axis, sizes in enumerate(zip(base.shape, delta.shape)) if sizes[0] != sizes[1]]
         can_grow = base.ndim == delta.ndim and len(grown) == 1 and base.shape[grown[0]] < delta.shape[grown[0]]
         if not (grow and can_grow):
-            advice = f" If tokens were added, apply the diff with {option('grow', True)}." if can_grow else ""
+            advice = (
+                f" If tokens were added, apply the diff with {option('grow', True, call='apply_diff')}."
+                if can_grow
+                else ""
+            )
             raise DiffError(f"{key!r} is {list(base.shape)} in the base, but {list(delta.shape)} in the diff.{advice}")
         base = zero_extended(base, grown[0], delta.shape[grown[0]])
     kind = dtypes.kind(base.dtype)
@@ -43,7 +45,7 @@ def apply(base: Checkpoint, delta: Checkpoint, *, grow: bool) -> Checkpoint:
     by_tie = {base[key]: tensor for key, tensor in sums.items()}
     for key, entry in base.entries.items():
         if (tensor := sums.get(key) or by_tie.get(entry.tensor)) is not None:
-            entries[key] = replace(entry, tensor=tensor, steps=(*entry.steps, "changed by a diff"))
+            entries[key] = entry.after("changed by a diff", tensor)
     result = base.with_entries(entries | {key: entry for key, entry in delta.entries.items() if key not in base})
     pairs = [(base[key], delta[key]) for key in sums if base[key].ndim == 2 and base[key].shape == delta[key].shape]
     if pairs and all(_resemble(*pair) for pair in pairs[:3]):

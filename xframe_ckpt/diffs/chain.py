@@ -5,14 +5,15 @@ from dataclasses import replace
 
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.diffs import additive, lora, recorded
-from xframe_ckpt.errors import DiffError
+from xframe_ckpt.errors import DiffError, LayoutError
 from xframe_ckpt.layouts import wrappers
 from xframe_ckpt.layouts.aim import Aim
 from xframe_ckpt.layouts.evidence import with_evidence
 from xframe_ckpt.layouts.locating import without_wrapper
 from xframe_ckpt.layouts.step import layout_step
-from xframe_ckpt.parallel.rank_folders import ACCESSORY_DIFF, ACCESSORY_PREFIX
-from xframe_ckpt.text import on_command_line
+from xframe_ckpt.layouts.unsettled import UnsettledError
+from xframe_ckpt.parallel.rank_folders import ACCESSORY_DIFF, ACCESSORY_PREFIX, has_accessory_prefix
+from xframe_ckpt.text import on_command_line, option
 
 
 def is_diff(checkpoint: Checkpoint) -> bool:
@@ -66,9 +67,7 @@ def _keys(link: Checkpoint) -> Collection[str]:
 
 def aligned(base: Checkpoint, link: Checkpoint) -> Checkpoint:
     """`base` in the link's layout, and with its keys wrapped as the link's are."""
-    if any(key.startswith(ACCESSORY_PREFIX) for key in link) and not any(
-        key.startswith(ACCESSORY_PREFIX) for key in base
-    ):
+    if has_accessory_prefix(link) and not has_accessory_prefix(base):
         base = base.with_entries({ACCESSORY_PREFIX + key: entry for key, entry in base.entries.items()})
     if not lora.is_adapter(link):
         base = wrappers.wrapped_like(base, _keys(link))
@@ -76,4 +75,10 @@ def aligned(base: Checkpoint, link: Checkpoint) -> Checkpoint:
     if layout is None or layout == base.layout:
         return base
     base = with_evidence(base)
-    return base if base.layout in (None, layout) else layout_step(base, Aim(layout))
+    try:
+        return base if base.layout in (None, layout) else layout_step(base, Aim(layout))
+    except UnsettledError:
+        raise LayoutError(
+            f"{link.label} is in the {layout} layout, and nothing says how {base.label}, in the {base.layout} layout, "
+            f"stores its matrices. Convert that first: {option('to', layout, call='convert', command='convert')}."
+        ) from None

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from xframe_ckpt.checkpoint import IN_OUT, OUT_IN, Checkpoint, Entry
+from xframe_ckpt.checkpoint import IN_OUT, OUT_IN, Checkpoint, Entry, Was
 from xframe_ckpt.errors import DiffError
 from xframe_ckpt.formats.folders import ADAPTER_SECTION
 from xframe_ckpt.formats.reading import parsing
@@ -19,8 +19,6 @@ from xframe_ckpt.tensors.dtypes import Array
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lazy_backend import LAZY
 from xframe_ckpt.text import option
-
-STEP = "merged with a LoRA"
 
 _PART = re.compile(r"(?P<module>.+)\.lora_(?P<part>A\.weight|B\.weight|B\.bias|embedding_A|embedding_B)", re.S)
 _VARIANTS = {
@@ -33,6 +31,7 @@ _VARIANTS = {
     "target_parameters": "LoRA on bare parameters",
     "trainable_token_indices": "trainable tokens",
 }
+_USE_PEFT = "Merge it with peft."
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
@@ -79,7 +78,7 @@ def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool) -> Checkpoint:
         if parts := _PART.fullmatch(name):
             modules.setdefault(parts["module"], {})[parts["part"]] = entry.tensor
         elif ".lora_" in name:
-            raise DiffError(f"{adapter.label} has {key!r}, from a variant of LoRA that is not implemented.")
+            raise DiffError(f"{adapter.label} has {key!r}, from a variant of LoRA that is not implemented. {_USE_PEFT}")
         else:
             whole[_base_key(name.replace(".base_layer.", "."), base)] = entry
     adapted = {module: _base_key(f"{module}.weight", base) for module in modules}
@@ -100,7 +99,9 @@ def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool) -> Checkpoint:
                 raise DiffError(
                     f"{adapter.label} adds {list(delta.shape)} to {name!r}, which does not fit {base.label}."
                 )
-            entries[name] = entries[name].after(STEP, LAZY.add(base[name], delta), tie=None)
+            entries[name] = entries[name].after(
+                "merged with a LoRA", LAZY.add(base[name], delta), Was.LORA_MERGED, tie=None
+            )
     return base.with_entries(entries)
 
 
@@ -110,9 +111,7 @@ def _check_variant(adapter: Checkpoint, config: Mapping[str, Any]) -> None:
     variants += [f"{start} initialisation, which changes the base"] if start.startswith(_CHANGE_THE_BASE) else []
     variants += [str(config.get("peft_type"))] if config.get("peft_type") != "LORA" else []
     if variants:
-        raise DiffError(
-            f"{adapter.label} uses {variants[0]}, which xframe_ckpt does not implement. Merge it with peft."
-        )
+        raise DiffError(f"{adapter.label} uses {variants[0]}, which xframe_ckpt does not implement. {_USE_PEFT}")
 
 
 def _base_key(key: str, base: Checkpoint) -> str:
@@ -189,6 +188,6 @@ def _with_ties_settled(
 
 def tie_refusal(label: str, key: str, partner: str) -> DiffError:
     return DiffError(
-        f"{label} changes {key!r}, which is tied to {partner!r}. Apply it with {option('untie', True)}, "
-        "and load the result into a model that keeps them apart."
+        f"{label} changes {key!r}, which is tied to {partner!r}. Apply it with "
+        f"{option('untie', True, call='apply_diff')}, and load the result into a model that keeps them apart."
     )

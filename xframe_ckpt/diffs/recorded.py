@@ -1,7 +1,6 @@
 """Our own diffs, whose record says what to do with each tensor and holds its fingerprints before and after."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -73,24 +72,21 @@ def make(base: Checkpoint, tuned: Checkpoint, mode: str) -> Checkpoint:
             continue
         operation, stored = _difference(base.get(key), entry.tensor, mode)
         changes[key] = Change(operation, before.get(key), after[key], entry.tensor.dtype)
-        entries[_stored_key(key, operation, mode)] = replace(entry, tensor=stored, sources=(key,), steps=(operation,))
+        entries[_stored_key(key, operation, mode)] = entry.without_history().after(operation, stored, sources=(key,))
         if operation == "add":
             sums[key] = _result(base[key], stored, changes[key])
     changes |= {key: changes[key]._replace(result=actual) for key, actual in fingerprints(sums).items()}
     changes |= {key: Change("remove", before[key], None) for key in base if key not in tuned}
     inexact = [key for key in sums if changes[key].result != after[key]]
-    lost = sum(
-        gap.values
-        for gap in executor.each([(partial(measures.gap, sums[k], tuned[k]), sums[k].nbytes) for k in inexact])
-    )
+    gaps = executor.each([(partial(measures.gap, sums[key], tuned[key]), sums[key].nbytes) for key in inexact])
+    lost = sum(gap.values for gap in gaps)
     section: dict[str, Any] = {"mode": mode, "tensors": changes, "inexact_values": lost}
     if not tree.is_flat(skeleton := tree.fitted(tuned.skeleton, tuned)):
         section["structure"] = values.to_json(values.storable(skeleton, []))
     notes = [f"Adding this diff will not restore {count(lost, 'value')} exactly. The exact mode would."] if lost else []
     label, files = f"the diff from {base.label} to {tuned.label}", (*base.files, *tuned.files)
-    return Checkpoint(entries, {}, tuned.layout or base.layout, label, files=files, sections={SECTION: section}).noting(
-        *notes
-    )
+    diff = Checkpoint(entries, {}, tuned.layout or base.layout, label, files=files, sections={SECTION: section})
+    return diff.noting(*notes)
 
 
 def apply(base: Checkpoint, diff: Checkpoint) -> Checkpoint:
@@ -110,9 +106,7 @@ def apply(base: Checkpoint, diff: Checkpoint) -> Checkpoint:
                 _check_fit(key, change, old, stored.tensor)
             tensor = _result(old.tensor if old else None, stored.tensor, change)
             known = old if old and change.operation != "set" and (old.role or not stored.role) else stored
-            entries[key] = replace(
-                known, tensor=tensor, sources=(), steps=(*(old.steps if old else ()), "changed by a diff")
-            )
+            entries[key] = known.after("changed by a diff", tensor, sources=())
     others = {key: entry for key, entry in base.entries.items() if key not in changes}
     return base.with_entries(entries | others, skeleton=skeleton)
 
@@ -144,14 +138,12 @@ def _check_base(base: Checkpoint, diff: Checkpoint, changes: Mapping[str, Change
         raise DiffError(f"{diff.label} has already been applied to {base.label}: its tensors are the diff's result.")
     first, expected = wrong[0], changes[wrong[0]].base
     kinds = [str(mark).partition(":")[0] for mark in (found.get(first), expected)]
-    fault = (
-        "is absent"
-        if first not in found
-        else "has other values"
-        if kinds[0] == kinds[1]
-        else f"is {kinds[0]}, not {kinds[1]}"
-    )
+    if first not in found:
+        fault = "is absent"
+    else:
+        fault = "has other values" if kinds[0] == kinds[1] else f"is {kinds[0]}, not {kinds[1]}"
     raise DiffError(
         f"{base.label} is not the base that {diff.label} was made from. "
-        f"{len(wrong):,} of {count(len(needed), 'tensor')} differ ({some(wrong, 3)}); the first {fault}."
+        f"{len(wrong):,} of {count(len(needed), 'tensor')} differ ({some(wrong, 3)}); the first {fault}. "
+        "Give the model, and the revision of it, that the diff's author started from."
     )

@@ -54,7 +54,7 @@ def _read_torch(folder: Path, metadata: dict[str, Any]) -> Checkpoint:
         """Each is a whole torch file."""
         place = places[key, offset]
         if place.get("transform_descriptors"):
-            raise SourceError("it was saved through an extension, such as compression, that xframe_ckpt cannot undo.")
+            raise SourceError("it was saved through an extension, such as compression. Save it again without one.")
         file = files[place["relative_path"]]
         with parsing(file.path):
             window = Window.of(file).part(*whole_numbers([place["offset"], place["length"]]))

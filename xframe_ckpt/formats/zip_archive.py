@@ -56,7 +56,9 @@ class Archive:
         if magic != MAGIC:
             raise ValueError(f"its member {info.filename!r} is not where the directory says")
         if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise SourceError("it is encrypted, or compressed by a method other than deflate.")
+            raise SourceError(
+                "it is encrypted, or compressed by a method other than deflate. Zip it again without that."
+            )
         data = self._window.part(info.header_offset + _LOCAL.size + name_size + extra_size, info.compress_size)
         if info.compress_type == zipfile.ZIP_STORED:
             return data

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 from functools import partial
-from numbers import Real
 
 from xframe_ckpt.checkpoint import Checkpoint
-from xframe_ckpt.errors import CheckpointError
+from xframe_ckpt.errors import check_tolerance
 from xframe_ckpt.pipeline import sources
 from xframe_ckpt.pipeline.sources import Source
 from xframe_ckpt.tensors import executor, measures
@@ -51,8 +50,8 @@ def compare(a: Source, b: Source, *, tolerance: float | None = None) -> Comparis
 
     The bits must be the same. With `tolerance`, dtypes may differ, and values by that much.
     """
-    if tolerance is not None and not (isinstance(tolerance, Real) and tolerance >= 0):
-        raise CheckpointError(f"tolerance is {tolerance!r}, but must be a number, zero or more.")
+    if tolerance is not None:
+        check_tolerance(tolerance)
     left, right = sources.open(a), sources.open(b)
     shared = [key for key in left if key in right]
     for side in (left, right):

@@ -14,7 +14,7 @@ from xframe_ckpt.pipeline.destination import Destination, PathLike
 from xframe_ckpt.pipeline.reports import WriteReport
 from xframe_ckpt.pipeline.sources import Source
 from xframe_ckpt.pipeline.steps import Steps, with_floats_as
-from xframe_ckpt.rules import RuleList, RuleSource
+from xframe_ckpt.rules.sequence import RuleList, RuleSource
 from xframe_ckpt.text import option, some
 
 
@@ -41,8 +41,7 @@ def save(
         checkpoint = opened = storing.with_tie_labels(sources.open(source))
         if (rule_list := RuleList(rules)) or rule_list.questions:
             checkpoint = Steps("same", rules=rule_list).run(check_not_diff(opened), None)
-        layouts = {out.implied_layout, checkpoint.layout} - {None}
-        foreign = out.format != "safetensors" and len(layouts) > 1
+        foreign = len({out.only_reader, checkpoint.layout} - {None}) > 1
         if foreign and any(tensor.ndim == 2 for tensor in checkpoint.values()):
             note = f"{out.path} is in the {checkpoint.layout} layout, despite its suffix. xc.convert would change that."
             checkpoint = checkpoint.noting(*warned([note]))
@@ -74,8 +73,8 @@ def convert(
 
     `layout` says what the source is, where it does not say so itself; "same" turns the layout step off.
     `roles` maps key patterns to "linear_out_in", "linear_in_out" or "keep". `recipe` names shipped rules.
-    `like` is the model that will load
-    the result, and settles the roles on its side. A matrix whose role is still unknown is refused, unless `guess`.
+    `like` is the model that will load the result, and settles the roles on its side. A matrix whose role is still
+    unknown is refused, unless `guess`.
     """
     team, steps = teams.for_source(source, distributed), Steps(layout, roles, rules, guess, recipe)
 

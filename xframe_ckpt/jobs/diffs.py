@@ -1,6 +1,6 @@
 """Making, applying and loading diffs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from xframe_ckpt.diffs import additive, chain, lora, recorded
 from xframe_ckpt.errors import DiffError, check_choice
 from xframe_ckpt.jobs.load import load
 from xframe_ckpt.layouts.evidence import with_evidence
+from xframe_ckpt.layouts.unsettled import Ways
 from xframe_ckpt.layouts.wrappers import unwrapped
 from xframe_ckpt.models.live import LiveModel
 from xframe_ckpt.models.loading import Load
@@ -43,11 +44,17 @@ def apply_diff(base: Source, *diffs: Source, grow: bool = False, untie: bool = F
 
 
 def load_diff_checkpoint(
-    model: Any, state_dict: Source, existing_keys: Iterable[str], *, layout: str | None = None
+    model: Any,
+    state_dict: Source,
+    existing_keys: Iterable[str],
+    *,
+    layout: str | None = None,
+    roles: Mapping[str, str] | None = None,
 ) -> LoadResult:
     """Add `state_dict` to the model's values for `existing_keys`, and set its other keys. In place, and not strict.
 
     The diff is in the model's layout unless its shapes, its file or its tensors' framework say otherwise.
+    `layout` and `roles` describe it, as in `convert`.
     """
     if isinstance(existing_keys, str) or not isinstance(existing_keys, Iterable):
         raise DiffError(f"existing_keys must be a collection of keys, not {existing_keys!r}.")
@@ -55,16 +62,18 @@ def load_diff_checkpoint(
     diff = teams.for_model(live).agree(lambda: sources.open(state_dict))
     if recorded.mode_of(diff) == "exact" or lora.is_adapter(diff):
         return load(model, [model, diff], strict=False)
-    return teams.for_model(live).agree(lambda: _addition(live, diff, existing_keys, layout)).run()
+    return teams.for_model(live).agree(lambda: _addition(live, diff, existing_keys, layout, roles)).run()
 
 
-def _addition(live: LiveModel, diff: Checkpoint, existing_keys: Iterable[str], layout: str | None) -> Load:
+def _addition(
+    live: LiveModel, diff: Checkpoint, existing_keys: Iterable[str], layout: str | None, roles: Mapping[str, str] | None
+) -> Load:
     if layout is None and not diff.files and not any(entry.role for entry in diff.entries.values()):
         # Tensors may be another framework's and yet shaped for this model, so the shapes speak first.
         diff = replace(diff, layout=with_evidence(replace(diff, layout=None), live.outer).layout or diff.layout)
     if layout is None:
         diff = replace(diff, layout=with_evidence(diff, live.outer).layout or live.adapter.name)
-    diff = Steps(layout).run(diff, live.adapter.name, live.outer, is_model=True)
+    diff = Steps(layout, roles, ways=Ways(("roles",))).run(diff, live.adapter.name, live.outer, is_model=True)
     names = set(map(unwrapped, existing_keys))
     existing = {tensor for key, tensor in live.outer.items() if unwrapped(key) in names}
     # Without the batch counters that the layout step supplies.

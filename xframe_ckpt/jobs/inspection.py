@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -31,12 +31,14 @@ class Inspection:
     values: dict[str, str]
     placeholders: list[str]
     faults: dict[str, str] | None  # None unless the data was read
+    every_key: bool = field(repr=False)
 
     @property
     def ok(self) -> bool:
         return not self.faults
 
-    def text(self, *, fold: bool = True) -> str:
+    def __str__(self) -> str:
+        fold = not self.every_key
         rows = [(key, facts["dtype"], facts["shape"], facts["role"] or "") for key, facts in self.tensors.items()]
         summary = {
             "source": self.source,
@@ -57,10 +59,10 @@ class Inspection:
         ]
         return "\n\n".join(filter(None, parts))
 
-    __str__ = text
 
-
-def inspect(source: Checkpoint | str, *, select: str | None = None, check: bool = False) -> Inspection:
+def inspect(
+    source: Checkpoint | str, *, select: str | None = None, check: bool = False, every_key: bool = False
+) -> Inspection:
     opened = source if isinstance(source, Checkpoint) else open_address(source, Plan(), "error")
     checkpoint = evidence.with_evidence(opened.select(select or ""))
     tensors = {}
@@ -85,6 +87,7 @@ def inspect(source: Checkpoint | str, *, select: str | None = None, check: bool 
         {key: _brief(value) for key, value in checkpoint.extras.items()},
         sorted({node.name for node in nodes if isinstance(node, tree.Placeholder)}),
         _faults(checkpoint) if check else None,
+        every_key,
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from xframe_ckpt.checkpoint import Checkpoint, tree
+from xframe_ckpt.checkpoint import Checkpoint, Was, tree
 from xframe_ckpt.checkpoint.entry import REPLICATED
 from xframe_ckpt.diffs import lora
 from xframe_ckpt.diffs.chain import check_not_diff
@@ -19,7 +19,7 @@ from xframe_ckpt.parallel.plans import Plan, PlanSource
 from xframe_ckpt.pipeline import sources, teams
 from xframe_ckpt.pipeline.sources import Source
 from xframe_ckpt.pipeline.steps import Steps
-from xframe_ckpt.rules import RuleSource
+from xframe_ckpt.rules.sequence import RuleSource
 from xframe_ckpt.tensors.leaves import Held
 
 ON_MISMATCH = ("error", "skip")
@@ -75,7 +75,7 @@ def prepared(live: LiveModel, checkpoint: Checkpoint, steps: Steps, strict: bool
     checkpoint = checkpoint.with_entries(
         {k: e for k, e in checkpoint.entries.items() if k in live.outer or e.tensor not in embeddings}
     )
-    for key in (key for key, entry in checkpoint.entries.items() if lora.STEP in entry.steps and key in live.outer):
+    for key in (key for key, entry in checkpoint.entries.items() if Was.LORA_MERGED in entry.was and key in live.outer):
         tied = (other for other, tensor in live.outer.items() if other != key and tensor == live.outer[key])
         if partner := next((other for other in tied if other not in checkpoint), None):
             raise lora.tie_refusal(checkpoint.label, key, partner)

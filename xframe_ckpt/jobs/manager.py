@@ -17,7 +17,7 @@ from xframe_ckpt.ops.shards import whole_number
 from xframe_ckpt.output import staging, writing
 from xframe_ckpt.pipeline import sources, storing
 from xframe_ckpt.pipeline.destination import PathLike
-from xframe_ckpt.rules import RuleSource
+from xframe_ckpt.rules.sequence import RuleSource
 from xframe_ckpt.text import some
 from xframe_ckpt.training import gathering, randomness
 from xframe_ckpt.training.parts import Parts
@@ -81,8 +81,10 @@ class CheckpointManager:
         step: int | None = None,
         strict: bool = True,
         rules: Mapping[str, RuleSource] | None = None,
+        layout: str | None = None,
         on_mismatch: str = "error",
         select: Mapping[str, str] | None = None,
+        roles: Mapping[str, Mapping[str, str]] | None = None,
         optimizer_step: int | None = None,
     ) -> RestoreReport:
         """`xc.restore` from the latest step, or from `step`, and the random generators too."""
@@ -95,8 +97,10 @@ class CheckpointManager:
             parts,
             strict=strict,
             rules=rules,
+            layout=layout,
             on_mismatch=on_mismatch,
             select=select,
+            roles=roles,
             optimizer_step=optimizer_step,
         )
         report.step, generators = step, source.sections.get(_RANDOM, [])

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 
-from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.checkpoint import Checkpoint, Was
 from xframe_ckpt.errors import CheckpointError, MismatchError
 from xframe_ckpt.jobs.rules import Rules
-from xframe_ckpt.layouts import locating
+from xframe_ckpt.layouts import locating, unsettled
 from xframe_ckpt.layouts.spellings import COUNTER
 from xframe_ckpt.models import fitting
 from xframe_ckpt.pipeline import sources
@@ -14,8 +14,10 @@ from xframe_ckpt.pipeline.steps import Steps
 from xframe_ckpt.porting import fusions, pairing
 from xframe_ckpt.porting.pairing import Layers, Series
 from xframe_ckpt.porting.words import leaf_word
-from xframe_ckpt.rules import Drop, Fuse, Rename, Rule, Split, Transpose
+from xframe_ckpt.rules.base import Rule
+from xframe_ckpt.rules.fusing import Fuse, Split
 from xframe_ckpt.rules.patterns import escape
+from xframe_ckpt.rules.single import Drop, Rename, Transpose
 from xframe_ckpt.tensors.dtypes import Shape
 from xframe_ckpt.text import folded, some
 
@@ -124,13 +126,14 @@ def _completed(source: Checkpoint, target: Checkpoint, rules: list[Rule], questi
         raise MismatchError(f"No tensor of {source.label} has a twin in {target.label}. Are they the same model?")
     turned = [key for key in fit.misfits if key in renamed and fit.source[key].shape[::-1] == target[key].shape]
     for key in turned:  # stored the other way round from what the layouts say
-        if "transposed" in fit.source.entries[key].steps:
+        if Was.TRANSPOSED in fit.source.entries[key].was:
             questions.append(f"{key!r} fits only untransposed. Give its role with roles= or --role.")
-    wanted = [key for key in turned if "transposed" not in fit.source.entries[key].steps]
+    wanted = [key for key in turned if Was.TRANSPOSED not in fit.source.entries[key].was]
     rules += [Transpose(text) for text in dict.fromkeys(map(folded, map(escape, wanted)))]
     if wanted and (squares := _squares(fit.values, target)):
         questions.append(f"Some weights needed transposing. Do the square ones too: {some(squares)}?")
-    questions += [note + " Are they right?" for note in fit.source.notes if note.startswith("Guessed")]
+    if guessed := [key for key, entry in fit.source.entries.items() if entry.reason == unsettled.GUESSED]:
+        questions.append(f"{unsettled.guess_note(guessed)} Are they right?")
     misfits = {folded(key): why for key, why in fit.misfits.items() if key not in turned}
     questions += [f"How does {text!r} fit? It has {why}." for text, why in misfits.items()]
     missing = [key for key in fit.missing if key not in turned]

@@ -8,6 +8,7 @@ from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
 from xframe_ckpt.diffs import chain
 from xframe_ckpt.errors import LayoutError, OutputError, check_choice
 from xframe_ckpt.formats import folders
+from xframe_ckpt.layouts.unsettled import Ways
 from xframe_ckpt.ops.shards import whole_number
 from xframe_ckpt.parallel import rank_folders, ranks
 from xframe_ckpt.parallel.plans import Plan, PlanSource
@@ -19,7 +20,7 @@ from xframe_ckpt.pipeline.reports import WriteReport
 from xframe_ckpt.pipeline.sources import Source
 from xframe_ckpt.pipeline.steps import Steps, with_floats_as
 from xframe_ckpt.recipes import trtllm, trtllm_config
-from xframe_ckpt.rules import RuleSource
+from xframe_ckpt.rules.sequence import RuleSource
 from xframe_ckpt.text import option
 
 
@@ -40,6 +41,7 @@ def reshard(
     dtype: object = None,
     format: str | None = None,
     replicas: str = "error",
+    guess: bool = False,
     dry_run: bool = False,
     distributed: bool = False,
 ) -> WriteReport:
@@ -49,7 +51,8 @@ def reshard(
     `like`, our record, or the source's family. `format` is "safetensors", "meta", "accessory" or "paddlenlp";
     by default, the source's. The other options are those of `convert` and `open`.
     """
-    team, steps = teams.for_source(source, distributed), Steps(layout, roles, rules, recipe=recipe)
+    team = teams.for_source(source, distributed)
+    steps = Steps(layout, roles, rules, guess, recipe, Ways(("layout", "roles", "guess", "select")))
 
     def planned() -> Output:
         out = Destination.of(folder, overwrite=overwrite, is_folder=True)
@@ -85,18 +88,16 @@ def _for_ranks(
     whole = ranks.prepared(with_floats_as(whole, dtype), stated, tp_size)
     if "tensor_parallel_degree" in whole.config or (whole.config and format == "paddlenlp"):
         whole = replace(whole, config={**whole.config, "tensor_parallel_degree": tp_size})
+    shares = {rank: ranks.one_rank(whole, tp_size, rank) for rank in reversed(range(tp_size))}
     parts = {
-        rank_folders.file_name(format, tp_size, rank): rank_folders.as_stored(
-            ranks.one_rank(whole, tp_size, rank), format
-        )
-        for rank in reversed(range(tp_size))
+        rank_folders.file_name(format, tp_size, rank): rank_folders.as_stored(share, format)
+        for rank, share in shares.items()
     }
     if format == "paddlenlp" and tp_size == 1:  # an ordinary checkpoint
         parts = dict.fromkeys(parts, whole)
     summary = {"ranks": f"{tp_size}, named as {format} does", "layout": whole.layout or "unchanged"}
-    shown = ranks.one_rank(whole, tp_size, 0)
     return Output.of_parts(
-        out, opened, shown, parts, destination.companions(whole), NAMINGS[format].file_format, dry_run, summary
+        out, opened, shares[0], parts, destination.companions(whole), NAMINGS[format].file_format, dry_run, summary
     )
 
 

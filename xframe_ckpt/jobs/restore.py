@@ -15,12 +15,13 @@ from xframe_ckpt.formats.reading import parsing
 from xframe_ckpt.interrupts import uninterrupted
 from xframe_ckpt.jobs import load
 from xframe_ckpt.layouts.locating import Place, is_averaged
+from xframe_ckpt.layouts.unsettled import Ways
 from xframe_ckpt.models.loading import Load
 from xframe_ckpt.models.result import LoadResult
 from xframe_ckpt.pipeline import sources
 from xframe_ckpt.pipeline.sources import Source
 from xframe_ckpt.pipeline.steps import Steps
-from xframe_ckpt.rules import RuleSource
+from xframe_ckpt.rules.sequence import RuleSource
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.tracing import Traced
 from xframe_ckpt.text import count, printable, some, table
@@ -181,7 +182,9 @@ class _Restore:
 
     def _plan_model(self, name: str) -> None:
         live, options = self._parts.models[name], self._options
-        steps = Steps(options.layout, options.roles.get(name), options.rules.get(name, ()))
+        steps = Steps(
+            options.layout, options.roles.get(name), options.rules.get(name, ()), ways=Ways(("layout", "roles"), name)
+        )
         renamed = steps.renamed(self._weights(name), live.adapter.name, live.outer)
         self._models[name] = load.prepared(live, renamed, steps, options.strict, options.on_mismatch)
 

@@ -12,7 +12,7 @@ from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.layouts.evidence import with_evidence
 from xframe_ckpt.output import staging, writing
 from xframe_ckpt.pipeline import sources
-from xframe_ckpt.rules import RuleList
+from xframe_ckpt.rules.sequence import RuleList
 
 
 class Rules(RuleList):

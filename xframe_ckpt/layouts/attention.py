@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from xframe_ckpt.checkpoint import IN_OUT, OUT_IN, Entry
+from xframe_ckpt.checkpoint import IN_OUT, OUT_IN, Entry, Was
 from xframe_ckpt.layouts.aim import Aim
 from xframe_ckpt.layouts.stock_names import STOCK_NAME
 from xframe_ckpt.ops.shards import joined, share
@@ -98,7 +98,9 @@ def _respell(table: Table, old: list[str], new: list[str]) -> None:
             parts[0].after("split", LAZY.take(parts[0].tensor, span, axis), name=None, tie=None) for span in spans
         ]
     else:
-        pieces = [parts[0].after("fused", joined([part.tensor for part in parts], axis), name=None, tie=None)]
+        pieces = [
+            parts[0].after("fused", joined([part.tensor for part in parts], axis), Was.FUSED, name=None, tie=None)
+        ]
     table.put(old, dict(zip(new, pieces)))
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN, Checkpoint
 from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
+from xframe_ckpt.formats import toml_files
 from xframe_ckpt.rules.patterns import any_ending
-from xframe_ckpt.rules.toml_form import parse_toml
 from xframe_ckpt.tensors.dtypes import Shape
 
 
@@ -54,8 +54,7 @@ def role_by_width(kind: str, shape: Shape, widths: set[int]) -> str | None:
 
 @cache
 def shipped() -> list[Family]:
-    paths = sorted(Path(__file__).with_name("family_data").glob("*.toml"))
-    return [Family(parse_toml(path.read_text("utf-8"))) for path in paths]
+    return [Family(data) for data in toml_files.shipped(Path(__file__).with_name("family_data")).values()]
 
 
 def recognise(checkpoint: Checkpoint) -> list[Family]:

@@ -73,7 +73,7 @@ def _add_counters(table: Table, aim: Aim) -> None:
         by_default = value is not None and aim.wants_stock("torch", table.source.layout)
         variance, counter = prefix + "running_var", prefix + COUNTER
         if (by_default or aim.has(counter)) and variance in table.entries and counter not in table.entries:
-            added = Entry(Constant((), "int64", value or 0), steps=(f"added as {value or 0}",))
+            added = Entry(Constant((), "int64", value or 0), history=(f"added as {value or 0}",))
             table.put(variance, {variance: table.entries[variance], counter: added})
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from xframe_ckpt.checkpoint import KEEP, OUT_IN, Checkpoint, Entry
+from xframe_ckpt.checkpoint import KEEP, OUT_IN, Checkpoint, Entry, Was
 from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
 from xframe_ckpt.errors import LayoutError
 from xframe_ckpt.layouts import evidence, families, spellings, unsettled, weight_norm
@@ -10,15 +10,17 @@ from xframe_ckpt.layouts.aim import Aim
 from xframe_ckpt.layouts.attention import respell_attention
 from xframe_ckpt.layouts.recurrent import respell_recurrent
 from xframe_ckpt.layouts.stock_names import NAME_TABLE
+from xframe_ckpt.layouts.unsettled import Ways
 from xframe_ckpt.rules.table import Table
-from xframe_ckpt.text import count, some
 
 _BY_SHAPE = "the destination's shape"
 
 Decision = tuple[Entry, bool]  # the entry with its role, and whether to transpose it
 
 
-def layout_step(checkpoint: Checkpoint, aim: Aim, *, guess: bool = False) -> Checkpoint:
+def layout_step(
+    checkpoint: Checkpoint, aim: Aim, *, guess: bool = False, ways: Ways = unsettled.ALL_WAYS
+) -> Checkpoint:
     """`checkpoint` has been through `with_evidence`."""
     table = Table(checkpoint)
     for respell in (spellings.respell_norms, spellings.respell_parametrized, respell_attention, respell_recurrent):
@@ -31,7 +33,7 @@ def layout_step(checkpoint: Checkpoint, aim: Aim, *, guess: bool = False) -> Che
     decisions = {key: decider.decide(key, entry) for key, entry in decider.matrices.items()}
     open_keys = [key for key, decision in decisions.items() if decision is None]
     if open_keys and not guess:
-        raise unsettled.refusal(respelled, open_keys, aim.entries)
+        raise unsettled.refusal(respelled, open_keys, aim.entries, ways)
     before = dict(table.entries)
     for key, decision in decisions.items():
         entry, transpose = decision or decider.guess(key)
@@ -41,7 +43,7 @@ def layout_step(checkpoint: Checkpoint, aim: Aim, *, guess: bool = False) -> Che
         table.put(key, {key: entry.transposed() if transpose else entry})
     notes = weight_norm.follow_directions(table, aim, before)
     if open_keys:
-        notes.append(f"Guessed the roles of {count(len(open_keys), 'matrix', 'matrices')}: {some(open_keys, 3)}.")
+        notes.append(unsettled.guess_note(open_keys))
     return replace(table.checkpoint(), layout=aim.layout).noting(*notes)
 
 
@@ -99,7 +101,7 @@ class _Decider:
         return next((role for role in known if role not in (None, KEEP)), None)
 
     def _for_model(self, key: str, entry: Entry, wanted: Entry) -> Decision | None:
-        is_embedding = entry.layer == "embedding" or any(step.startswith("tied to") for step in entry.steps)
+        is_embedding = entry.layer == "embedding" or Was.TIED in entry.was
         if entry.role == KEEP and is_embedding and wanted.is_linear and entry.reason != evidence.STATED:
             entry = replace(entry, role=OUT_IN, reason="its tie to an embedding")  # as an output head, it is [out, in]
         if KEEP in (entry.role, wanted.role) or not (wanted.role or len(wanted.shape) == 2):

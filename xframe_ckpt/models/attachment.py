@@ -9,7 +9,7 @@ from xframe_ckpt.checkpoint import Checkpoint, in_memory
 from xframe_ckpt.errors import RuleError
 from xframe_ckpt.models.adapter import adapter_of
 from xframe_ckpt.models.live import ATTACHMENT, LiveModel, spliced
-from xframe_ckpt.rules import RuleList, RuleSource
+from xframe_ckpt.rules.sequence import RuleList, RuleSource
 
 
 class Attachment:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
+from xframe_ckpt.checkpoint import Checkpoint, Entry, Was, tree
 from xframe_ckpt.errors import MismatchError
 from xframe_ckpt.layouts.stock_names import EXTRA_STATE
 from xframe_ckpt.layouts.wrappers import unwrapped
@@ -47,13 +47,10 @@ class Fit:
                 + "\n".join([*_capped(rows), *filter(None, [advice])])
             )
 
-    def check_keys(self) -> None:
+    def check_keys(self, advice: str) -> None:
         missing = [key for key in self.missing if key not in self.misfits]
         if missing or self.unexpected:
-            advice = f"Map the names with {option('rules')}, take a part with {option('select')}"
-            raise MismatchError(
-                self._key_report(missing) + f"\n{advice}, or allow this with {option('strict', False)}."
-            )
+            raise MismatchError(f"{self._key_report(missing)}\n{advice}, or allow this with {option('strict', False)}.")
 
     def check_not_empty(self) -> None:
         if not self.values:
@@ -105,12 +102,9 @@ def _extra_states(checkpoint: Checkpoint) -> dict[str, str]:
 def _misfit(entry: Entry, wanted: Entry) -> str | None:
     have, want = entry.tensor, wanted.tensor
     if have.shape != want.shape and not isinstance(want, Unshaped):
-        turned = " once transposed" if "transposed" in entry.steps else ""
-        hint = (
-            f" (is it stored the other way round? see {option('roles')})"
-            if have.ndim == 2 and have.shape[::-1] == want.shape
-            else ""
-        )
+        turned = " once transposed" if Was.TRANSPOSED in entry.was else ""
+        fits_turned = have.ndim == 2 and have.shape[::-1] == want.shape
+        hint = " (is it stored the other way round? then give its role)" if fits_turned else ""
         return f"shape {list(have.shape)}{turned}, but the model has {list(want.shape)}{hint}"
     if not _castable(have, want.dtype):
         return f"dtype {have.dtype}, but the model has {want.dtype} (add a Cast rule if that is meant)"

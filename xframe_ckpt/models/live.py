@@ -8,7 +8,7 @@ from typing import Any
 from xframe_ckpt.checkpoint import KEEP, ROLES, Checkpoint, Entry, in_memory
 from xframe_ckpt.errors import CheckpointError, LayoutError, check_choice
 from xframe_ckpt.models.adapter import Adapter, Member, adapter_of
-from xframe_ckpt.rules import RuleList
+from xframe_ckpt.rules.sequence import RuleList
 from xframe_ckpt.tensors import measures
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lazy_backend import LAZY
@@ -84,7 +84,7 @@ class LiveModel:
         after = rules.run(before)
         self._stages.append(_Stage(prefix, rules, before, after))
         entries = spliced(self.attached.entries, prefix, after.entries)
-        self.attached = self.attached.with_entries({key: _fresh(entry) for key, entry in entries.items()})
+        self.attached = self.attached.with_entries({key: entry.without_history() for key, entry in entries.items()})
 
     def to_inner(self, values: Mapping[str, LazyTensor], stages: int | None = None) -> dict[str, LazyTensor]:
         """Undo the attached rules, or the outermost `stages` sets of them.
@@ -99,7 +99,7 @@ class LiveModel:
                 continue
             by_tie = {after[key]: value for key, value in given.items()}
             entries = {
-                key: replace(_fresh(entry), tensor=given.get(key) or by_tie.get(entry.tensor, entry.tensor))
+                key: replace(entry.without_history(), tensor=given.get(key) or by_tie.get(entry.tensor, entry.tensor))
                 for key, entry in after.entries.items()
             }
             for key, entry in stage.inverse.run(after.with_entries(entries)).entries.items():
@@ -113,7 +113,10 @@ class LiveModel:
         if self.adapter.saves_plainly(self.model):
             return self.attached
         if self.is_spread:
-            raise CheckpointError(f"{self.inner.label} is spread over processes, and has state-dict code of its own.")
+            raise CheckpointError(
+                f"Cannot follow the state-dict code of {self.inner.label}, which is spread over processes. "
+                "Say the same with xc.attach, or use the framework's own distributed checkpoints."
+            )
         state = in_memory.from_mapping(self.adapter.state_dict(self.model))
         known = {entry.tensor: entry for entry in self.attached.entries.values()}
         for entry in self.attached.entries.values():
@@ -143,7 +146,7 @@ class LiveModel:
 
 
 def _turned(entry: Entry) -> Entry | None:
-    return _fresh(entry.transposed(turned=not entry.turned, name=None)) if len(entry.shape) == 2 else None
+    return entry.turned_by_rule().without_history() if len(entry.shape) == 2 else None
 
 
 def _view_identity(transposed: LazyTensor, entry: Entry) -> LazyTensor:
@@ -152,10 +155,6 @@ def _view_identity(transposed: LazyTensor, entry: Entry) -> LazyTensor:
     if not isinstance(held, Held) or held.memory is None:
         return transposed
     return replace(held, shape=transposed.shape, identity=held.memory._replace(strides=held.memory.strides[::-1]))
-
-
-def _fresh(entry: Entry) -> Entry:
-    return replace(entry, sources=(), steps=()) if entry.sources or entry.steps else entry
 
 
 def _under(prefix: str, entries: Mapping[str, Any]) -> dict[str, Any]:

@@ -50,7 +50,13 @@ class Load:
             by_tensor = {live.outer[key]: value for key, value in distinct.items()}
             self._offered |= {key: by_tensor[tensor] for key, tensor in live.outer.items() if tensor in by_tensor}
         if strict and not self._loader_decides:
-            fit.check_keys()
+            self._check_keys()
+
+    def _check_keys(self) -> None:
+        if self._allow_empty:  # `set_state_dict`, which takes keys as they are
+            self.fit.check_keys(f"Map the names with {option('rules', call='load')}")
+        else:
+            self.fit.check_keys(f"Map the names with {option('rules')}, take a part with {option('select')}")
 
     def _plan_writes(self) -> list[Write]:
         live, fit = self.live, self.fit
@@ -106,7 +112,7 @@ class Load:
             if not self._allow_empty:
                 fit.check_not_empty()
             if self._strict:
-                fit.check_keys()
+                self._check_keys()
         except BaseException:
             writing.write(adapter, undo)
             raise

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from xframe_ckpt.errors import MismatchError, check_choice
 from xframe_ckpt.ops.shards import share, whole_number
+from xframe_ckpt.text import some
 
 ORDERS = ("concat", "per_head", "per_group")
 ROTARY_ORDERS = ("halves", "pairs")
@@ -43,8 +44,15 @@ def kv_copies(heads: int, kv_heads: int, tp_size: int) -> int:
         whole_number(name, value, 1)
     if heads % kv_heads:
         raise MismatchError(f"{heads} heads cannot be grouped over {kv_heads} KV heads.")
-    if heads % tp_size or (kv_heads % tp_size and tp_size % kv_heads):
-        raise MismatchError(f"{heads} heads and {kv_heads} KV heads cannot be shared by {tp_size} ranks.")
+
+    def can_share(ranks: int) -> bool:
+        return heads % ranks == 0 and 0 in (kv_heads % ranks, ranks % kv_heads)
+
+    if not can_share(tp_size):
+        counts = some((ranks for ranks in range(1, min(heads, 1024) + 1) if can_share(ranks)), 12)
+        raise MismatchError(
+            f"{heads} heads and {kv_heads} KV heads cannot be shared by {tp_size} ranks, only by {counts}."
+        )
     return max(1, tp_size // kv_heads)
 
 

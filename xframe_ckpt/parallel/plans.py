@@ -13,14 +13,13 @@ from typing import Any
 from xframe_ckpt.checkpoint import KEEP, Checkpoint, Entry
 from xframe_ckpt.checkpoint.entry import CUT_KINDS, REPLICATED, Cut
 from xframe_ckpt.errors import CheckpointError, MismatchError, RuleError, check_choice
+from xframe_ckpt.formats.toml_files import read_toml
 from xframe_ckpt.layouts import families
 from xframe_ckpt.layouts.wrappers import unwrapped
 from xframe_ckpt.ops.shards import axis_of, whole_number
 from xframe_ckpt.rules import heads as configs
 from xframe_ckpt.rules.patterns import any_ending, check_all_match, first_match
 from xframe_ckpt.rules.table import Table
-from xframe_ckpt.rules.toml_form import read_toml
-from xframe_ckpt.text import option
 
 PlanSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -80,9 +79,8 @@ def planned(checkpoint: Checkpoint, plan: Plan, *, is_shard: bool = False) -> Ch
             return stated or known
         layer = layers[unwrapped(key)] or REPLICATED
         # A column layer does not know what is fused in it, or that it holds heads or words.
-        return (
-            known if layer.kind == "column" and known and known.kind not in ("row", "replicated", "column") else layer
-        )
+        says_more = known and known.kind not in ("row", "replicated", "column")
+        return known if layer.kind == "column" and says_more else layer
 
     table, entries = Table(checkpoint), {}
     for key, entry in checkpoint.entries.items():
@@ -97,12 +95,11 @@ def planned(checkpoint: Checkpoint, plan: Plan, *, is_shard: bool = False) -> Ch
     return checkpoint.with_entries(entries)
 
 
-def check_cuts_something(checkpoint: Checkpoint) -> None:
+def check_cuts_something(checkpoint: Checkpoint, way: str) -> None:
     if not any(entry.cut and entry.cut.axis is not None for entry in checkpoint.entries.values()):
         raise MismatchError(
-            f"No known family says how {checkpoint.label} is cut across ranks. Say it with {option('plan')}, "
-            f"which maps key patterns to {', '.join(CUT_KINDS)}; "
-            f"or give a model with parallel layers as {option('like')}."
+            f"No known family says how {checkpoint.label} is cut across ranks. Say it with {way}. "
+            f"A plan maps key patterns to {', '.join(CUT_KINDS)}."
         )
 
 

@@ -61,7 +61,9 @@ def file_name(format: str, tp_size: int, tp_rank: int) -> str:
 def read(folder: Path, names: Sequence[str], plan: Plan, replicas: str) -> Checkpoint | None:
     """The ranks merged, or None if the folder has no rank files."""
     if stage := next(filter(_PIPELINE_STAGE.fullmatch, names), None):
-        raise SourceError(f"{folder} holds pipeline stages ({stage}), which xframe_ckpt cannot merge.")
+        raise SourceError(
+            f"{folder} holds pipeline stages ({stage}), which xframe_ckpt cannot merge. Merge them with PaddleNLP."
+        )
     found = {
         format: [m for name in names if (m := re.fullmatch(naming.regex, name))] for format, naming in NAMINGS.items()
     }
@@ -79,9 +81,9 @@ def read(folder: Path, names: Sequence[str], plan: Plan, replicas: str) -> Check
     size = _tp_size(folder, matches, first)
     wanted = [NAMINGS[format].template.format(rank=rank, size=size) for rank in range(size)]
     if absent := [name for name in wanted if name not in files]:
-        raise SourceError(f"{folder} is a checkpoint of {size} ranks, but lacks {some(absent)}.")
+        raise SourceError(f"{folder} is a checkpoint of {size} ranks, but lacks {some(absent)}. Copy them all.")
     if strays := [name for name in files if name not in wanted]:
-        raise SourceError(f"{folder} is a checkpoint of {size} ranks, but also holds {some(strays)}.")
+        raise SourceError(f"{folder} is a checkpoint of {size} ranks, but also holds {some(strays)}. Move those away.")
     parts = [_unwrapped(files[name], format) for name in wanted]
     for rank, part in enumerate(parts):
         if part.sections.get(ranks.SECTION) not in (None, {"size": size, "rank": rank}):
@@ -136,12 +138,16 @@ def _unwrapped(part: Checkpoint, format: str) -> Checkpoint:
     return part.select("model/") if wrapped and part else part
 
 
+def has_accessory_prefix(checkpoint: Checkpoint) -> bool:
+    return any(key.startswith(ACCESSORY_PREFIX) for key in checkpoint)
+
+
 def as_stored(part: Checkpoint, format: str) -> Checkpoint:
     """One rank's tensors under the keys, and in the wrapper, that the format has."""
     if format == "meta":
         return part.with_entries({key.removeprefix(ACCESSORY_PREFIX): entry for key, entry in part.entries.items()})
     if not format.startswith("accessory"):
         return part
-    prefix = "" if any(key.startswith(ACCESSORY_PREFIX) for key in part) else ACCESSORY_PREFIX
+    prefix = "" if has_accessory_prefix(part) else ACCESSORY_PREFIX
     entries = {f"model/{prefix}{key}": entry for key, entry in part.entries.items()}
     return part.with_entries(entries, skeleton=tree.fitted({"model": {}}, entries))

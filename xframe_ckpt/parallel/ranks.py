@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from xframe_ckpt.checkpoint import Checkpoint, Entry
+from xframe_ckpt.checkpoint import Checkpoint, Entry, Was
 from xframe_ckpt.checkpoint.entry import REPLICATED
 from xframe_ckpt.errors import CheckpointError, MismatchError, SourceError
 from xframe_ckpt.layouts.evidence import with_evidence
@@ -25,11 +25,11 @@ def prepared(checkpoint: Checkpoint, plan: Plan, tp_size: int) -> Checkpoint:
     checkpoint = plans.planned(checkpoint, plan)
     if tp_size == 1:
         return checkpoint
-    plans.check_cuts_something(checkpoint)
+    plans.check_cuts_something(checkpoint, option("plan"))
     cuts = {key: entry.cut or REPLICATED for key, entry in checkpoint.entries.items()}
     whole = [key for key, entry in checkpoint.entries.items() if entry.is_linear and cuts[key].axis is None]
     unplanned = [key for key in whole if first_match(plan.cuts, key) is None]
-    if fused := [key for key in unplanned if "fused" in checkpoint.entries[key].steps and plan.like is None]:
+    if fused := [key for key in unplanned if Was.FUSED in checkpoint.entries[key].was and plan.like is None]:
         raise MismatchError(f"A rule fused {some(fused, 3)}, so say with {option('plan')} how to cut that.")
     if unplanned and plan.like is None:
         checkpoint = checkpoint.noting(
@@ -65,12 +65,14 @@ def merged(ranks: Sequence[Checkpoint], plan: Plan, replicas: str) -> Checkpoint
     first = ranks[0]
     for rank, other in enumerate(ranks):
         if odd := sorted(first.keys() ^ other.keys()):
-            raise SourceError(f"Ranks 0 and {rank} of {first.label} differ in their keys: {some(odd)}.")
+            raise SourceError(
+                f"Ranks 0 and {rank} of {first.label} differ in their keys: {some(odd)}. They are of two saves."
+            )
     sections = {name: value for name, value in first.sections.items() if name != SECTION}
     if len(ranks) == 1:
         return replace(first, sections=sections)
     first = plans.planned(with_evidence(first, plan.like), plan, is_shard=True)
-    plans.check_cuts_something(first)
+    plans.check_cuts_something(first, _merging_option("plan"))
     entries = {key: _merged_entry(first, key, [rank[key] for rank in ranks], replicas) for key in first}
     return first.with_entries(entries, sections=sections)
 
@@ -89,7 +91,12 @@ def _merged_entry(first: Checkpoint, key: str, parts: list[LazyTensor], replicas
     if replicas == "mean" and alike and dtypes.kind(entry.tensor.dtype) == "float":
         return replace(entry, tensor=Mean(entry.shape, entry.tensor.dtype, tuple(parts)))
     advice = (
-        f"If it is cut, say how with {option('plan')}. If its copies have drifted, reshard or open the folder "
-        f"with {option('replicas', 'first')} or {option('replicas', 'mean')}."
+        f"If it is cut, say how with {_merging_option('plan')}. If its copies have drifted, take the first with "
+        f"{_merging_option('replicas', 'first')}, or likewise their 'mean'."
     )
     return replace(entry, tensor=agreed({f"rank {rank}": part for rank, part in enumerate(parts)}, advice))
+
+
+def _merging_option(name: str, value: str | None = None) -> str:
+    """Any job may open a folder of ranks, but only these two can be told how."""
+    return option(name, value, call="open", command="reshard --tp 1")

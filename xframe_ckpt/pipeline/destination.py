@@ -82,12 +82,18 @@ class Destination:
     def implied_layout(self) -> str | None:
         return None if self.is_folder or self.format is None else FORMATS[self.format].layout
 
+    @property
+    def only_reader(self) -> str | None:
+        """The layout of the one framework that reads this file, if only one does."""
+        return None if self.format == "safetensors" else self.implied_layout
+
     def plan(self, checkpoint: Checkpoint, default_format: str = "safetensors") -> dict[str, FilePlan]:
         """The files by name, the one that readers start from last."""
         format = self.format or default_format
         if recorded.mode_of(checkpoint) == "exact" and format != "safetensors":
             raise OutputError(
-                f"An exact diff goes in a .safetensors file. For other formats, use {option('mode', 'add')}."
+                "An exact diff goes in a .safetensors file. "
+                f"For other formats, use {option('mode', 'add', call='make_diff')}."
             )
         if not self.is_folder:
             return {self.path.name: FORMATS[format].plan(checkpoint)}

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.checkpoint import Checkpoint, Was
 from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.text import byte_size, count, folded_table, printable, table
 
@@ -39,9 +39,9 @@ class WriteReport:
         used = {origin for key, entry in entries.items() for origin in entry.sources or (key,)}
         dropped = [key for key in source if key not in used]
         counts = {
-            "transposed": sum(entry.steps.count("transposed") % 2 for entry in entries.values()),
+            "transposed": sum(Was.TRANSPOSED in entry.was for entry in entries.values()),
             "renamed": sum(bool(entry.sources) and key not in entry.sources for key, entry in entries.items()),
-            "cast": sum(any(step.startswith("cast") for step in entry.steps) for entry in entries.values()),
+            "cast": sum(Was.CAST in entry.was for entry in entries.values()),
             "dropped": len(dropped),
         }
         changes = ", ".join(f"{number:,} {change}" for change, number in counts.items() if number)

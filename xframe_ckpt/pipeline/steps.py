@@ -11,11 +11,11 @@ from xframe_ckpt.formats.paddle_file import with_paddle_dtype
 from xframe_ckpt.layouts import evidence, locating, wrappers
 from xframe_ckpt.layouts.aim import Aim
 from xframe_ckpt.layouts.step import layout_step
-from xframe_ckpt.layouts.unsettled import UnsettledError
+from xframe_ckpt.layouts.unsettled import ALL_WAYS, UnsettledError, Ways
 from xframe_ckpt.porting.classes import with_class_roles
 from xframe_ckpt.recipes import catalogue
-from xframe_ckpt.rules import RuleList, RuleSource
 from xframe_ckpt.rules.patterns import check_all_match
+from xframe_ckpt.rules.sequence import RuleList, RuleSource
 from xframe_ckpt.rules.single import cast_entry
 from xframe_ckpt.rules.table import Table
 from xframe_ckpt.tensors import dtypes
@@ -29,6 +29,7 @@ class Steps:
     rules: RuleSource = ()
     guess: bool = False
     recipe: str | None = None
+    ways: Ways = ALL_WAYS
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rules", RuleList(self.rules))  # it may be an iterator, and is needed twice
@@ -45,27 +46,19 @@ class Steps:
         """The model's part of `source`, and that part renamed. Rules may name keys with or without the wrapper."""
         if not search:
             return source, self.renamed(source, to, target)
-        # Without a model to ask, all of a training checkpoint stays, unless it changes layouts.
-        if (
-            target is not None
-            or self.recipe
-            or (self.layout != "same" and to not in (None, self.layout or source.layout))
-        ):
-            has_rules = self.recipe or RuleList(self.rules) or self.roles
-            try:
-                part = source if target is None or self.recipe else locating.for_model(source, target)
-                part = (
-                    locating.without_wrapper(part)
-                    if part is source and not (target and target.keys() & part.keys())
-                    else part
-                )
-                return part, self.renamed(part, to, target, search=True)
-            except CheckpointError as error:
+        changes_layout = self.layout != "same" and to not in (None, self.layout or source.layout)
+        if target is None and not self.recipe and not changes_layout:  # so all of a training checkpoint stays
+            return source, self.renamed(source, to, target, search=True)
+        try:
+            part = source if target is None or self.recipe else locating.for_model(source, target)
+            if part is source and not (target and target.keys() & source.keys()):
+                part = locating.without_wrapper(source)
+            return part, self.renamed(part, to, target, search=True)
+        except CheckpointError as error:
+            if self.recipe or RuleList(self.rules) or self.roles:
                 with suppress(CheckpointError):
-                    if has_rules:
-                        return source, self.renamed(source, to, target, search=True)
-                raise error from None
-        return source, self.renamed(source, to, target, search=True)
+                    return source, self.renamed(source, to, target, search=True)
+            raise error from None
 
     def renamed(
         self, source: Checkpoint, to: str | None, target: Checkpoint | None, *, search: bool = False
@@ -94,7 +87,7 @@ class Steps:
             return layout_step(checkpoint, aim)
         except UnsettledError:  # only now, because importing transformers takes seconds
             checkpoint = with_class_roles(checkpoint)
-        return layout_step(checkpoint, aim, guess=self.guess)
+        return layout_step(checkpoint, aim, guess=self.guess, ways=self.ways)
 
 
 def _settled(checkpoint: Checkpoint, roles: Mapping[str, str], target: Checkpoint | None) -> Checkpoint:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from xframe_ckpt.errors import check_tolerance
 from xframe_ckpt.porting.watching import Call, forward_pass
 from xframe_ckpt.tensors.dtypes import Array
 from xframe_ckpt.text import printable, table
@@ -53,6 +54,7 @@ def verify(model_a: Any, model_b: Any, *inputs: Any, tolerance: float = 1e-5) ->
 
     Compare in float32: half precision differs by far more than any sensible tolerance.
     """
+    check_tolerance(tolerance)
     first, second = forward_pass(model_a, inputs), forward_pass(model_b, inputs)
     pairs, counts = _paired(first.calls, second.calls), (len(first.outputs), len(second.outputs))
     error = max(map(_error, first.outputs, second.outputs[: None if counts[0] == counts[1] else 1]))

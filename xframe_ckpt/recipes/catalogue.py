@@ -8,12 +8,15 @@ from typing import Any
 
 from xframe_ckpt.checkpoint import KEEP, OUT_IN, Checkpoint
 from xframe_ckpt.errors import RuleError, check_choice
+from xframe_ckpt.formats import toml_files
 from xframe_ckpt.layouts.evidence import is_matrix, with_evidence
 from xframe_ckpt.recipes import trtllm
-from xframe_ckpt.rules import Rule, RuleList, heads
+from xframe_ckpt.rules import heads
+from xframe_ckpt.rules.base import Rule
 from xframe_ckpt.rules.patterns import any_ending
+from xframe_ckpt.rules.sequence import RuleList
 from xframe_ckpt.rules.table import Table
-from xframe_ckpt.rules.toml_form import from_table, parse_toml
+from xframe_ckpt.rules.toml_form import from_table
 from xframe_ckpt.text import option
 
 
@@ -128,10 +131,7 @@ def _extended(base: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any
 
 @cache
 def shipped() -> list[Recipe]:
-    files = {
-        path.stem: parse_toml(path.read_text("utf-8"))
-        for path in sorted(Path(__file__).with_name("data").glob("*.toml"))
-    }
+    files = toml_files.shipped(Path(__file__).with_name("data"))
     return [Recipe(_extended(files[data["extends"]], data) if "extends" in data else data) for data in files.values()]
 
 

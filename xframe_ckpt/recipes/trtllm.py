@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xframe_ckpt.checkpoint import KEEP, Checkpoint, Entry
+from xframe_ckpt.checkpoint import KEEP, Checkpoint, Entry, Was
 from xframe_ckpt.checkpoint.entry import Cut
 from xframe_ckpt.checkpoint.tree import Placeholder
 from xframe_ckpt.errors import RuleError
@@ -147,7 +147,7 @@ class _Component:
         if self._kind == "nmt" and f"{self._name}.embed_positions.weight" not in self._source:
             table = _sinusoids(_positions(self._source.config), words.shape[1])
             positions = Entry(
-                LAZY.cast(LAZY.from_host(table, "float32"), words.tensor.dtype), KEEP, steps=("computed",)
+                LAZY.cast(LAZY.from_host(table, "float32"), words.tensor.dtype), KEEP, history=("computed",)
             )
         else:
             positions = self._first((f"{self._name}.embed_positions",))
@@ -173,12 +173,14 @@ class _Component:
         first = self._first((layers[0],))
         for leaf in ("weight", "bias"):
             if (keys := [f"{layer}.{leaf}" for layer in layers])[0] in self._source:
-                tensor, cut = (
+                self.entries[f"{new}.{leaf}"] = Entry(
                     joined([self._source[key] for key in keys], 0),
-                    Cut("qkv_concat", 0, self._heads, self._heads),
+                    first.role if leaf == "weight" else None,
+                    cut=Cut("qkv_concat", 0, self._heads, self._heads),
+                    sources=tuple(keys),
+                    history=("fused",),
+                    was=Was.FUSED,
                 )
-                role = first.role if leaf == "weight" else None
-                self.entries[f"{new}.{leaf}"] = Entry(tensor, role, cut=cut, sources=tuple(keys), steps=("fused",))
 
     def _relative_table(self) -> Entry:
         """The first layer's, which serves them all."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
-from xframe_ckpt.checkpoint import Entry
+from xframe_ckpt.checkpoint import Entry, Was
 from xframe_ckpt.checkpoint.entry import Cut
 from xframe_ckpt.errors import RuleError, check_choice
 from xframe_ckpt.ops import fusion, orders
@@ -71,14 +71,14 @@ class _AlongAxis(Rule):
         axis = table.axis(entries[0], self.dim)
         if any(table.axis(entry, self.dim) != axis for entry in entries):
             raise RuleError("Its parts are not all stored the same way round. Transpose some of them first.")
-        return [_made(entries[0], "fused", fusion.fused([entry.tensor for entry in entries], how, axis))]
+        return [_made(entries[0], "fused", fusion.fused([entry.tensor for entry in entries], how, axis), Was.FUSED)]
 
     def split(self, entry: Entry, how: Fusion, table: Table) -> Entries:
         return [_made(entry, "split", part) for part in fusion.unfused(entry.tensor, how, table.axis(entry, self.dim))]
 
 
-def _made(entry: Entry, step: str, tensor: LazyTensor) -> Entry:
-    return entry.after(step, tensor, name=None, tie=None, full_shape=None, cut=None)
+def _made(entry: Entry, words: str, tensor: LazyTensor, was: Was = Was.UNTOUCHED) -> Entry:
+    return entry.after(words, tensor, was, name=None, tie=None, full_shape=None, cut=None)
 
 
 @dataclass(frozen=True, repr=False)

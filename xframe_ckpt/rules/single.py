@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from xframe_ckpt.checkpoint import Entry
+from xframe_ckpt.checkpoint import Entry, Was
 from xframe_ckpt.errors import RuleError
 from xframe_ckpt.ops.copies import agreed
 from xframe_ckpt.rules.base import Entries, Rule, whole_numbers
@@ -66,14 +66,10 @@ class Transpose(Rule):
     def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
         if len(entries[0].shape) != 2:
             raise RuleError(f"Its shape is {list(entries[0].shape)}, not a matrix's. Narrow the pattern, or Permute.")
-        return [_turned(entries[0])]
+        return [entries[0].turned_by_rule()]
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
         return replace(self, key=str(self.to), to=self.key)
-
-
-def _turned(entry: Entry) -> Entry:
-    return entry.transposed(turned=not entry.turned, name=None)  # Paddle's name would vouch for the old way
 
 
 @dataclass(frozen=True, repr=False)
@@ -93,11 +89,9 @@ class Permute(Rule):
         (entry,) = entries
         if len(entry.shape) != len(self.axes):
             raise RuleError(f"Its shape is {list(entry.shape)}, which does not have {len(self.axes)} axes.")
-        return [
-            _turned(entry)
-            if self.axes == (1, 0)
-            else entry.after("permuted", LAZY.permute(entry.tensor, self.axes), cut=None)
-        ]
+        if self.axes == (1, 0):
+            return [entry.turned_by_rule()]
+        return [entry.after("permuted", LAZY.permute(entry.tensor, self.axes), cut=None)]
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
         return replace(self, axes=inverse_permutation(self.axes))
@@ -125,11 +119,8 @@ class Reshape(Rule):
             return entries
         # A matrix in another shape still has its elements in its role's order, which the layout step checks.
         role = None if tensor.ndim == 2 else entry.role
-        return [
-            entry.after(
-                "reshaped", tensor, role=role, reason=entry.reason if role else "", full_shape=None, name=None, cut=None
-            )
-        ]
+        reason = entry.reason if role else ""
+        return [entry.after("reshaped", tensor, role=role, reason=reason, full_shape=None, name=None, cut=None)]
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
         shape = seen[0].shape if seen and self.from_shape is None else self.from_shape
@@ -178,7 +169,9 @@ class Cast(Rule):
 
 
 def cast_entry(entry: Entry, dtype: str) -> Entry:
-    return entry if entry.tensor.dtype == dtype else entry.after(f"cast to {dtype}", LAZY.cast(entry.tensor, dtype))
+    if entry.tensor.dtype == dtype:
+        return entry
+    return entry.after(f"cast to {dtype}", LAZY.cast(entry.tensor, dtype), Was.CAST)
 
 
 @dataclass(frozen=True, repr=False)
@@ -196,7 +189,7 @@ class Tie(Rule):
 
     def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
         tensor = agreed({repr(key): entry.tensor for key, entry in zip(keys, entries)})
-        return [replace(entries[0], tensor=tensor), entries[0].after(f"tied to {keys[0]}", tensor)]
+        return [replace(entries[0], tensor=tensor), entries[0].after(f"tied to {keys[0]}", tensor, Was.TIED)]
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
         return self if seen and len(seen) == 2 else Untie(self.key, self.alias, optional=self.optional)

@@ -1,20 +1,16 @@
 """Rule files: TOML with a version, and one [[rule]] table for each rule."""
 
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
 from xframe_ckpt.errors import CheckpointError, RuleError, check_choice
-from xframe_ckpt.formats.reading import Window
+from xframe_ckpt.formats.toml_files import VERSION, read_toml
 from xframe_ckpt.rules.base import Rule
 from xframe_ckpt.rules.fusing import Fuse, FuseQKV, Rotary, Split, SplitQKV
 from xframe_ckpt.rules.single import Cast, Drop, Permute, Rename, Reshape, Tie, Transpose, Untie
-from xframe_ckpt.tensors.storage import SourceFile
-
-VERSION = 1
 
 _KINDS: dict[str, type[Rule]] = {
     **{kind.__name__.lower(): kind for kind in (Rename, Transpose, Permute, Reshape, Cast, Drop, Tie, Untie)},
@@ -24,32 +20,6 @@ _KINDS: dict[str, type[Rule]] = {
     "split_qkv": SplitQKV,
     "rotary": Rotary,
 }
-
-
-def parse_toml(text: str) -> dict[str, Any]:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-    return dict(tomllib.loads(text))
-
-
-def read_toml(path: Path, sections: Sequence[str]) -> tuple[dict[str, Any], str]:
-    """A user's versioned TOML file, and its text."""
-    try:
-        text = Window.of(SourceFile(path)).read().decode("utf-8-sig")
-        data = parse_toml(text)
-    except UnicodeDecodeError:
-        raise RuleError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        raise RuleError(f"{path} is not valid TOML: {error}.") from None
-    for name in data:
-        check_choice(f"{path}: a top-level name", name, ("version", *sections), RuleError)
-    if type(data.get("version")) is not int or data["version"] < 1:
-        raise RuleError(f"{path} must start with the line: version = {VERSION}")
-    if data["version"] > VERSION:
-        raise RuleError(f"{path} is of version {data['version']}. Upgrade xframe_ckpt to read it.")
-    return data, text
 
 
 def read(path: Path) -> tuple[list[Rule], list[str]]:

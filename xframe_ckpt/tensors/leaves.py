@@ -16,6 +16,7 @@ from xframe_ckpt.tensors.dtypes import Array, Shape
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.storage import SourceFile, Storage
 
+_LEAVE_OUT = "Save it as an ordinary tensor, or leave it out with a Drop rule."
 _PAGE_BYTES = 4096  # the system reads whole pages, so skipping a smaller gap saves nothing
 
 
@@ -109,9 +110,11 @@ class Held(LazyTensor):
 
     def check(self) -> None:
         if self.dtype not in dtypes.NAMES:
-            raise SourceError(f"it is a {self.dtype} tensor, which xframe_ckpt cannot read.")
+            raise SourceError(f"it is a {self.dtype} tensor, which xframe_ckpt cannot read. {_LEAVE_OUT}")
         if self.nbytes and self.backend.device(self.tensor) == "meta":
-            raise SourceError("it has no values yet: it is a meta, lazy or uninitialised tensor.")
+            raise SourceError(
+                "it has no values yet: it is a meta, lazy or uninitialised tensor. Load or initialise it."
+            )
 
     @cached_property
     def _host_view(self) -> Array | None:
@@ -154,7 +157,7 @@ class Unreadable(LazyTensor):
     cause: str
 
     def check(self) -> None:
-        raise SourceError(f"it is {self.cause}, which xframe_ckpt cannot read.")
+        raise SourceError(f"it is {self.cause}, which xframe_ckpt cannot read. {_LEAVE_OUT}")
 
     def fill(self, box: Box, out: Array) -> None:
         self.check()

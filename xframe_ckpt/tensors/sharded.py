@@ -61,7 +61,7 @@ def owned_boxes(tensor: LazyTensor, leads: bool) -> Iterator[Box]:
             for start, stop in zip(edges, [*edges[1:], len(places)]):
                 yield blocks.with_axis(box, tensor.axis, range(places[start], places[stop - 1] + 1))
     else:
-        raise SourceError("A tensor that is spread over several processes cannot be reshaped while it is saved.")
+        raise SourceError("A tensor that is spread over processes cannot be reshaped. Save it first, then convert.")
 
 
 def laid_out_like(parameter: LazyTensor, local: LazyTensor) -> LazyTensor:
