@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -49,9 +51,18 @@ def test_ctrl_c(tmp_path, name, exists):
     if exists:
         save(OLD, tmp_path / "deep" / name)
     before = listing(tmp_path)
-    with midway(lambda: os.kill(os.getpid(), signal.SIGINT)), pytest.raises(KeyboardInterrupt):
+    with midway(lambda: signal.raise_signal(signal.SIGINT)), pytest.raises(KeyboardInterrupt):
         save(NEW, tmp_path / "deep" / name, overwrite=True)
     assert listing(tmp_path) == before
+
+
+def test_ctrl_c_while_the_threads_start_leaves_none_running(monkeypatch):
+    start, before, ran = threading.Thread.start, threading.active_count(), []
+    monkeypatch.setattr(executor, "_thread_count", lambda: 3)
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: (start(thread), signal.raise_signal(signal.SIGINT)))
+    with pytest.raises(KeyboardInterrupt):
+        executor.run([(lambda: ran.append(time.sleep(0.05)), 1)] * 100, 1 << 30)
+    assert threading.active_count() == before and len(ran) < 100
 
 
 def test_ctrl_c_on_the_command_line(tmp_path):

@@ -6,11 +6,12 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
+from xframe_ckpt.interrupts import interruptions_into
 from xframe_ckpt.tensors import blocks, dtypes
 from xframe_ckpt.tensors.blocks import BAND_BYTES, Box
 from xframe_ckpt.tensors.dtypes import Array
@@ -59,15 +60,12 @@ def run(tasks: Iterable[Task], total_bytes: int) -> None:
         report(0, total_bytes)
     extra = 0 if nested or total_bytes <= BAND_BYTES else _thread_count() - 1
     helpers = [threading.Thread(target=work) for _ in range(extra)]
-    for helper in helpers:
-        helper.start()
-    work()
-    for helper in helpers:
-        while helper.is_alive():
-            try:
-                helper.join()
-            except BaseException as interruption:
-                failures.append(interruption)
+    with interruptions_into(failures) if helpers else nullcontext():  # or a helper could outlive its file
+        for helper in helpers:
+            helper.start()
+        work()
+        for helper in helpers:
+            helper.join()
     if total_bytes > BAND_BYTES and not nested:
         blocks.release_scratch()
     if failures:
