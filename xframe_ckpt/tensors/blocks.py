@@ -92,7 +92,8 @@ def as_bytes(array: Array) -> memoryview:
 
 class _Pool(threading.local):
     def __init__(self) -> None:
-        self.free: dict[int, list[Array]] = {}
+        self.bands: list[Array] = []
+        self.larger: list[Array] = []
 
 
 _pool = _Pool()
@@ -105,9 +106,10 @@ def scratch(shape: Shape, dtype: np.dtype[Any], order: Sequence[int] | None = No
     Fresh memory costs a page fault every 4 KiB, which is slower than the copy that fills it.
     """
     nbytes = math.prod(shape) * dtype.itemsize
-    capacity = max(BAND_BYTES, 1 << (nbytes - 1).bit_length())
-    free = _pool.free.setdefault(capacity, [])
-    buffer = free.pop() if free else np.empty(capacity, np.uint8)
+    free = _pool.bands if nbytes <= BAND_BYTES else _pool.larger
+    buffer = free.pop() if free else None
+    if buffer is None or buffer.size < nbytes:
+        buffer = np.empty(max(BAND_BYTES, 1 << (nbytes - 1).bit_length()), np.uint8)
     flat = buffer[:nbytes].view(dtype)
     try:
         if order is None:
@@ -119,4 +121,5 @@ def scratch(shape: Shape, dtype: np.dtype[Any], order: Sequence[int] | None = No
 
 
 def release_scratch() -> None:
-    _pool.free.clear()
+    _pool.bands.clear()
+    _pool.larger.clear()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import threading
@@ -107,19 +108,25 @@ def write_tensors(placed: Sequence[tuple[LazyTensor, Box, Sink, int]]) -> None:
     def size(tensor: LazyTensor, box: Box) -> int:
         return math.prod(blocks.extent(box)) * dtypes.itemsize(tensor.dtype)
 
-    def tasks() -> Iterator[Task]:
-        for tensor, box, sink, offset in placed:
+    by_sink: dict[Sink, list[tuple[LazyTensor, Box, int]]] = {}
+    for tensor, box, sink, offset in placed:
+        by_sink.setdefault(sink, []).append((tensor, box, offset))
+
+    def tasks(sink: Sink) -> Iterator[Task]:
+        for tensor, box, offset in by_sink[sink]:
             for block in blocks.cut(box, _block_shape(tensor)):
                 yield partial(_write_block, tensor, block, sink, offset), size(tensor, block)
 
-    run(tasks(), sum(size(tensor, box) for tensor, box, _, _ in placed))
+    # A file takes one write at a time, so the files take turns.
+    in_turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*map(tasks, by_sink))))
+    run(in_turns, sum(size(tensor, box) for tensor, box, _, _ in placed))
 
 
 def _block_shape(tensor: LazyTensor) -> list[int]:
     """Whole rows of the output, unless that would read the source a few bytes at a time."""
     itemsize, axes = dtypes.itemsize(tensor.dtype), range(tensor.ndim)
     if not tensor.shape or tensor.order[-1] == axes[-1]:
-        return blocks.band_shape(tensor.shape, axes, 2 * BAND_BYTES // itemsize)
+        return blocks.band_shape(tensor.shape, axes, BAND_BYTES // itemsize)
     limit, along_source = BLOCK_BYTES // itemsize, tensor.order[-1]
     steps = blocks.band_shape(tensor.shape, axes, limit)
     shortest = min(tensor.shape[along_source], _SHORTEST_READ_BYTES // itemsize)

@@ -1,15 +1,17 @@
 """The loops that touch host memory. Arrays are carriers; a dtype name says what their bits mean."""
 
+from functools import cache
 from typing import Literal
 
 import numpy as np
 
-from xframe_ckpt.tensors import dtypes
+from xframe_ckpt.tensors import bfloat16, dtypes
 from xframe_ckpt.tensors.blocks import cut, part_of, scratch, whole
 from xframe_ckpt.tensors.dtypes import Array
 
 Operation = Literal["add", "subtract", "xor"]
 
+_HALF_VALUES = 1 << 16
 _TILE = 512
 _ROW_PADDING_BYTES = 32
 _SMALL_PLANE = 128 * 128
@@ -40,17 +42,46 @@ def _fastest_axis(array: Array) -> int:
 
 def cast(out: Array, dtype: str, source: Array, source_dtype: str) -> int:
     """Convert the values, as torch does. Returns how many finite ones were too large for `dtype`."""
-    values = source.view(dtypes.to_numpy(source_dtype))
+    if (source_dtype, dtype) == ("bfloat16", "float32"):
+        bfloat16.widen(out, source)
+        return 0
+    if source_dtype in ("float16", "bfloat16") and dtypes.kind(dtype) == "float" and source.size > _HALF_VALUES:
+        (table, in_range), bits = _cast_table(source_dtype, dtype), source.view(np.uint16)
+        if (bits & 0x7FFF).max() < in_range:
+            np.take(table, bits, out=out, mode="wrap")
+            return 0
     overflows = 0
     with np.errstate(all="ignore"):
-        if dtypes.kind(source_dtype) == "float" and source.itemsize < 4 and dtype != "float32":
-            values = values.astype(np.float32)  # exact, and the narrow types have no casts between them
+        # The narrow types have no casts between them.
+        values = _values(source, source_dtype, widened=dtype != "float32")
         if values.size and dtypes.kind(source_dtype) == dtypes.kind(dtype):
             overflows = _count_overflows(values, source_dtype, dtype)
         if dtype == "float8_e4m3fn":  # it has no infinity: saturate, where ml_dtypes would give NaN
             values = np.clip(values, -dtypes.largest(dtype), dtypes.largest(dtype))
-        np.copyto(out.view(dtypes.to_numpy(dtype)), values, casting="unsafe")
+        if dtype == "bfloat16" and values.dtype == np.float32:
+            bfloat16.narrow(out, values)
+        else:
+            np.copyto(out.view(dtypes.to_numpy(dtype)), values, casting="unsafe")
     return overflows
+
+
+@cache
+def _cast_table(source_dtype: str, dtype: str) -> tuple[Array, int]:
+    """Every half-precision value's cast, and how many magnitudes fit. A look-up beats numpy's float16 loops."""
+    every = np.arange(_HALF_VALUES, dtype=np.uint16).view(dtypes.carrier(source_dtype))
+    table = np.empty(_HALF_VALUES, dtypes.carrier(dtype))
+    cast(table, dtype, every, source_dtype)
+    with np.errstate(invalid="ignore"):
+        magnitudes = _values(every[: _HALF_VALUES // 2], source_dtype, widened=True)
+        return table, int(np.count_nonzero(magnitudes <= dtypes.largest(dtype)))
+
+
+def _values(bits: Array, dtype: str, *, widened: bool) -> Array:
+    """bfloat16 always, and with `widened` any narrow float, as float32, which is exact."""
+    if dtype == "bfloat16":
+        return bfloat16.widen(np.empty(bits.shape, np.float32), bits)
+    values = bits.view(dtypes.to_numpy(dtype))
+    return values.astype(np.float32) if widened and dtypes.kind(dtype) == "float" and bits.itemsize < 4 else values
 
 
 def _count_overflows(values: Array, source_dtype: str, dtype: str) -> int:
@@ -74,9 +105,10 @@ def combine(operation: Operation, a: Array, dtype: str, b: Array, b_dtype: str) 
     function = np.add if operation == "add" else np.subtract
     wide = dtypes.accumulator(dtype, b_dtype)
     with np.errstate(all="ignore"):
-        if dtype == b_dtype and not dtype.startswith("float8"):  # these loops widen and round once
-            values = a.view(dtypes.to_numpy(dtype))
-            function(values, b.view(values.dtype), out=values)
-            return
-        left, right = (x.view(dtypes.to_numpy(name)).astype(wide) for x, name in ((a, dtype), (b, b_dtype)))
-        cast(a, dtype, function(left, right, out=left), wide)
+        if dtype == b_dtype == "bfloat16" and a.size % 2 == 0:
+            bfloat16.combine(function, a, b)
+        elif dtype == b_dtype == a.dtype.name:  # numpy's own loops widen and round once
+            function(a, b, out=a)
+        else:
+            left, right = (_values(x, name, widened=False).astype(wide) for x, name in ((a, dtype), (b, b_dtype)))
+            cast(a, dtype, function(left, right, out=left), wide)

@@ -12,7 +12,7 @@ class Sink:
     def __init__(self, file: io.FileIO) -> None:
         self._file = file
         self._descriptor = file.fileno()
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # the system has one too, but threads that wait for that one spin
         self._can_copy = hasattr(os, "copy_file_range")
 
     def reserve(self, size: int) -> None:
@@ -28,10 +28,10 @@ class Sink:
     def write(self, data: bytes | bytearray | memoryview, offset: int) -> None:
         rest = memoryview(data)
         while rest.nbytes:
-            if hasattr(os, "pwrite"):
-                done = os.pwrite(self._descriptor, rest[: 1 << 30], offset)
-            else:
-                with self._lock:
+            with self._lock:
+                if hasattr(os, "pwrite"):
+                    done = os.pwrite(self._descriptor, rest[: 1 << 30], offset)
+                else:
                     self._file.seek(offset)
                     done = self._file.write(rest[: 1 << 30])
             rest, offset = rest[done:], offset + done
@@ -47,7 +47,8 @@ class Sink:
         """Let the kernel copy. False where it cannot, as across file systems; the caller then copies."""
         while length and self._can_copy:
             try:
-                done = os.copy_file_range(source.descriptor, self._descriptor, length, source_offset, offset)
+                with self._lock:
+                    done = os.copy_file_range(source.descriptor, self._descriptor, length, source_offset, offset)
             except OSError:
                 done = 0
             if not done:
