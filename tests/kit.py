@@ -265,3 +265,4 @@ def bytes_read():
 
 
 needs_transformers = pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX's signals, links or renaming over open files")

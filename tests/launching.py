@@ -3,7 +3,6 @@
 Both frameworks' rendezvous stores listen on every address, even when they are given 127.0.0.1.
 """
 
-import fcntl
 import os
 import socket
 import struct
@@ -39,5 +38,7 @@ def launch(framework, ranks, folder, *arguments):
 
 
 if __name__ == "__main__":
+    import fcntl
+
     fcntl.ioctl(socket.socket(), _SET_FLAGS, struct.pack("16sH14x", b"lo", _UP))
     os.execv(sys.executable, [sys.executable, *sys.argv[1:]])

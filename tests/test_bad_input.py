@@ -14,7 +14,7 @@ import pytest
 
 import xframe_ckpt as xc
 from fuzzing import SEEDS, exercise, mutations
-from kit import SAMPLES, assert_same, cli, values
+from kit import SAMPLES, assert_same, cli, posix_only, values
 from xframe_ckpt.formats import zip_archive
 
 W = values((4, 4))
@@ -125,6 +125,13 @@ def test_an_index_may_not_leave_its_folder(tmp_path, name):
     index.write_text(json.dumps({"weight_map": {"w": name.replace("ABSOLUTE", str(tmp_path / "outside.safetensors"))}}))
     with pytest.raises(xc.SourceError, match="outside that folder"):
         xc.open(index.parent)
+
+
+@posix_only
+def test_an_index_may_name_a_link(tmp_path):
+    xc.save({"w": W}, tmp_path / "outside.safetensors")
+    index = tmp_path / "folder" / "model.safetensors.index.json"
+    index.parent.mkdir()
     (index.parent / "link.safetensors").symlink_to("../outside.safetensors")  # as the Hugging Face cache does
     index.write_text(json.dumps({"weight_map": {"w": "link.safetensors"}}))
     assert_same(xc.open(index.parent), {"w": W})

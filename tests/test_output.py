@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import pytest
 
 import xframe_ckpt as xc
-from kit import ENVIRONMENT, SAMPLES, assert_same, cli, listing, noise, run_python
+from kit import ENVIRONMENT, SAMPLES, assert_same, cli, listing, noise, posix_only, run_python
 from xframe_ckpt.tensors import executor
 
 OLD = {"a": noise((64,)), "b": noise((64,), seed=1), "c": noise((64,), seed=2)}
@@ -65,6 +65,7 @@ def test_ctrl_c_while_the_threads_start_leaves_none_running(monkeypatch):
     assert threading.active_count() == before and len(ran) < 100
 
 
+@posix_only
 def test_ctrl_c_on_the_command_line(tmp_path):
     save(NEW, tmp_path / "a.pt")
     script = """
@@ -115,9 +116,11 @@ def test_a_full_or_read_only_disk(tmp_path, name, option, words):
 @every_output
 def test_a_source_is_never_its_own_output(tmp_path, name):
     save(OLD, tmp_path / name)
-    (tmp_path / "link").symlink_to(tmp_path)
+    if os.name == "posix":
+        (tmp_path / "link").symlink_to(tmp_path)
     before = listing(tmp_path / name if name == "folder" else tmp_path)
-    for source in (tmp_path / name, xc.open(tmp_path / "link" / name)):
+    spellings = [tmp_path / name, tmp_path / "link" / name, tmp_path / name.upper()]
+    for source in (spellings[0], *map(xc.open, filter(os.path.exists, spellings))):
         with pytest.raises(xc.OutputError, match="also the source"):
             xc.save(source, tmp_path / name, overwrite=True)
     assert listing(tmp_path / name if name == "folder" else tmp_path) == before
@@ -137,6 +140,7 @@ def test_a_source_that_changes_while_it_is_read(tmp_path):
     assert list(listing(tmp_path)) == ["a.safetensors"]
 
 
+@posix_only
 def test_a_source_that_is_renamed_over_is_read_as_it_was(tmp_path):
     save(OLD, tmp_path / "a.pt")
     opened = xc.open(tmp_path / "a.pt")
@@ -152,7 +156,8 @@ def test_two_writers_leave_one_whole_output(tmp_path, name, overwrite):
         jobs = [pool.submit(save, state, tmp_path / name, overwrite=overwrite) for state in states]
     winners = [state for state, job in zip(states, jobs) if not job.exception()]
     assert all(isinstance(job.exception(), xc.OutputError | None) for job in jobs)
-    assert len(winners) == (len(states) if overwrite else 1)
+    if os.name == "posix" or not overwrite:  # Windows refuses to replace what another writer has just opened
+        assert len(winners) == (len(states) if overwrite else 1)
     assert any(xc.compare(tmp_path / name, state).ok for state in winners)
     assert not [path for path in listing(tmp_path) if "/." in f"/{path}"]
 

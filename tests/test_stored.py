@@ -11,7 +11,7 @@ V1 = ROOT / "tests" / "stored" / "v1"
 
 
 def original():
-    return {**xc.open(SAMPLES / "torch/model.pt"), "bn.num_batches_tracked": np.array(7)}
+    return {**xc.open(SAMPLES / "torch/model.pt"), "bn.num_batches_tracked": np.array(7, "int64")}
 
 
 @pytest.mark.parametrize("name", ["model.pt", "model.pdparams", "model.npz", "folder", "nested.safetensors"])

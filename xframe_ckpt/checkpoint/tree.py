@@ -7,7 +7,7 @@ integer keys, keys that hold a "/", and the values that are not tensors.
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from xframe_ckpt.errors import SourceError
 
@@ -55,29 +55,36 @@ def rebuilt(node: Any, items: Iterable[tuple[Any, Any]]) -> Any:
 
 def flatten(root: object, as_leaf: Callable[[Any], Leaf | None]) -> tuple[Any, dict[str, Leaf]]:
     """Split `root` into a skeleton and the values that `as_leaf` accepts, by key."""
-    leaves: dict[str, Leaf] = {}
-    characters = 0
+    flattener = _Flattener(as_leaf)
+    return flattener.skeleton(root, ()), flattener.leaves
 
-    def visit(node: object, path: tuple[Any, ...]) -> Any:
-        nonlocal characters
+
+class _Flattener(Generic[Leaf]):
+    """Not a nested function: one that calls itself is a cycle, which would keep the leaves' files open."""
+
+    def __init__(self, as_leaf: Callable[[Any], Leaf | None]) -> None:
+        self.leaves: dict[str, Leaf] = {}
+        self._as_leaf, self._characters = as_leaf, 0
+
+    def skeleton(self, node: object, path: tuple[Any, ...]) -> Any:
         if node is None or isinstance(node, str | int | float):
             return node
-        if (leaf := as_leaf(node)) is not None:
-            key = "/".join(map(str, path))
-            if key in leaves:  # {1: a, "1": b}, or {"a/b": a, "a": {"b": b}}
-                key = f"{key}~{len(leaves)}"
-            leaves[key] = leaf
-            characters += len(key)
-            if len(leaves) > MOST_TENSORS or characters > MOST_KEY_CHARACTERS:
-                raise SourceError(f"it has over {MOST_TENSORS:,} tensors, or absurdly long keys.")
-            return Slot(key)
+        if (leaf := self._as_leaf(node)) is not None:
+            return self._slot("/".join(map(str, path)), leaf)
         if not isinstance(node, Mapping | list | tuple):
             return node
         if len(path) >= MOST_DEPTH:
             raise SourceError(f"it is nested over {MOST_DEPTH} deep, or contains itself.")
-        return rebuilt(node, [(name, visit(child, (*path, name))) for name, child in children(node)])
+        return rebuilt(node, [(name, self.skeleton(child, (*path, name))) for name, child in children(node)])
 
-    return visit(root, ()), leaves
+    def _slot(self, key: str, leaf: Leaf) -> Slot:
+        if key in self.leaves:  # {1: a, "1": b}, or {"a/b": a, "a": {"b": b}}
+            key = f"{key}~{len(self.leaves)}"
+        self.leaves[key] = leaf
+        self._characters += len(key)
+        if len(self.leaves) > MOST_TENSORS or self._characters > MOST_KEY_CHARACTERS:
+            raise SourceError(f"it has over {MOST_TENSORS:,} tensors, or absurdly long keys.")
+        return Slot(key)
 
 
 def walk(node: object, path: tuple[Any, ...] = (), most_depth: int = -1) -> Iterator[tuple[tuple[Any, ...], Any]]:

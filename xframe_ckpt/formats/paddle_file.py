@@ -83,7 +83,7 @@ def plan(checkpoint: Checkpoint, *, structure: Any = None) -> FilePlan:
     file, flat = FilePlan(), tree.is_flat(checkpoint.skeleton)
     memo: dict[LazyTensor, int] = {}  # tied tensors are stored once
 
-    def write_array(tensor: LazyTensor) -> None:
+    def write_array(pickler: Pickler, tensor: LazyTensor) -> None:
         if tensor in memo:
             pickler.emit(pickle.LONG_BINGET, struct.pack("<I", memo[tensor]))
             return
@@ -92,8 +92,7 @@ def plan(checkpoint: Checkpoint, *, structure: Any = None) -> FilePlan:
         pickler.value((0,))
         pickler.emit(pickle.SHORT_BINBYTES, b"\x01b", pickle.TUPLE3, pickle.REDUCE)
         pickler.emit(pickle.LONG_BINPUT, struct.pack("<I", memo.setdefault(tensor, len(memo))), pickle.MARK)
-        pickler.value(1)
-        pickler.value(tensor.shape)
+        pickler.values(1, tensor.shape)
         code = _CODES[tensor.dtype]
         pickler.call("numpy", "dtype", code, False, True)
         pickler.value((3, "|" if code[1:] == "1" else "<", None, None, None, -1, -1, 0))
@@ -105,10 +104,10 @@ def plan(checkpoint: Checkpoint, *, structure: Any = None) -> FilePlan:
         file.add(tensor)
         pickler.data[:] = pickle.TUPLE + pickle.BUILD
 
-    def write_tensor(key: str) -> None:
+    def write_tensor(pickler: Pickler, key: str) -> None:
         if not flat:
             pickler.value(checkpoint.entries[key].name or key)
-        write_array(checkpoint[key])
+        write_array(pickler, checkpoint[key])
         if not flat:
             pickler.emit(pickle.TUPLE2)
 

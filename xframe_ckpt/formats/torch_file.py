@@ -173,7 +173,7 @@ def read_legacy(file: SourceFile) -> Checkpoint:
 def plan(checkpoint: Checkpoint, *, structure: Any = None) -> FilePlan:
     storages: dict[LazyTensor, int] = {}  # tied tensors share one
 
-    def write_tensor(key: str) -> None:
+    def write_tensor(pickler: Pickler, key: str) -> None:
         tensor = checkpoint[key]
         storage_class = _STORAGE_CLASSES.get(tensor.dtype)
         pickler.name("torch._utils", "_rebuild_tensor_v2" if storage_class else "_rebuild_tensor_v3")
@@ -181,16 +181,12 @@ def plan(checkpoint: Checkpoint, *, structure: Any = None) -> FilePlan:
         pickler.value("storage")
         pickler.name(*(("torch", storage_class) if storage_class else ("torch.storage", "UntypedStorage")))
         size = tensor.nbytes // dtypes.itemsize(tensor.dtype) if storage_class else tensor.nbytes
-        write_all(str(storages.setdefault(tensor, len(storages))), "cpu", size)
+        pickler.values(str(storages.setdefault(tensor, len(storages))), "cpu", size)
         pickler.emit(pickle.TUPLE, pickle.BINPERSID)
-        write_all(0, tensor.shape, blocks.dense_strides(tensor.shape), False, OrderedDict())
+        pickler.values(0, tensor.shape, blocks.dense_strides(tensor.shape), False, OrderedDict())
         if not storage_class:
             pickler.name("torch", tensor.dtype)
         pickler.emit(pickle.TUPLE, pickle.REDUCE)
-
-    def write_all(*values: Any) -> None:
-        for value in values:
-            pickler.value(value)
 
     pickler = Pickler(2, write_tensor)  # default torch.load refuses later protocols
     pickler.value(checkpoint.skeleton)

@@ -62,13 +62,7 @@ class Archive:
         data = self._window.part(info.header_offset + _LOCAL.size + name_size + extra_size, info.compress_size)
         if info.compress_type == zipfile.ZIP_STORED:
             return data
-        return Window.of(Decoded(self._file, info.file_size, partial(self._inflate, data, info.file_size)))
-
-    def _inflate(self, data: Window, size: int) -> bytes:
-        try:
-            return zlib.decompressobj(-zlib.MAX_WBITS).decompress(data.open().read(data.size), size + 1)
-        except zlib.error:
-            raise self._file.damaged("a member does not inflate") from None
+        return Window.of(Decoded(self._file, info.file_size, partial(_inflated, self._file, data, info.file_size)))
 
     def checksums(self) -> tuple[Callable[[], str | None], ...]:
         """A check for each member that has a CRC: torch can write zeros in their place."""
@@ -79,6 +73,13 @@ class Archive:
         while chunk := stream.read(BAND_BYTES):
             crc = zlib.crc32(chunk, crc)
         return None if crc == self.members[name].CRC else f"{self._file.path.name}: {name}"
+
+
+def _inflated(file: SourceFile, data: Window, size: int) -> bytes:
+    try:
+        return zlib.decompressobj(-zlib.MAX_WBITS).decompress(data.open().read(data.size), size + 1)
+    except zlib.error:
+        raise file.damaged("a member does not inflate") from None
 
 
 def plan(members: Mapping[str, list[bytes | LazyTensor]], comment: bytes = b"") -> FilePlan:

@@ -4,6 +4,7 @@ import errno
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -19,17 +20,22 @@ STAGING_SUFFIX = ".partial"
 def check_free(taken: Sequence[Path], sources: Sequence[Path], overwrite: bool) -> None:
     """Refuse to replace a source, or without `overwrite` anything. `taken` is what the output would replace."""
     taken = [path for path in taken if os.path.lexists(path)]
-    source_places = {place for path in sources for place in (os.path.realpath(path), _link_place(path))}
+    source_places = {_place(name) for path in sources if taken for name in (path, Path(os.path.realpath(path)))}
     for path in taken:
-        if _link_place(path) in source_places:
+        if _place(path) in source_places:
             raise OutputError(f"{path} is also the source, and sources are never changed. Write somewhere else.")
     if taken and not overwrite:
         raise _exists(taken)
 
 
-def _link_place(path: Path) -> str:
-    """Where the name itself is: replacing a link leaves the file that it points to alone."""
-    return os.path.join(os.path.realpath(path.parent), path.name)
+def _place(path: Path) -> object:
+    """Where the name itself is, in whatever case a file system lets it be spelled.
+
+    Links are not followed: replacing one leaves the file that it points to alone.
+    """
+    with suppress(OSError):
+        return os.stat(path.parent)[1:3], os.lstat(path)[1:3], path.name.casefold()  # [1:3] is the inode and device
+    return path
 
 
 def _exists(paths: Sequence[Path]) -> OutputError:
@@ -59,6 +65,8 @@ def explained(target: Path) -> Iterator[None]:
         yield
     except OSError as error:
         advice = " Free some space, or write to another disk." if error.errno == errno.ENOSPC else ""
+        if isinstance(error, PermissionError) and sys.platform == "win32":
+            advice = " Windows cannot replace an open file: close its readers, and drop any Checkpoint of it."
         raise OutputError(f"Cannot write {target}: {error.strerror or error}.{advice}") from error
 
 
@@ -100,7 +108,7 @@ def file_stage(path: Path, *, overwrite: bool) -> Iterator[Stage]:
 def _claim(staged: Path, path: Path) -> None:
     """Give `staged` a name that must still be free: another writer may have been quicker."""
     try:
-        os.link(staged, path)
+        (os.rename if sys.platform == "win32" else os.link)(staged, path)  # neither replaces anything
     except OSError:  # taken, or a file system without links
         if os.path.lexists(path):
             raise _exists([path]) from None

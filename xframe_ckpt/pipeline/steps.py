@@ -54,11 +54,11 @@ class Steps:
             if part is source and not (target and target.keys() & source.keys()):
                 part = locating.without_wrapper(source)
             return part, self.renamed(part, to, target, search=True)
-        except CheckpointError as error:
+        except CheckpointError:
             if self.recipe or RuleList(self.rules) or self.roles:
                 with suppress(CheckpointError):
                     return source, self.renamed(source, to, target, search=True)
-            raise error from None
+            raise
 
     def renamed(
         self, source: Checkpoint, to: str | None, target: Checkpoint | None, *, search: bool = False

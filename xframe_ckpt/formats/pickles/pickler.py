@@ -12,7 +12,7 @@ from xframe_ckpt.checkpoint.tree import Slot
 class Pickler:
     """Appends to `data`. Values are those that `values.storable` lets through; `tensor` writes a slot."""
 
-    def __init__(self, protocol: int, tensor: Callable[[str], None]) -> None:
+    def __init__(self, protocol: int, tensor: Callable[["Pickler", str], None]) -> None:
         self.data = bytearray(pickle.PROTO + bytes([protocol]))
         self._tensor = tensor
 
@@ -29,7 +29,7 @@ class Pickler:
 
     def value(self, value: Any) -> None:
         if isinstance(value, Slot):
-            self._tensor(value.key)
+            self._tensor(self, value.key)
         elif value is None or isinstance(value, bool):
             self.emit({None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}[value])
         elif isinstance(value, int | float):
@@ -53,6 +53,10 @@ class Pickler:
         else:
             self._mapping(value)
 
+    def values(self, *values: Any) -> None:
+        for value in values:
+            self.value(value)
+
     def _mapping(self, mapping: Mapping[Any, Any]) -> None:
         if isinstance(mapping, OrderedDict):
             self.call("collections", "OrderedDict")
@@ -65,6 +69,5 @@ class Pickler:
 
     def _marked(self, values: Any, opcode: bytes) -> None:
         self.emit(pickle.MARK)
-        for value in values:
-            self.value(value)
+        self.values(*values)
         self.emit(opcode)

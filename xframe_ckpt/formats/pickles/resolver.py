@@ -98,9 +98,9 @@ class Resolver:
             scalar = self._tensor(arguments[0], (), False, arguments[1])
             return scalar.numpy().item() if isinstance(scalar, LazyTensor) else scalar
         if name == "_codecs.encode":
-            return self._bytes(node)
+            return _bytes(self._file, node)
         if name in ("builtins.bytes", "builtins.bytearray"):
-            return self._bytes(arguments[0]) if arguments else b""
+            return _bytes(self._file, arguments[0]) if arguments else b""
         if name == "builtins.complex":
             return complex(*arguments)
         if name in ("builtins.set", "builtins.frozenset"):
@@ -166,29 +166,30 @@ class Resolver:
         size = math.prod(whole_numbers(shape)) * dtypes.itemsize(name)
         if not isinstance(data, Window):
             self._check_encoded_size(data, size)
-            data = Window.of(Decoded(self._file, size, partial(self._bytes, data, whole=True)))
+            data = Window.of(Decoded(self._file, size, partial(_bytes, self._file, data, whole=True)))
         tensor = data.array(name, shape, fortran_order)
         return Adjusted(tensor.shape, name, (tensor,), "byteswap") if dtype.state[1] == ">" else tensor
 
     def _check_encoded_size(self, data: Any, size: int) -> None:
         text = data.arguments[0] if isinstance(data, Instance) and data.arguments else data
-        encoded = text.window.size if isinstance(text, EncodedText) else len(self._bytes(data))
+        encoded = text.window.size if isinstance(text, EncodedText) else len(_bytes(self._file, data))
         if not size <= encoded <= 2 * size:
             raise ValueError(f"an array of {size:,} bytes has {encoded:,}")
 
-    def _bytes(self, node: Any, whole: bool = False) -> bytes:
-        """A byte string as protocol 2 or Python 2 wrote it. Only arrays, read `whole`, may be of any size."""
-        if isinstance(node, Window):
-            return node.read()
-        if isinstance(node, str):
-            return node.encode(errors="surrogateescape")
-        text = node.arguments[0] if node.arguments else ""
-        try:
-            if isinstance(text, EncodedText):
-                text = (text.window.open().read(text.window.size) if whole else text.window.read()).decode()
-            return bytes(text.encode("latin-1"))
-        except UnicodeError:
-            raise self._file.damaged("an array's bytes are garbled") from None
+
+def _bytes(file: SourceFile, node: Any, whole: bool = False) -> bytes:
+    """A byte string as protocol 2 or Python 2 wrote it. Only arrays, read `whole`, may be of any size."""
+    if isinstance(node, Window):
+        return node.read()
+    if isinstance(node, str):
+        return node.encode(errors="surrogateescape")
+    text = node.arguments[0] if node.arguments else ""
+    try:
+        if isinstance(text, EncodedText):
+            text = (text.window.open().read(text.window.size) if whole else text.window.read()).decode()
+        return bytes(text.encode("latin-1"))
+    except UnicodeError:
+        raise file.damaged("an array's bytes are garbled") from None
 
 
 def unpickled(file: SourceFile) -> Any:
