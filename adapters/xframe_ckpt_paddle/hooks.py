@@ -4,6 +4,8 @@ A parent asks each child for its tensors through `_state_dict_impl`, to save and
 replaced on the instance. Loaders ask with `use_hook=False`, and get stand-ins whose `set_value` undoes the rules.
 """
 
+from functools import cache
+from inspect import signature
 from typing import Any
 
 import paddle
@@ -18,16 +20,30 @@ from xframe_ckpt.models.writing import native
 from xframe_ckpt.tensors.lookup import as_lazy
 
 _COLLECTOR = "_state_dict_impl"
-_VARIABLES = getattr(getattr(getattr(nn.Layer, _COLLECTOR, None), "__code__", None), "co_varnames", ())
-_PARENT_MERGES_ANSWER = "destination_temp" in _VARIABLES  # as in Paddle 3.0
 _LOADERS = ("set_state_dict", "set_dict", "load_dict", "load_state_dict")
+
+
+@cache
+def _collector_is_known() -> bool:
+    stock, ours = getattr(nn.Layer, _COLLECTOR, None), _Collector.__call__
+    return stock is not None and list(signature(stock).parameters) == list(signature(ours).parameters)
+
+
+@cache
+def _parent_merges_answer() -> bool:
+    """Whether a parent takes the dict that its child returns, as in Paddle 3.0, or only the one that it handed in."""
+    with paddle.utils.unique_name.guard():  # so that the user's layers keep their numbers
+        parent, child = nn.Layer(), nn.Layer()
+    parent.child = child
+    vars(child)[_COLLECTOR] = lambda *arguments, **options: {"answer": None}
+    return "answer" in parent.state_dict()
 
 
 class Hooks:
     """Installs the hooks. Calling it removes them."""
 
     def __init__(self, layer: nn.Layer, attachment: Attachment) -> None:
-        if _VARIABLES[1:7] != _Collector.__call__.__code__.co_varnames[1:7]:
+        if not _collector_is_known():
             raise CheckpointError(
                 f"Attached rules need Layer.{_COLLECTOR} as Paddle 3.0 to 3.3 have it, and Paddle "
                 f"{paddle.__version__} does not. Pass the rules to xc.save and xc.load instead."
@@ -65,7 +81,7 @@ class _Collector:
         self._rewrite(state, prefix, use_hook)
         if destination is None or destination is state:
             return state
-        if _PARENT_MERGES_ANSWER:  # into `destination`, where the layer's own parameters are under their old keys
+        if _parent_merges_answer():  # into `destination`, where the layer's own parameters are under their old keys
             destination.clear()
         else:  # a user's hook answered with a new dict, which the parent ignores
             self._rewrite(destination, prefix, use_hook)

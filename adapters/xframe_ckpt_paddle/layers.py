@@ -102,9 +102,8 @@ class PaddleAdapter(PaddleBackend):
         while pending:
             prefix, layer = pending.pop()
             yield prefix, layer
-            pending += [(f"{prefix}{name}.", child) for name, child in layer._sub_layers.items() if child is not None][
-                ::-1
-            ]
+            children = reversed(layer._sub_layers.items())
+            pending += [(f"{prefix}{name}.", child) for name, child in children if child is not None]
 
     def members(self, model: nn.Layer) -> Iterator[Member]:
         layers = dict(self.layers(model))

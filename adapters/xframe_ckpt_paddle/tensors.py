@@ -17,7 +17,6 @@ from xframe_ckpt.tensors.sharded import SPREAD
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 _WITHOUT_KERNELS = ("uint16", "uint32", "uint64")  # Paddle can hold these, and do next to nothing with them
 
 
@@ -27,7 +26,7 @@ class _NoKernelError(Exception):
 
 def _name(tensor: Tensor) -> str:
     name = tensor.dtype.name.lower()  # not str(): that calls uint16 bfloat16
-    return str(_NAMES.get(name, name))
+    return str(dtypes.SHORT_NAMES.get(name, name))
 
 
 def _kernel_input(tensor: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -83,11 +83,17 @@ class Checkpoint(Mapping[str, LazyTensor]):
         part = self.skeleton
         for name in start.split("/")[:-1] if start.endswith("/") else [None]:
             part = next((child for at, child in tree.children(part) if str(at) == name), {})
-        skeleton = tree.mapped(part, lambda node: Slot(node.key[len(start) :]) if isinstance(node, Slot) else node)
+        skeleton = tree.with_slots(part, lambda key: Slot(key[len(start) :]))
         return replace(self, entries=entries, skeleton=skeleton, links={})
 
     def with_entries(self, entries: Mapping[str, Entry], **changes: Any) -> Checkpoint:
         return replace(self, entries=entries, **changes)
+
+    def only(self, keys: Iterable[str]) -> Checkpoint:
+        return self.with_entries({key: self.entries[key] for key in keys})
+
+    def updated(self, entries: Mapping[str, Entry], **changes: Any) -> Checkpoint:
+        return self.with_entries({**self.entries, **entries}, **changes)
 
     def noting(self, *notes: str) -> Checkpoint:
         return replace(self, notes=(*self.notes, *notes))

@@ -94,6 +94,15 @@ def walk(node: object, path: tuple[Any, ...] = (), most_depth: int = -1) -> Iter
         yield from walk(child, (*path, name), most_depth)
 
 
+def slot_keys(skeleton: object) -> list[str]:
+    return [node.key for _, node in walk(skeleton) if isinstance(node, Slot)]
+
+
+def prefix_of(path: Iterable[object]) -> str:
+    """What the keys under a path start with."""
+    return "".join(f"{name}/" for name in path)
+
+
 def has_slots(node: object) -> bool:
     return isinstance(node, Slot) or any(has_slots(child) for _, child in children(node))
 
@@ -110,12 +119,12 @@ def plain_values(node: object, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def fitted(skeleton: Any, keys: Iterable[str]) -> Any:
     """The skeleton with slots for exactly `keys`. A new key goes into the deepest dict that its start names."""
     rank = {key: index for index, key in enumerate(keys)}
-    known = {node.key for _, node in walk(skeleton) if isinstance(node, Slot)}
+    known = set(slot_keys(skeleton))
     if known == rank.keys():
         return skeleton
     if not isinstance(skeleton, Mapping):
         skeleton = skeleton if known >= rank.keys() and not isinstance(skeleton, Slot) else {}
-    dicts = {"".join(f"{name}/" for name in path) for path, node in walk(skeleton) if isinstance(node, Mapping)}
+    dicts = {prefix_of(path) for path, node in walk(skeleton) if isinstance(node, Mapping)}
     added: dict[str, list[str]] = {}
     for key in rank.keys() - known:
         starts = (key[: at + 1] for at in range(len(key) - 1, -1, -1) if key[at] == "/")
@@ -144,9 +153,14 @@ def mapped(node: Any, change: Callable[[Any], Any]) -> Any:
     return change(node)
 
 
+def with_slots(skeleton: Any, value_for: Callable[[str], Any]) -> Any:
+    """The same structure with the value for each slot's key in its place."""
+    return mapped(skeleton, lambda node: value_for(node.key) if isinstance(node, Slot) else node)
+
+
 def filled(skeleton: Any, values: Mapping[str, Any]) -> Any:
     """The inverse of `flatten`."""
-    return mapped(fitted(skeleton, values), lambda node: values[node.key] if isinstance(node, Slot) else node)
+    return with_slots(fitted(skeleton, values), values.__getitem__)
 
 
 def is_flat(skeleton: object) -> bool:

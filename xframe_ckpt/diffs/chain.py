@@ -50,7 +50,7 @@ def chain(
         elif all_diffs or is_diff(link):
             result = additive.apply(base, link, grow=grow)
         else:
-            result = base.with_entries({**base.entries, **link.entries})
+            result = base.updated(link.entries)
         links_so_far = base.links if is_diff(link) else {**base.links, link.label: list(link)}
         result = replace(
             result, label=f"{base.label} + {link.label}", files=(*base.files, *link.files), links=links_so_far

@@ -138,9 +138,8 @@ def _deltas(
     rank = _for_module(config, "r", "rank_pattern", module)
     if not a.shape[0] == b.shape[1] == math.prod(b.shape[1:]) == rank:
         raise ValueError(f"{module!r} has rank {a.shape[0]}, but its config says {rank}")
-    scale = _for_module(config, "lora_alpha", "alpha_pattern", module) / (
-        math.sqrt(rank) if config.get("use_rslora") else rank
-    )
+    alpha = _for_module(config, "lora_alpha", "alpha_pattern", module)
+    scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
     delta = _product(b, a, scale)
     if a.ndim > 2 and math.prod(delta.shape) == math.prod(weight.shape):  # a convolution
         delta = LAZY.reshape(delta, weight.shape)
@@ -182,11 +181,20 @@ def _with_ties_settled(
     if not broken:
         return base
     if not untie:
-        raise tie_refusal(label, *sorted(broken[0], key=lambda key: key not in adapted and key not in whole)[:2])
+        raise _tie_refusal(label, *sorted(broken[0], key=lambda key: key not in adapted and key not in whole)[:2])
     return base.with_entries(entries, config={**base.config, "tie_word_embeddings": False} if base.config else {})
 
 
-def tie_refusal(label: str, key: str, partner: str) -> DiffError:
+def check_ties(checkpoint: Checkpoint, model: Checkpoint) -> None:
+    """A tensor that a LoRA changed must not also fill one that only the model ties to it."""
+    for key, entry in checkpoint.entries.items():
+        if Was.LORA_MERGED in entry.was and key in model:
+            tied = (other for other, tensor in model.items() if other not in checkpoint and tensor == model[key])
+            if partner := next(tied, None):
+                raise _tie_refusal(checkpoint.label, key, partner)
+
+
+def _tie_refusal(label: str, key: str, partner: str) -> DiffError:
     return DiffError(
         f"{label} changes {key!r}, which is tied to {partner!r}. Apply it with "
         f"{option('untie', True, call='apply_diff')}, and load the result into a model that keeps them apart."

@@ -115,17 +115,14 @@ def _check_fit(key: str, change: Change, old: Entry | None, stored: LazyTensor) 
     if change.operation == "set":
         return
     fits = old is not None and old.shape == stored.shape and change.dtype in dtypes.NAMES
-    if (
-        not fits
-        or change.operation not in ("xor", "add")
-        or (change.operation == "xor" and old and old.tensor.nbytes != stored.nbytes)
-    ):
+    is_xor = change.operation == "xor" and old is not None and old.tensor.nbytes == stored.nbytes
+    if not (fits and (is_xor or change.operation == "add")):
         raise ValueError(f"its tensor for {key!r} is not what its record says")
 
 
 def _check_base(base: Checkpoint, diff: Checkpoint, changes: Mapping[str, Change]) -> None:
     # What the diff removes or replaces whole need not be there: a model, for one, has no place for it.
-    present = base.with_entries({key: base.entries[key] for key in changes if key in base})
+    present = base.only(key for key in changes if key in base)
     present.check()
     found = fingerprints(present)
     needed = {

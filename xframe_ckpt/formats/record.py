@@ -53,7 +53,7 @@ def applied(checkpoint: Checkpoint, text: str | bytes | None) -> Checkpoint:
 
 
 def _structured(checkpoint: Checkpoint, skeleton: Any) -> Checkpoint:
-    order = [node.key for _, node in tree.walk(skeleton) if isinstance(node, tree.Slot)]
+    order = tree.slot_keys(skeleton)
     entries = {key: checkpoint.entries[key] for key in (*order, *checkpoint) if key in checkpoint}
     return checkpoint.with_entries(entries, skeleton=skeleton)
 

@@ -55,7 +55,7 @@ def compare(a: Source, b: Source, *, tolerance: float | None = None) -> Comparis
     left, right = sources.open(a), sources.open(b)
     shared = [key for key in left if key in right]
     for side in (left, right):
-        side.with_entries({key: side.entries[key] for key in shared}).check()
+        side.only(shared).check()
     found = executor.each(
         [(partial(_difference, left[key], right[key], tolerance), left[key].nbytes) for key in shared]
     )

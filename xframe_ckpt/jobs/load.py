@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from xframe_ckpt.checkpoint import Checkpoint, Was, tree
+from xframe_ckpt.checkpoint import Checkpoint, tree
 from xframe_ckpt.checkpoint.entry import REPLICATED
 from xframe_ckpt.diffs import lora
 from xframe_ckpt.diffs.chain import check_not_diff
@@ -72,13 +72,8 @@ def prepared(live: LiveModel, checkpoint: Checkpoint, steps: Steps, strict: bool
     embeddings = {
         checkpoint[key] for key, e in live.outer.entries.items() if e.layer == "embedding" and key in checkpoint
     }
-    checkpoint = checkpoint.with_entries(
-        {k: e for k, e in checkpoint.entries.items() if k in live.outer or e.tensor not in embeddings}
-    )
-    for key in (key for key, entry in checkpoint.entries.items() if Was.LORA_MERGED in entry.was and key in live.outer):
-        tied = (other for other, tensor in live.outer.items() if other != key and tensor == live.outer[key])
-        if partner := next((other for other in tied if other not in checkpoint), None):
-            raise lora.tie_refusal(checkpoint.label, key, partner)
+    checkpoint = checkpoint.only(key for key in checkpoint if key in live.outer or checkpoint[key] not in embeddings)
+    lora.check_ties(checkpoint, live.outer)
     return Load(live, checkpoint, strict=strict, on_mismatch=on_mismatch, offer_unexpected=at_home)
 
 
@@ -90,7 +85,7 @@ def _own_shard(checkpoint: Checkpoint, plan: Plan, tp_size: Any, tp_rank: Any) -
         for key, entry in whole.entries.items()
         if key in model and sorted(model[key].shape) == sorted(entry.shape)
     }
-    return ranks.one_rank(whole.with_entries({**whole.entries, **kept_whole}), tp_size, tp_rank)
+    return ranks.one_rank(whole.updated(kept_whole), tp_size, tp_rank)
 
 
 def state_dict(model: Any, *, keep_vars: bool = False) -> dict[str, Any]:

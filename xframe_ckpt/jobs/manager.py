@@ -12,7 +12,7 @@ from xframe_ckpt.errors import CheckpointError, OutputError, SourceError
 from xframe_ckpt.formats import folders, safetensors_file, values
 from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.formats.reading import parsing, read_json
-from xframe_ckpt.jobs.restore import RestoreReport, restore
+from xframe_ckpt.jobs.restore import restore
 from xframe_ckpt.ops.shards import whole_number
 from xframe_ckpt.output import staging, writing
 from xframe_ckpt.pipeline import sources, storing
@@ -21,6 +21,7 @@ from xframe_ckpt.rules.sequence import RuleSource
 from xframe_ckpt.text import some
 from xframe_ckpt.training import gathering, randomness
 from xframe_ckpt.training.parts import Parts
+from xframe_ckpt.training.report import RestoreReport
 
 VERSION = 1
 

@@ -1,10 +1,9 @@
 """Restoring named parts from any training checkpoint: look first, decide once, say what was done."""
 
 import os
-import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,57 +16,17 @@ from xframe_ckpt.jobs import load
 from xframe_ckpt.layouts.locating import Place, is_averaged
 from xframe_ckpt.layouts.unsettled import Ways
 from xframe_ckpt.models.loading import Load
-from xframe_ckpt.models.result import LoadResult
 from xframe_ckpt.pipeline import sources
 from xframe_ckpt.pipeline.sources import Source
 from xframe_ckpt.pipeline.steps import Steps
 from xframe_ckpt.rules.sequence import RuleSource
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.tracing import Traced
-from xframe_ckpt.text import count, printable, some, table
+from xframe_ckpt.text import some
 from xframe_ckpt.training import finding, saved_optimizer, stateful
 from xframe_ckpt.training.optimizers import OptimizerLoad
 from xframe_ckpt.training.parts import Parts
+from xframe_ckpt.training.report import RestoreReport
 from xframe_ckpt.training.stateful import StateLoad
-
-_LARGEST_VALUE = 64 << 20
-
-
-@dataclass
-class RestoreReport:
-    """By part: `origins` (where it was found), `results` (a model's `LoadResult`), `notes`, and `skipped` (why).
-
-    `values` are the checkpoint's plain values: the epoch, the step, logs.
-    """
-
-    origins: dict[str, str] = field(default_factory=dict)
-    results: dict[str, LoadResult] = field(default_factory=dict)
-    notes: dict[str, list[str]] = field(default_factory=dict)
-    skipped: dict[str, str] = field(default_factory=dict)
-    values: dict[str, Any] = field(default_factory=dict)
-    step: int | None = None  # from a CheckpointManager
-
-    @property
-    def ok(self) -> bool:
-        return not self.skipped and all(result.ok for result in self.results.values())
-
-    def __str__(self) -> str:
-        rows = [(name, origin, _outcome(self.results.get(name))) for name, origin in self.origins.items()]
-        rows += [(name, "", "left alone") for name in self.skipped]
-        remarks = [*self.skipped.items(), *((name, note) for name, notes in self.notes.items() for note in notes)]
-        remarks += [(name, reprlib.repr(value)) for name, value in list(self.values.items())[:10]]
-        return "\n".join(
-            [table(rows, ("part", "found", "")), *(printable(f"{name}: {text}") for name, text in remarks)]
-        )
-
-
-def _outcome(result: LoadResult | None) -> str:
-    if result is None:
-        return "restored"
-    lists = {"missing": result.missing_keys, "unexpected": result.unexpected_keys}
-    return ", ".join(
-        [count(len(result.loaded), "tensor"), *(f"{word} {some(keys, 3)}" for word, keys in lists.items() if keys)]
-    )
+from xframe_ckpt.training.weights import WeightFinder
 
 
 def restore(
@@ -90,13 +49,8 @@ def restore(
     """
     check_choice("on_mismatch", on_mismatch, load.ON_MISMATCH)
     known = Parts(parts)
-    options = _Options(
-        strict,
-        on_mismatch,
-        layout,
-        optimizer_step,
-        *(_by_part(*pair, parts) for pair in (("rules", rules), ("roles", roles), ("select", select))),
-    )
+    by_part = (_by_part(*pair, parts) for pair in (("rules", rules), ("roles", roles), ("select", select)))
+    options = _Options(strict, on_mismatch, layout, optimizer_step, *by_part)
     return known.team().agree(lambda: _Restore(_opened(source, known), known, options)).run()
 
 
@@ -121,9 +75,7 @@ def _opened(source: Source, parts: Parts) -> Checkpoint:
     if found is None or "optimizer" in weights.skeleton:
         return weights
     state = sources.open(found)
-    skeleton = tree.mapped(
-        state.skeleton, lambda node: tree.Slot(f"optimizer/{node.key}") if isinstance(node, tree.Slot) else node
-    )
+    skeleton = tree.with_slots(state.skeleton, lambda key: tree.Slot(f"optimizer/{key}"))
     entries = {**weights.entries, **{f"optimizer/{key}": entry for key, entry in state.entries.items()}}
     return weights.with_entries(entries, skeleton={**weights.skeleton, "optimizer": skeleton})
 
@@ -154,8 +106,8 @@ class _Restore:
         self._source, self._parts, self._options = source, parts, options
         self._report = RestoreReport()
         self._used: list[str] = []
-        self._raw: dict[str, tuple[Place, Checkpoint]] = {}
         self._models: dict[str, Load] = {}
+        self._finder = WeightFinder(source, parts, self._models, options.rules)
         self._optimizers: dict[str, OptimizerLoad] = {}
         self._others: dict[str, StateLoad] = {}
         for name in sorted(parts.models, key=is_averaged):
@@ -180,98 +132,19 @@ class _Restore:
         self._report.origins[name] = words or str(Place(prefix))
         self._used.append(prefix)
 
+    def _note(self, name: str, notes: Sequence[str]) -> None:
+        if notes:
+            self._report.notes.setdefault(name, []).extend(notes)
+
     def _plan_model(self, name: str) -> None:
         live, options = self._parts.models[name], self._options
-        steps = Steps(
-            options.layout, options.roles.get(name), options.rules.get(name, ()), ways=Ways(("layout", "roles"), name)
-        )
-        renamed = steps.renamed(self._weights(name), live.adapter.name, live.outer)
+        weights = self._finder.find(name, options.select.get(name))
+        self._found(name, weights.prefix, weights.origin)
+        self._note(name, weights.notes)
+        ways = Ways(("layout", "roles"), name)
+        steps = Steps(options.layout, options.roles.get(name), options.rules.get(name, ()), ways=ways)
+        renamed = steps.renamed(weights.checkpoint, live.adapter.name, live.outer)
         self._models[name] = load.prepared(live, renamed, steps, options.strict, options.on_mismatch)
-
-    def _weights(self, name: str) -> Checkpoint:
-        source, target, select = self._source, self._parts.models[name].outer, self._options.select.get(name)
-        place = Place(select) if select is not None else finding.model_place(source, name, target, self._parts.all)
-        if (
-            is_averaged(name)
-            and (place is None or select is not None)
-            and (listed := finding.averaged_list(source, name, select))
-        ):
-            return self._from_list(name, *listed)
-        if place is None and name in self._options.rules:
-            place = finding.named_container(source, name)
-            place = None if is_averaged(name) and not place.prefix else place
-        if place is None:
-            return self._borrowed(name)
-        if select is None and any(place == taken for taken, _ in self._raw.values()):
-            raise MismatchError(
-                f"The only weights that fit it, {place}, are another part's. If they are for both, say so with select=."
-            )
-        self._found(name, place.prefix, str(place))
-        traced = {
-            key: replace(entry, tensor=Traced.of(key, entry.tensor))
-            for key, entry in source.entries.items()
-            if key.startswith(place.prefix)
-        }
-        part = place.take(source.with_entries(traced))
-        # Whatever is nested deeper is another part's, but for a layer's own extra state.
-        part = part.with_entries(
-            {k: e for k, e in part.entries.items() if "/" not in k or k in target or "_extra_state/" in k}, notes=()
-        )
-        self._raw[name] = place, part
-        return part
-
-    def _twin(self, name: str) -> str | None:
-        """The part, already found, that has this one's keys."""
-        keys = self._parts.models[name].outer.keys()
-        return max(self._raw, key=lambda other: len(keys & self._parts.models[other].outer.keys()), default=None)
-
-    def _borrowed(self, name: str) -> Checkpoint:
-        """One set of weights may fill both a network and its moving average, but never in the place of a misfit."""
-        source, target = self._source, self._parts.models[name].outer
-        place = None
-        if not is_averaged(name):
-            place = finding.model_place(source, "ema", target, ())
-        elif averaged := finding.averaged_keys(source):
-            raise MismatchError(
-                f"{source.label} has averaged weights ({some(averaged, 3)}), but not its keys. Use rules= or select=."
-            )
-        else:
-            place = (
-                self._raw[twin][0] if (twin := self._twin(name)) else finding.model_place(source, "model", target, ())
-            )
-        if place is None:
-            tops = dict.fromkeys(key.partition("/")[0] for key in source)
-            raise MismatchError(
-                f"{source.label} has none of its keys, such as {some(target, 2)}. It has {some(tops, 8)}."
-            )
-        self._options = replace(self._options, select={**self._options.select, name: place.prefix})
-        kind = "averaged" if is_averaged(name) else "raw"
-        self._report.notes[name] = [f"The checkpoint has no {kind} weights, so it took those {place}."]
-        return self._weights(name)
-
-    def _from_list(self, name: str, at: str, keys: list[str]) -> Checkpoint:
-        twin = self._twin(name)
-        if twin is None:
-            raise MismatchError(f"The list under {at!r} has no keys. Restore the network too, to line it up with.")
-        raw, network = self._raw[twin][1], self._models[twin]
-        values, trainable = network.inner_values(), {}
-        for key, member in network.live.members.items():
-            for node in values[own].nodes() if (own := network.live.inner[key]) in values else ():
-                trainable[node] = network.live.adapter.training.is_trainable(member.tensor)
-        distinct = list({tensor: key for key, tensor in reversed(list(raw.items()))}.values())
-        distinct.sort(key=list(raw).index)
-        parameters = [
-            key
-            for key in distinct
-            if trainable.get(raw[key]) is not None and not key.endswith(("_mean", "_var", "_variance"))
-        ]
-        choices = [list(raw), distinct, parameters, [key for key in parameters if trainable[raw[key]]]]
-        self._found(name, at, f"as a list under {at!r}")
-        if len(keys) < len(distinct):
-            self._report.notes[name] = [
-                f"The list has {len(keys)} of {count(len(distinct), 'tensor')}; the rest are those of {twin!r}."
-            ]
-        return finding.aligned_list(self._source, at, keys, raw, choices)
 
     def _state(self, name: str, looks_right: Any, *, needed: bool) -> tuple[str, Any] | None:
         found = finding.state_place(self._source, name, looks_right, self._parts.all, self._options.select.get(name))
@@ -287,7 +160,7 @@ class _Restore:
         found = self._state(name, saved_optimizer.looks_like_one, needed=self._options.strict)
         if found is None:
             return
-        trained = {part: each for part, each in self._models.items() if part in self._raw}
+        trained = {part: each for part, each in self._models.items() if part in self._finder.by_key}
         try:
             with parsing(self._source.label):
                 self._optimizers[name] = OptimizerLoad(
@@ -329,29 +202,6 @@ class _Restore:
                 other.finish()
         for group in (report.results, self._optimizers, self._others):
             for name, done in group.items():
-                if done.notes:
-                    report.notes[name] = [*report.notes.get(name, ()), *done.notes]
-        report.values = self._values()
+                self._note(name, done.notes)
+        report.values = finding.leftover_values(self._source, self._used)
         return report
-
-    def _values(self) -> dict[str, Any]:
-        """What is left at the top, but for other parts' weights. Tensors become numpy's, and lone numbers Python's."""
-        values, source = {}, self._source
-        used = {prefix.partition("/")[0] for prefix in self._used}
-        for name, node in tree.children(source.skeleton):
-            tensors = [source[each.key] for _, each in tree.walk(node) if isinstance(each, tree.Slot)]
-            is_weight = isinstance(node, tree.Slot) and any("/" not in prefix for prefix in self._used)
-            if (
-                str(name) not in used
-                and not is_weight
-                and sum(t.nbytes for t in tensors) < _LARGEST_VALUE
-                and (isinstance(node, tree.Slot) or not any(t.ndim > 1 for t in tensors))
-            ):
-                values[name] = tree.mapped(
-                    node, lambda each: _value(source[each.key]) if isinstance(each, tree.Slot) else each
-                )
-        return values
-
-
-def _value(tensor: LazyTensor) -> Any:
-    return tensor.numpy() if tensor.ndim else tensor.numpy().item()

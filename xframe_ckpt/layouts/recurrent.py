@@ -27,9 +27,8 @@ def _layers(table: Table, regex: re.Pattern[str]) -> dict[str, dict[_Place, str]
         if ("weight_" in key or "bias_" in key) and (parts := regex.fullmatch(key)):
             leaf = parts["leaf"].replace("_ho", "_hr")
             if leaf in _LEAVES:
-                found.setdefault(parts["prefix"], {})[int(parts["layer"]), bool(parts["back"]), _LEAVES.index(leaf)] = (
-                    key
-                )
+                place = int(parts["layer"]), bool(parts["back"]), _LEAVES.index(leaf)
+                found.setdefault(parts["prefix"], {})[place] = key
     return found
 
 

@@ -18,43 +18,39 @@ def follow_directions(table: Table, aim: Aim, before: Mapping[str, Entry]) -> li
     notes = []
     for magnitude, direction in _PAIRS.items():
         for prefix in table.prefixes(magnitude):
-            key, entry = prefix + magnitude, table.entries[prefix + magnitude]
-            if prefix + direction not in before or entry.turned:
-                continue
-            old, new, wanted = (before[prefix + direction], table.entries[prefix + direction], aim.entries.get(key))
-            transposed = new.role != old.role and old.role is not None
-            if (
-                not transposed
-                and wanted
-                and (wanted.shape, wanted.full_shape) == (entry.shape, entry.full_shape or wanted.full_shape)
-            ):
-                continue
-            full_shape = _full_shape(key, entry, old, wanted, transposed)[:: -1 if transposed else 1]
-            size = math.prod(full_shape)
-            if (
-                wanted
-                and size > 1
-                and full_shape != (wanted.full_shape or wanted.shape)
-                and sorted(full_shape) == sorted(wanted.full_shape or wanted.shape)
-            ):
-                raise LayoutError(
-                    f"{key!r} holds norms for axis {full_shape.index(size)} of the model's weight, but the model's "
-                    f"weight norm is on another axis. Build that layer with dim={full_shape.index(size)}."
-                )
-            flat = (size,) if size > 1 or len(entry.shape) else ()
-            shape = (
-                wanted.shape
-                if wanted and math.prod(wanted.shape) == size
-                else flat
-                if aim.layout == "paddle"
-                else full_shape
-            )
-            table.put(
-                key, {key: entry.after("reshaped", LAZY.reshape(entry.tensor, shape), full_shape=full_shape, role=KEEP)}
-            )
-            if transposed and not wanted and size > 1:
-                notes.append(f"{key!r} needs a weight norm built with dim={full_shape.index(size)}.")
+            if prefix + direction in before and not table.entries[prefix + magnitude].turned:
+                old, new = before[prefix + direction], table.entries[prefix + direction]
+                notes += _follow(table, aim, prefix + magnitude, old, transposed=old.role not in (None, new.role))
     return notes
+
+
+def _follow(table: Table, aim: Aim, key: str, direction: Entry, *, transposed: bool) -> list[str]:
+    entry, wanted = table.entries[key], aim.entries.get(key)
+    if wanted and not transposed and wanted.shape == entry.shape and entry.full_shape in (None, (), wanted.full_shape):
+        return []
+    full_shape = _full_shape(key, entry, direction, wanted, transposed)[:: -1 if transposed else 1]
+    size = math.prod(full_shape)
+    if wanted and size > 1:
+        _check_axis(key, full_shape, wanted.full_shape or wanted.shape)
+    if wanted and math.prod(wanted.shape) == size:
+        shape = wanted.shape
+    elif aim.layout == "paddle":
+        shape = (size,) if size > 1 or entry.shape else ()
+    else:
+        shape = full_shape
+    table.put(key, {key: entry.after("reshaped", LAZY.reshape(entry.tensor, shape), full_shape=full_shape, role=KEEP)})
+    if transposed and not wanted and size > 1:
+        return [f"{key!r} needs a weight norm built with dim={full_shape.index(size)}."]
+    return []
+
+
+def _check_axis(key: str, shape: Shape, wanted: Shape) -> None:
+    if shape != wanted and sorted(shape) == sorted(wanted):
+        axis = shape.index(math.prod(shape))
+        raise LayoutError(
+            f"{key!r} holds norms for axis {axis} of the model's weight, but the model's weight norm is on another "
+            f"axis. Build that layer with dim={axis}."
+        )
 
 
 def _full_shape(key: str, entry: Entry, direction: Entry, wanted: Entry | None, transposed: bool) -> Shape:

@@ -75,9 +75,7 @@ def _capped(lines: list[str]) -> list[str]:
 
 def fit(source: Checkpoint, target: Checkpoint) -> Fit:
     result = Fit(source, target)
-    source, target = (
-        side.with_entries({k: e for k, e in side.entries.items() if EXTRA_STATE not in k}) for side in (source, target)
-    )
+    source, target = (side.only(key for key in side if EXTRA_STATE not in key) for side in (source, target))
     for key, wanted in target.entries.items():
         if key in source and (misfit := _misfit(source.entries[key], wanted)):
             result.misfits[key] = misfit

@@ -171,9 +171,8 @@ def _locked(folder: Path) -> Iterator[None]:
 def _exchange(staged: Path, names: Sequence[str], folder: Path, old: list[Path]) -> None:
     """Move all of the old out, then all of the new in, so that the two are never mixed."""
     aside = folder / f".replaced.{secrets.token_hex(4)}"  # outlives a kill, unlike the staging folder's contents
-    moves = [(path, aside / path.relative_to(folder)) for path in old] + [
-        (staged / name, folder / name) for name in names
-    ]
+    moves = [(path, aside / path.relative_to(folder)) for path in old]
+    moves += [(staged / name, folder / name) for name in names]
     aside.mkdir()
     done = []
     try:

@@ -107,9 +107,8 @@ class Destination:
 
         def replaced() -> list[Path]:
             ours = {self.path / name for name in plans}
-            there = [
-                f / name for f in {path.parent for path in ours} if os.path.isdir(f) for name in folders.file_names(f)
-            ]
+            parents = filter(os.path.isdir, {path.parent for path in ours})
+            there = [parent / name for parent in parents for name in folders.file_names(parent)]
             old = [path for path in there if path in ours or folders.is_weights(path.name) or is_rank_file(path.name)]
             return sorted(old, key=lambda path: not path.name.endswith(folders.INDEX_SUFFIX))  # readers lose that first
 

@@ -40,7 +40,7 @@ def with_class_roles(checkpoint: Checkpoint) -> Checkpoint:
                 for key, entry in checkpoint.entries.items()
                 if key in twins and entry.role is None and not entry.turned
             }
-            return checkpoint.with_entries({**checkpoint.entries, **found}, layout=layout)
+            return checkpoint.updated(found, layout=layout)
     return checkpoint
 
 

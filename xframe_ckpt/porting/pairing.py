@@ -41,9 +41,8 @@ def all_series(layers: Layers) -> Iterator[Series]:
     for name in layers:
         parts = _NUMBER.split(name)
         for free in range(min(len(parts) // 2, len(_CAPTURES)) + 1):
-            groups.setdefault(
-                tuple(None if at % 2 and at < 2 * free else part for at, part in enumerate(parts)), []
-            ).append(parts)
+            outline = tuple(None if at % 2 and at < 2 * free else part for at, part in enumerate(parts))
+            groups.setdefault(outline, []).append(parts)
     for names in {frozenset(map("".join, group)): group for group in groups.values()}.values():
         varying = [at for at in range(1, len(names[0]), 2) if len({parts[at] for parts in names}) > 1]
         starts = tuple(min(int(parts[at]) for parts in names) for at in varying)
@@ -77,9 +76,7 @@ def pair(ours: Layers, theirs: Layers) -> tuple[list[tuple[Series, Series]], lis
             buckets.setdefault(_outline(series, layers), ([], []))[side].append(series)
     pairs, doubts = [], []
     taken: tuple[set[str], set[str]] = (set(), set())
-    for bucket in sorted(
-        (bucket for bucket in buckets.values() if all(bucket)), key=lambda bucket: -len(bucket[0][0].members)
-    ):
+    for bucket in sorted(filter(all, buckets.values()), key=lambda bucket: -len(bucket[0][0].members)):
         left, right = (
             [series for series in side if used.isdisjoint(series.members.values())] for side, used in zip(bucket, taken)
         )
@@ -88,9 +85,9 @@ def pair(ours: Layers, theirs: Layers) -> tuple[list[tuple[Series, Series]], lis
         claimed = [*_by_names(left, right)]
         pairs += claimed
         doubts += [(left, right)] if left and right else []
-        for a, b in [*(([a], [b]) for a, b in claimed), *([(left, right)] if left and right else [])]:
-            for used, group in zip(taken, (a, b)):
-                used.update(name for series in group for name in series.members.values())
+        for side, rest in enumerate((left, right)):
+            settled = [*(each[side] for each in claimed), *(rest if left and right else ())]
+            taken[side].update(name for series in settled for name in series.members.values())
     return pairs, doubts
 
 

@@ -44,7 +44,7 @@ class Recipe:
                 # An embedding that serves as an output head is that Linear's weight, [out, in].
                 own = OUT_IN if entry.role == KEEP != role else entry.role
                 homes[key] = replace(entry, role=own, home={"role": role})  # the layout step aims at its home role
-        return self._configured(renamed.with_entries({**renamed.entries, **homes}), "theirs")
+        return self._configured(renamed.updated(homes), "theirs")
 
     def backward(self, checkpoint: Checkpoint) -> Checkpoint:
         reason = f"the {self.name} recipe"
@@ -54,7 +54,7 @@ class Recipe:
             if not entry.role and (role := self._role(key, checkpoint))
         }
         if checkpoint.layout == self.data["layout"]:
-            checkpoint = checkpoint.with_entries({**checkpoint.entries, **known})
+            checkpoint = checkpoint.updated(known)
         tidy = _run(self.data["theirs"].get("tidy", ()), checkpoint)
         renamed = RuleList(self._rules().reversed_rules()).run(tidy)
         return self._configured(renamed, "ours")

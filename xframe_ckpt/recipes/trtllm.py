@@ -92,7 +92,7 @@ def weights_of(source: Checkpoint) -> Checkpoint:
     )
     heads = {key: entry for key, entry in source.entries.items() if key in ("lm_head.weight", "final_logits_bias")}
     part = source.select(prefix)
-    return part.with_entries({**part.entries, **heads}, config=config, skeleton={})
+    return part.updated(heads, config=config, skeleton={})
 
 
 def converted(source: Checkpoint) -> Checkpoint:

@@ -40,7 +40,7 @@ _DTYPES = {
     "complex64": _DType("complex", np.dtype("complex64")),
     "complex128": _DType("complex", np.dtype("complex128")),
 }
-_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 
 NAMES = tuple(_DTYPES)
 
@@ -51,7 +51,7 @@ def parse(dtype: object) -> str:
         dtype = np.dtype(dtype)
     # Paddle prints its uint16 as bfloat16, so a `name` is the better witness.
     name = str(getattr(dtype, "name", dtype)).lower().rpartition(".")[2]
-    name = _SHORT_NAMES.get(name, name)
+    name = SHORT_NAMES.get(name, name)
     check_choice("dtype", name, NAMES)
     return name
 

@@ -12,6 +12,7 @@ from xframe_ckpt.layouts.locating import Place, is_averaged
 from xframe_ckpt.text import count, some
 
 _DEEPEST_PART = 3
+_LARGEST_VALUE_BYTES = 64 << 20
 
 
 def _is_named(prefix: str, name: str) -> bool:
@@ -38,11 +39,8 @@ def _only(source: Checkpoint, name: str, places: Sequence[Place]) -> Place:
 def model_place(source: Checkpoint, name: str, target: Checkpoint, names: Collection[str]) -> Place | None:
     """A moving average is looked for only among the averages, and raw weights only among the raw."""
     scores = locating.scores(source, target)
-    places = [
-        p
-        for p, score in scores.items()
-        if locating.is_convincing(source, target, p, score) and is_averaged(p.prefix) == is_averaged(name)
-    ]
+    convincing = (place for place, score in scores.items() if locating.is_convincing(source, target, place, score))
+    places = [place for place in convincing if is_averaged(place.prefix) == is_averaged(name)]
     peers = [other for other in names if is_averaged(other) == is_averaged(name) and other not in locating.MODEL_NAMES]
     found = locating.best({place: scores[place] for place in _own(name, places, peers)})
     usual = [place for place in found if any(_is_named(place.prefix, word) for word in locating.MODEL_NAMES)]
@@ -65,7 +63,7 @@ def averaged_keys(source: Checkpoint) -> list[str]:
 def averaged_list(source: Checkpoint, name: str, prefix: str | None = None) -> tuple[str, list[str]] | None:
     """A bare list of averaged tensors: its prefix, and its keys in order."""
     lists = {
-        "".join(f"{step}/" for step in path): [item.key for item in node]
+        tree.prefix_of(path): [item.key for item in node]
         for path, node in tree.walk(source.skeleton)
         if isinstance(node, list | tuple) and node and all(isinstance(item, tree.Slot) for item in node)
     }
@@ -103,7 +101,7 @@ def state_place(
 ) -> tuple[str, Any] | None:
     """The prefix and contents of an optimizer's, scheduler's or other object's state. Tensors are lazy."""
     nodes = {
-        "".join(f"{step}/" for step in path): node
+        tree.prefix_of(path): node
         for path, node in tree.walk(source.skeleton, most_depth=_DEEPEST_PART)
         if isinstance(node, Mapping)
     }
@@ -121,4 +119,20 @@ def state_place(
     if not places:
         return None
     at = _only(source, name, places).prefix
-    return at, tree.mapped(nodes[at], lambda node: source[node.key] if isinstance(node, tree.Slot) else node)
+    return at, tree.with_slots(nodes[at], source.__getitem__)
+
+
+def leftover_values(source: Checkpoint, used: Collection[str]) -> dict[str, Any]:
+    """What is at the top and under no `used` prefix, but for other parts' weights. Tensors become numpy's."""
+
+    def value(key: str) -> Any:
+        return source[key].numpy() if source[key].ndim else source[key].numpy().item()
+
+    values, tops = {}, {prefix.partition("/")[0] for prefix in used}
+    weights_are_at_top = any("/" not in prefix for prefix in used)
+    for name, node in tree.children(source.skeleton):
+        tensors = [source[key] for key in tree.slot_keys(node)]
+        is_weights = weights_are_at_top if isinstance(node, tree.Slot) else any(tensor.ndim > 1 for tensor in tensors)
+        if str(name) not in tops and not is_weights and sum(t.nbytes for t in tensors) < _LARGEST_VALUE_BYTES:
+            values[name] = tree.with_slots(node, value)
+    return values

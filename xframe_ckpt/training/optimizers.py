@@ -1,6 +1,5 @@
 """Restoring an optimizer: each slot takes the way that its weight took into the model."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,24 +17,16 @@ from xframe_ckpt.tensors.lazy_backend import LAZY
 from xframe_ckpt.tensors.leaves import Constant
 from xframe_ckpt.tensors.sharded import Sharded
 from xframe_ckpt.tensors.tracing import Traced
-from xframe_ckpt.training import saved_optimizer, translating
+from xframe_ckpt.training import comparing, saved_optimizer, translating
 from xframe_ckpt.training.saved_optimizer import SCALAR_SLOTS, Candidate
-
-_COMPARED = (
-    "lr",
-    "betas",
-    "eps",
-    "weight_decay",
-    "decoupled_weight_decay",
-    "momentum",
-    "nesterov",
-    "dampening",
-    "maximize",
-)
 
 
 def _is_traced(tensor: LazyTensor) -> bool:
     return isinstance(tensor, Traced)
+
+
+def _as_master(tensor: LazyTensor) -> LazyTensor | None:
+    return LAZY.cast(tensor, "float32") if _is_traced(tensor) else None
 
 
 @dataclass(frozen=True)
@@ -71,11 +62,9 @@ class OptimizerLoad:
         self._optimizer, self._adapter, self._source, self._step = optimizer, adapter, source, step
         self._facts = facts = adapter.training.facts(optimizer)
         self._groups = self._weights(loads, facts.groups, saved_optimizer.is_stock_torch(node))
-        self._saved = saved = saved_optimizer.read(
-            node, self._source, [self._candidates(group) for group in self._groups]
-        )
+        self._saved = saved = saved_optimizer.read(node, self._source, list(map(self._candidates, self._groups)))
         self._crosses = saved.framework != adapter.name
-        self._check_kind()
+        comparing.check_kind(saved, facts, crosses=self._crosses)
         self._slots_of = {self._identity(key): slots for key, slots in saved.slots.items() if key in self._source}
         self.notes = [f"Its slots were matched to the weights by {saved.matched_by}."]
         self._masters: list[Write] = []
@@ -94,16 +83,13 @@ class OptimizerLoad:
             if is_stock_torch and load.live.has_rules:
                 values = self._untouched_by_rules(part, load)
             for place, (key, member) in enumerate(load.live.members.items()):
-                is_trainable = (
-                    self._adapter.training.is_trainable(member.tensor) if load.live.adapter is self._adapter else None
-                )
-                if is_trainable is not None and not key.endswith(("_mean", "_variance")):
-                    own = load.live.inner[key]
-                    known.setdefault(
-                        id(member.tensor), _Weight(member.tensor, part, key, place, own, values.get(own), is_trainable)
-                    )
-                    if key in load.fit.misfits and any(member.tensor is each for g in groups for each in g.parameters):
-                        raise MismatchError(f"{key!r} of {part!r} has another shape now.")
+                is_trainable, own = self._adapter.training.is_trainable(member.tensor), load.live.inner[key]
+                if is_trainable is None or key.endswith(("_mean", "_variance")):
+                    continue
+                weight = _Weight(member.tensor, part, key, place, own, values.get(own), is_trainable)
+                known.setdefault(id(member.tensor), weight)
+                if key in load.fit.misfits and any(member.tensor is each for g in groups for each in g.parameters):
+                    raise MismatchError(f"{key!r} of {part!r} has another shape now.")
         members = {id(member.tensor) for load in loads.values() for member in load.live.members.values()}
         if any(id(parameter) not in members for group in groups for parameter in group.parameters):
             raise CheckpointError("It has a parameter of no model among the parts. Add that model.")
@@ -116,7 +102,7 @@ class OptimizerLoad:
                 f"{part!r} has attached rules, which torch's file ignores. Save it with CheckpointManager."
             )
         own = {f"{part}/live/{key}": tensor for key, tensor in load.live.inner.items()}
-        self._source = self._source.with_entries({**self._source.entries, **{key: Entry(t) for key, t in own.items()}})
+        self._source = self._source.updated({key: Entry(tensor) for key, tensor in own.items()})
         return {tensor: Traced.of(key, tensor) for key, tensor in reversed(own.items())}
 
     def _identity(self, key: str) -> object:
@@ -136,34 +122,6 @@ class OptimizerLoad:
             distinct.setdefault(self._identity(key), Candidate(key, weight.is_trainable))
         return list(distinct.values())
 
-    def _check_kind(self) -> None:
-        saved, facts = self._saved, self._facts
-        if self._crosses and None in (saved.kind, facts.kind):
-            odd = saved.description if facts.kind else facts.name
-            raise CheckpointError(
-                f"Only SGD, Adam and AdamW can change frameworks, and {odd} is none of them. "
-                "Leave the optimizer out of the parts."
-            )
-        names = {slot for slots in saved.slots.values() for slot in slots} - {MASTER}
-        if self._crosses or facts.slots is None:
-            theirs, ours = (
-                {*(saved.groups[0][0] if saved.groups else ())} - {"initial_lr"},
-                {*facts.groups[0].settings} - {"initial_lr"},
-            )
-            same = saved.kind == facts.kind or (not names and not saved.groups)
-            same = same and (
-                facts.kind is not None
-                or saved.name == facts.name
-                or (not saved.name and theirs & ours in (theirs, ours))
-            )
-        else:
-            same = names <= facts.slots and (facts.kind is not None or saved.name in (None, facts.name))
-        if not same:
-            raise MismatchError(f"The file has {saved.description}, and the live one is {facts.name}.")
-        has_maximum = not names.isdisjoint(("max_exp_avg_sq", "moment2_max"))
-        if names and facts.kind == "adam" and has_maximum != bool(facts.groups[0].settings.get("amsgrad")):
-            raise MismatchError(f"The file's Adam had amsgrad={has_maximum}, and the live one has not.")
-
     def _slots(self, weight: _Weight, settings: Mapping[str, Any]) -> dict[str, Any]:
         stored = {key: self._slots_of.get(self._identity(key), {}) for key in weight.sources}
         first = next((key for key, slots in stored.items() if slots), None)
@@ -177,8 +135,7 @@ class OptimizerLoad:
         elif self._crosses:
             slots = translating.to_paddle(slots, settings)
         if self._adapter.name == "paddle" and MASTER not in slots and dtypes.itemsize(weight.own.dtype) < 4:
-            exact = lambda node: LAZY.cast(node, "float32") if _is_traced(node) else None  # noqa: E731
-            slots[MASTER] = tracing.retraced(weight.value, exact, "float32")
+            slots[MASTER] = tracing.retraced(weight.value, _as_master, "float32")
         for value in slots.values():
             if isinstance(value, LazyTensor):
                 value.check()
@@ -218,11 +175,7 @@ class OptimizerLoad:
             ]
             chosen.append(theirs[0] if theirs else group.settings)
             for settings in {id(each): each for each in theirs}.values():
-                for name in _COMPARED:
-                    scheduled = name == "lr" and ("initial_lr" in settings or self._facts.scheduler is not None)
-                    old, new = _plain(settings.get(name)), _plain(group.settings.get(name))
-                    if None not in (old, new) and not scheduled and not _same(old, new):
-                        differences[f"{name} is {old} in the file and {new} here"] = None
+                differences |= dict.fromkeys(comparing.differences(settings, group.settings, self._facts))
         if differences:
             self.notes.append(
                 f"{'; '.join(differences)}. The {'file' if restores else 'live optimizer'}'s values hold."
@@ -239,17 +192,3 @@ class OptimizerLoad:
 
         writing.write(self._adapter, self._masters)
         self._adapter.training.set_slots(self._optimizer, self._state, self._settings, fill)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return tuple(map(_plain, value))
-    return translating.number(value) if hasattr(value, "shape") else value
-
-
-def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, tuple) and isinstance(b, tuple):
-        return all(map(_same, a, b))
-    return (
-        math.isclose(a, b, rel_tol=1e-6) if isinstance(a, int | float) and isinstance(b, int | float) else bool(a == b)
-    )

@@ -98,10 +98,8 @@ def _from_torch(node: Mapping[Any, Any], weights: Checkpoint, groups: Sequence[S
 
     keys, matched_by = _by_name(saved, groups), "name"
     if keys is None:
-        keys, matched_by = (
-            _by_position(saved, groups, lambda index, key: _can_be(shape_of(index), weights[key].shape)),
-            "order and shape",
-        )
+        keys = _by_position(saved, groups, lambda index, key: _can_be(shape_of(index), weights[key].shape))
+        matched_by = "order and shape"
     if keys is None:
         keys, matched_by = _by_shape(saved, groups, weights, shape_of), "shape"
     listed = [

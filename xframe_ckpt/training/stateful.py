@@ -45,11 +45,8 @@ class StateLoad:
         self.notes: list[str] = []
         self._state: Any = None
         self._saved = saved
-        if (
-            self._adapter
-            and self._adapter.training.is_scheduler(part)
-            and _scheduler_framework(saved) != self._adapter.name
-        ):
+        adapter = self._adapter
+        if adapter and adapter.training.is_scheduler(part) and _scheduler_framework(saved) != adapter.name:
             if "last_epoch" not in saved or "num_bad_epochs" in saved or "num_bad_epochs" in self._own:
                 raise CheckpointError(
                     f"{type(part).__name__} has no position that could change frameworks. Leave it out."
@@ -93,12 +90,10 @@ class StateLoad:
         epoch = int(number(self._saved["last_epoch"]))
         rate = self._adapter.training.move_to(self._part, epoch)
         theirs = number(self._saved.get("last_lr", self._saved.get("_last_lr", [rate])[0]))
-        differs = (
-            ""
-            if math.isclose(rate, theirs, rel_tol=1e-5)
-            else f" Its learning rate there is {rate:g}, and the file's {theirs:g}."
-        )
-        self.notes.append(f"Only its position, {epoch}, changed frameworks.{differs}")
+        note = f"Only its position, {epoch}, changed frameworks."
+        if not math.isclose(rate, theirs, rel_tol=1e-5):
+            note += f" Its learning rate there is {rate:g}, and the file's {theirs:g}."
+        self.notes.append(note)
 
 
 def _like(own: Any, saved: Any, framework: str) -> Any:

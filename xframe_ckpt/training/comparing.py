@@ -1,0 +1,74 @@
+"""Whether a file's optimizer is of the live one's kind, and how their settings differ."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from xframe_ckpt.errors import CheckpointError, MismatchError
+from xframe_ckpt.models.training_adapter import MASTER, OptimizerFacts
+from xframe_ckpt.training.saved_optimizer import SavedOptimizer
+from xframe_ckpt.training.translating import number
+
+_SETTINGS = (
+    "lr",
+    "betas",
+    "eps",
+    "weight_decay",
+    "decoupled_weight_decay",
+    "momentum",
+    "nesterov",
+    "dampening",
+    "maximize",
+)
+
+
+def check_kind(saved: SavedOptimizer, live: OptimizerFacts, *, crosses: bool) -> None:
+    """`crosses` if the two are of different frameworks."""
+    if crosses and None in (saved.kind, live.kind):
+        odd = saved.description if live.kind else live.name
+        raise CheckpointError(
+            f"Only SGD, Adam and AdamW can change frameworks, and {odd} is none of them. "
+            "Leave the optimizer out of the parts."
+        )
+    slots = {slot for state in saved.slots.values() for slot in state} - {MASTER}
+    if not _is_same_kind(saved, live, slots, crosses):
+        raise MismatchError(f"The file has {saved.description}, and the live one is {live.name}.")
+    has_maximum = not slots.isdisjoint(("max_exp_avg_sq", "moment2_max"))
+    if slots and live.kind == "adam" and has_maximum != bool(live.groups[0].settings.get("amsgrad")):
+        raise MismatchError(f"The file's Adam had amsgrad={has_maximum}, and the live one has not.")
+
+
+def _is_same_kind(saved: SavedOptimizer, live: OptimizerFacts, slots: set[str], crosses: bool) -> bool:
+    if live.slots is not None and not crosses:
+        return slots <= live.slots and (live.kind is not None or saved.name in (None, live.name))
+    if saved.kind != live.kind and (slots or saved.groups):
+        return False
+    if live.kind is not None or saved.name:
+        return live.kind is not None or saved.name == live.name
+    # torch's files name no class, so the names of the settings must tell. A later version may have more.
+    theirs = {*(saved.groups[0][0] if saved.groups else ())} - {"initial_lr"}
+    ours = {*live.groups[0].settings} - {"initial_lr"}
+    return theirs <= ours or ours <= theirs
+
+
+def differences(saved: Mapping[str, Any], own: Mapping[str, Any], live: OptimizerFacts) -> Iterator[str]:
+    """Between the settings of a group in the file and those of one of the live optimizer's, in words."""
+    is_scheduled = "initial_lr" in saved or live.scheduler is not None
+    for name in _SETTINGS:
+        old, new = _plain(saved.get(name)), _plain(own.get(name))
+        if None not in (old, new) and not (name == "lr" and is_scheduled) and not _same(old, new):
+            yield f"{name} is {old} in the file and {new} here"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    return number(value) if hasattr(value, "shape") else value
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return all(map(_same, a, b))
+    if isinstance(a, int | float) and isinstance(b, int | float):
+        return math.isclose(a, b, rel_tol=1e-6)
+    return bool(a == b)
