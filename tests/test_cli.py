@@ -75,3 +75,33 @@ def test_progress_shows_on_a_terminal_only(tmp_path):
         check=True,
     )
     assert b"40.0/40.0 MB" in os.read(screen, 1 << 16)
+
+
+@pytest.mark.parametrize(
+    ("base", "output", "layout"),
+    [
+        ("a.pdparams", "b.pt", "torch"),
+        ("a.pt", "B.PDPARAMS", "paddle"),
+        ("a.pdparams", "b.safetensors", "paddle"),
+        ("a.pdparams", "folder", "paddle"),
+        ("a.pt", "b.pt", "torch"),
+    ],
+)
+def test_apply_keeps_the_layout_unless_only_the_other_framework_reads_the_suffix(tmp_path, base, output, layout):
+    xc.convert(LLAMA, tmp_path / base)
+    xc.convert(LLAMA, tmp_path / "expected", to=layout)
+    assert cli("diff", tmp_path / base, tmp_path / base, tmp_path / "diff.safetensors").exit_code == 0
+    assert cli("apply", tmp_path / base, tmp_path / "diff.safetensors", tmp_path / output).exit_code == 0
+    assert xc.compare(tmp_path / output, tmp_path / "expected").ok
+
+
+def test_match_never_writes_over_its_source(tmp_path):
+    xc.save(MODEL, tmp_path / "a.pt")
+    result = cli("match", tmp_path / "a.pt", MODEL, tmp_path / "a.pt", "--overwrite")
+    assert "also the source" in result.stderr and xc.compare(tmp_path / "a.pt", MODEL).ok
+
+
+def test_inspect_imports_nothing_slow():
+    imports = run_python("-X", "importtime", "-m", "xframe_ckpt", "inspect", LLAMA).stderr
+    modules = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "numpy" in modules and modules.isdisjoint(["rich", "ml_dtypes", "torch", "paddle", "xframe_ckpt.models"])

@@ -1,10 +1,12 @@
 """What a release wrote opens whole in every later one. Never regenerate a folder of tests/stored; add one."""
 
+import pickle
+
 import numpy as np
 import pytest
 
 import xframe_ckpt as xc
-from kit import ROOT, SAMPLES, assert_close, assert_same
+from kit import ROOT, SAMPLES, assert_close, assert_same, values
 from training import Run
 
 V1 = ROOT / "tests" / "stored" / "v1"
@@ -42,3 +44,13 @@ def test_a_version_1_step_folder(other):
     run.steps = report.step
     assert report.values == {"logs": {"loss": 0.5}}
     assert_close(other.out_in(run.train(2).model[0].weight), xc.open(V1 / "trained.safetensors")["0.weight"])
+
+
+def test_a_pickled_model_with_attached_rules(other):
+    """Its pickle names our classes by module, so those cannot move without an alias."""
+    model = pickle.loads((V1 / f"attached-{other.name}.pickle").read_bytes())
+    state = model.state_dict()
+    assert sorted(state) == ["0.turned", "biases", "last.weight"]
+    assert_same(state["0.turned"], values((2, 2)).T)
+    assert other.stock_load(model, {**state, "0.turned": other.tensor(values((2, 2), seed=5))}).ok
+    assert_same(model[0].weight, values((2, 2), seed=5).T)
