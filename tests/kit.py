@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import itertools
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -151,6 +152,12 @@ class Framework:
         self.is_torch = name == "torch"
         self.Module = self.nn.Module if self.is_torch else self.nn.Layer
         self.suffix = ".pt" if self.is_torch else ".pdparams"
+
+    def skip_unless_it_pickles(self):
+        try:
+            pickle.dumps(self.linear(1, 1))
+        except (TypeError, AttributeError):
+            pytest.skip("this Paddle cannot pickle any layer")
 
     def has_device(self):
         cuda = self.module.cuda if self.is_torch else self.module.device.cuda

@@ -72,8 +72,8 @@ def test_every_loader_follows_the_rules(fw, make, tmp_path):
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_copies_have_rules_of_their_own(fw, clone):
-    if clone is not copy.deepcopy and not fw.is_torch and fw.module.__version__.startswith("3.0."):
-        pytest.skip("Paddle 3.0 cannot pickle any layer")
+    if clone is not copy.deepcopy:
+        fw.skip_unless_it_pickles()
     original, source = layer(fw), layer(fw)
     twin, before = clone(original), live(original)
     assert isinstance(fw.stock_load(twin, source.state_dict()), xc.LoadResult)

@@ -48,6 +48,7 @@ def test_a_version_1_step_folder(other):
 
 def test_a_pickled_model_with_attached_rules(other):
     """Its pickle names our classes by module, so those cannot move without an alias."""
+    other.skip_unless_it_pickles()
     model = pickle.loads((V1 / f"attached-{other.name}.pickle").read_bytes())
     state = model.state_dict()
     assert sorted(state) == ["0.turned", "biases", "last.weight"]
