@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import xframe_ckpt as xc
-from kit import ENVIRONMENT, ROOT, SAMPLES, cli, run_python
+from kit import ENVIRONMENT, ROOT, SAMPLES, cli, posix_only, run_python
 
 LLAMA, MODEL = ROOT / "examples" / "tiny-llama", SAMPLES / "torch/model.pt"
 COMMANDS = ["inspect", "convert", "compare", "diff", "apply", "reshard", "match", "verify", "recipes"]
@@ -105,3 +105,27 @@ def test_inspect_imports_nothing_slow():
     imports = run_python("-X", "importtime", "-m", "xframe_ckpt", "inspect", LLAMA).stderr
     modules = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "numpy" in modules and modules.isdisjoint(["rich", "ml_dtypes", "torch", "paddle", "xframe_ckpt.models"])
+
+
+def test_a_diffs_report_counts_what_changed(tmp_path):
+    xc.save({"same": np.ones(2), "changed": np.ones(2), "removed": np.ones(2)}, tmp_path / "a.pt")
+    xc.save({"same": np.ones(2), "changed": np.zeros(2), "new": np.ones(2)}, tmp_path / "b.pt")
+    report = json.loads(cli("diff", tmp_path / "a.pt", tmp_path / "b.pt", tmp_path / "d.safetensors", "--json").stdout)
+    assert (report["dropped"], report["notes"]) == ([], ["1 changed, 1 unchanged, 1 new, 1 removed."])
+
+
+def test_what_a_factory_prints_stays_out_of_the_json(tmp_path):
+    (tmp_path / "chatty.py").write_text(f"def make():\n    print('building')\n    return {str(LLAMA)!r}")
+    result = run_python("-m", "xframe_ckpt", "match", LLAMA, "chatty.py:make", "--json", cwd=tmp_path)
+    assert json.loads(result.stdout)["ok"] and result.stderr == "building\n"
+
+
+@posix_only
+def test_a_reader_that_stops_early_is_no_fault():
+    reading, writing = os.pipe()
+    os.close(reading)
+    result = run_python(
+        "-m", "xframe_ckpt", "inspect", LLAMA, capture_output=False, stdout=writing, stderr=subprocess.PIPE
+    )
+    os.close(writing)
+    assert (result.returncode, result.stderr) == (0, "")

@@ -23,6 +23,12 @@ def printable(text: object) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
+def option_name(name: str) -> str:
+    if not on_command_line.get():
+        return name
+    return "--role" if name == "roles" else "--" + name.replace("_", "-")
+
+
 def option(name: str, value: object = None, *, call: str = "", command: str = "") -> str:
     """Spell an option as the current caller would type it. `call` and `command` have it, if the current one may not.
 
@@ -32,13 +38,21 @@ def option(name: str, value: object = None, *, call: str = "", command: str = ""
     if not on_command_line.get():
         argument = f"{name}={'...' if value is None else repr(value)}"
         return f"xc.{call}(..., {argument})" if call else argument
-    flag = "--role" if name == "roles" else "--" + name.replace("_", "-")
-    flag = flag if value is None or value is True else f"{flag} {shlex.quote(printable(value))}"
+    flag = option_name(name) + ("" if value is None or value is True else f" {shlex.quote(printable(value))}")
     return f"`xframe-ckpt {command} ... {flag}`" if command else flag
 
 
 def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def a_type(value: object) -> str:
+    """
+    >>> a_type(1), a_type("")
+    ('an int', 'a str')
+    """
+    name = type(value).__name__
+    return f"{'an' if name[0] in 'aeioAEIO' else 'a'} {name}"
 
 
 def byte_size(nbytes: int) -> str:

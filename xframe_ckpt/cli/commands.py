@@ -13,6 +13,7 @@ import xframe_ckpt as xc
 from xframe_ckpt.cli import options as shared
 from xframe_ckpt.cli.reports import MatchReport, RecipeList
 from xframe_ckpt.cli.running import Commands
+from xframe_ckpt.text import on_command_line
 
 
 @click.group(
@@ -94,7 +95,7 @@ def compare(a: str, b: str, tolerance: float | None) -> object:
 def diff(base: str, tuned: str, output: str, mode: str, **options: Any) -> object:
     """Write what turns one checkpoint into another.
 
-    OUTPUT is a .safetensors file. It holds fingerprints of BASE and TUNED, so `apply` refuses any other base.
+    OUTPUT holds fingerprints of BASE and TUNED, so `apply` refuses any other base. An exact diff is in safetensors.
     """
     return xc.save(xc.make_diff(base, tuned, mode=mode), output, **options)
 
@@ -134,7 +135,7 @@ def apply(base: str, diffs: tuple[str, ...], output: str, grow: bool, untie: boo
 @option("--tp", "--tp-size", "tp_size", type=int, required=True, metavar="N", help="The number of ranks to write.")
 @option("--plan", metavar="FILE", help="A TOML file of how each key is cut, where no known family says.")
 @option("--like", metavar="MODEL", help="A model whose parallel layers say that: module:factory.")
-@option("--format", metavar="NAME", help="safetensors, meta, accessory or paddlenlp. By default, the source's.")
+@option("--format", metavar="NAME", help="Name the files as safetensors, meta, accessory or paddlenlp does.")
 @option("--replicas", default="error", metavar="error|first|mean", help="What to do with copies that differ.")
 @shared.layouts
 @shared.select
@@ -145,7 +146,8 @@ def apply(base: str, diffs: tuple[str, ...], output: str, grow: bool, untie: boo
 def reshard(source: str, folder: str, **options: Any) -> object:
     """Write a checkpoint as N tensor-parallel ranks.
 
-    SOURCE is a whole checkpoint, or a folder of any number of ranks. FOLDER gets one file a rank.
+    SOURCE is a whole checkpoint, or a folder of any number of ranks. FOLDER gets one file a rank, named as the source's
+    are unless --format says otherwise. Only --recipe and rules change the keys.
 
     \b
     xframe-ckpt reshard model.safetensors four --tp 4
@@ -165,10 +167,11 @@ def match(source: str, model: str, output: Path | None, dry_run: bool, overwrite
     MODEL is package.module:factory, which is called with no arguments, or a checkpoint of the model. The rules go to
     the file OUTPUT, for `convert --rules`, or are printed. Exits with 1 if they leave questions for you.
     """
-    from xframe_ckpt.output.staging import check_free
+    from xframe_ckpt.output.staging import check_free, check_not_sources
 
     if output is not None:
-        check_free([output], [Path(source), Path(model)], overwrite)
+        check_not_sources([output], [Path(source), Path(model)])
+        check_free([output], overwrite)
     rules = xc.match(shared.model_or_source(source), shared.model_or_source(model))
     if output is not None and not dry_run:
         rules.write(output)
@@ -193,8 +196,18 @@ def verify(
     tensors, models = xc.open(inputs), [shared.model(model_a), shared.model(model_b)]
     for model, weights in zip(models, (weights_a, weights_b)):
         if weights is not None:
-            xc.load(model, weights)
+            _load(model, weights)
     return xc.verify(models[0], models[1], *tensors.values(), tolerance=tolerance)
+
+
+def _load(model: object, weights: str) -> None:
+    token = on_command_line.set(False)  # the command has none of the options that a refusal may name
+    try:
+        xc.load(model, weights)
+    except (xc.MismatchError, xc.LayoutError) as error:
+        raise type(error)(f"{error}\nCall xc.load with that in the factory, or convert the weights first.") from None
+    finally:
+        on_command_line.reset(token)
 
 
 @app.command()

@@ -12,6 +12,7 @@ from click import option
 
 import xframe_ckpt as xc
 from xframe_ckpt.errors import CheckpointError, SourceError
+from xframe_ckpt.formats.folders import WEIGHT_SUFFIXES
 
 Decorator = Callable[[Any], Any]
 
@@ -27,7 +28,11 @@ dtype = option("--dtype", metavar="DTYPE", help="Cast floating tensors, as to bf
 distributed = option("--distributed", is_flag=True, help="Share the work among the ranks of torchrun or Paddle.")
 layouts = _together(
     option("--to", metavar="torch|paddle", help="The layout to write."),
-    option("--layout", metavar="torch|paddle|same", help="The source's, if it does not say. 'same' changes nothing."),
+    option(
+        "--layout",
+        metavar="torch|paddle|same",
+        help="What the source is in, if it does not say. 'same' changes no layout.",
+    ),
     option(
         "--role",
         "roles",
@@ -81,7 +86,12 @@ def _pairs(flag: str, shape: str, texts: Sequence[str]) -> list[tuple[str, str]]
 
 def model_or_source(text: str | None) -> Any:
     """What `package.module:factory` returns when it is called; any other text as it is."""
-    return model(text) if text and _FACTORY.fullmatch(text) and not os.path.exists(text) else text
+    if not text or os.path.exists(text):
+        return text
+    module, _, name = text.rpartition(".")
+    if _FACTORY.fullmatch(f"{module}:{name}") and not text.endswith(WEIGHT_SUFFIXES):
+        raise SourceError(f"{text} does not exist. If it is a class or function, write {module}:{name}.")
+    return model(text) if _FACTORY.fullmatch(text) else text
 
 
 def model(text: str) -> Any:
@@ -90,7 +100,7 @@ def model(text: str) -> Any:
         raise SourceError(f"{text!r} should be package.module:factory, naming a class or function that gives a model.")
     sys.path.insert(0, os.getcwd())  # as `python -m` would
     try:
-        factory: Any = importlib.import_module(parts["module"])
+        factory: Any = importlib.import_module(parts["module"].removesuffix(".py"))
         for name in parts["name"].split("."):
             factory = getattr(factory, name)
         return factory()

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import sys
+from contextlib import redirect_stdout
 from typing import Any, NoReturn
 
 import click
@@ -25,7 +26,7 @@ class Job(click.Command):
     def invoke(self, ctx: click.Context) -> NoReturn:
         as_json, token = ctx.params.pop("json"), on_command_line.set(True)
         try:
-            with progress_bar():
+            with progress_bar(), redirect_stdout(sys.stderr):  # what a user's factory prints is no part of the report
                 report = super().invoke(ctx)
         except CheckpointError as error:
             print(f"error: {error}", file=sys.stderr)
@@ -37,7 +38,7 @@ class Job(click.Command):
             on_command_line.reset(token)
         rank = os.environ.get("RANK", os.environ.get("PADDLE_TRAINER_ID", "0"))
         if rank == "0" or not ctx.params.get("distributed"):
-            print(json.dumps({"ok": report.ok, **_fields(report)}, indent=2, default=_fields) if as_json else report)
+            _show(json.dumps({"ok": report.ok, **_fields(report)}, indent=2, default=_fields) if as_json else report)
         ctx.exit(DONE if report.ok else DIFFERENCE)
 
 
@@ -46,6 +47,13 @@ class Commands(click.Group):
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)  # the most used first
+
+
+def _show(report: object) -> None:
+    try:
+        print(report, flush=True)
+    except BrokenPipeError:  # a reader such as `head` has seen enough, which changes nothing about the result
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _fields(value: Any) -> Any:

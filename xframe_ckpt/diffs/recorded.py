@@ -72,7 +72,7 @@ def make(base: Checkpoint, tuned: Checkpoint, mode: str) -> Checkpoint:
             continue
         operation, stored = _difference(base.get(key), entry.tensor, mode)
         changes[key] = Change(operation, before.get(key), after[key], entry.tensor.dtype)
-        entries[_stored_key(key, operation, mode)] = entry.without_history().after(operation, stored, sources=(key,))
+        entries[_stored_key(key, operation, mode)] = entry.without_history().after(operation, stored)
         if operation == "add":
             sums[key] = _result(base[key], stored, changes[key])
     changes |= {key: changes[key]._replace(result=actual) for key, actual in fingerprints(sums).items()}
@@ -83,7 +83,12 @@ def make(base: Checkpoint, tuned: Checkpoint, mode: str) -> Checkpoint:
     section: dict[str, Any] = {"mode": mode, "tensors": changes, "inexact_values": lost}
     if not tree.is_flat(skeleton := tree.fitted(tuned.skeleton, tuned)):
         section["structure"] = values.to_json(values.storable(skeleton, []))
-    notes = [f"Adding this diff will not restore {count(lost, 'value')} exactly. The exact mode would."] if lost else []
+    new, removed = len(tuned.keys() - base.keys()), len(base.keys() - tuned.keys())
+    notes = [
+        f"{len(entries) - new:,} changed, {len(tuned) - len(entries):,} unchanged, {new:,} new, {removed:,} removed."
+    ]
+    if lost:
+        notes.append(f"Adding this diff will not restore {count(lost, 'value')} exactly. The exact mode would.")
     label, files = f"the diff from {base.label} to {tuned.label}", (*base.files, *tuned.files)
     diff = Checkpoint(entries, {}, tuned.layout or base.layout, label, files=files, sections={SECTION: section})
     return diff.noting(*notes)

@@ -60,7 +60,12 @@ def weight_files(names: Sequence[str], where: object) -> list[str]:
 
 
 def read_folder(folder: Path) -> Checkpoint:
-    files = weight_files(file_names(folder), folder)
+    names = file_names(folder)
+    if not any(_whole_name(name).endswith(WEIGHT_SUFFIXES) for name in names):
+        inner = sorted(path.name for path in folder.iterdir() if os.path.isdir(path) and not path.name.startswith("."))
+        if inner:  # training steps, or a pipeline's models
+            raise SourceError(f"{folder} holds no checkpoint itself. Name one of its folders: {some(inner[::-1], 8)}.")
+    files = weight_files(names, folder)
     index = next((name for name in files if name.endswith(INDEX_SUFFIX)), None)
     if index:
         return replace(read_index(folder / index), label=str(folder))

@@ -16,7 +16,7 @@ from xframe_ckpt.formats.reading import whole_numbers
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lazy_backend import LAZY
 from xframe_ckpt.tensors.storage import SourceFile
-from xframe_ckpt.text import option
+from xframe_ckpt.text import a_type, option
 
 _NAME_TABLE, _SLICE_TABLE = "StructuredToParameterName@@", "UnpackBigParamInfor@@"
 # Our record is a string that the pickle pushes and pops before anything else.
@@ -77,7 +77,7 @@ def plan(checkpoint: Checkpoint, *, structure: Any = None) -> FilePlan:
     for path, node in tree.walk(checkpoint.skeleton):
         if isinstance(node, bytes | Counter):
             raise OutputError(
-                f"paddle.load cannot read a {type(node).__name__} value, as {'/'.join(map(str, path))!r} is. "
+                f"paddle.load cannot read {a_type(node)} value, as {'/'.join(map(str, path))!r} is. "
                 f"Write a .safetensors file, or leave it out with {option('select')}."
             )
     file, flat = FilePlan(), tree.is_flat(checkpoint.skeleton)

@@ -15,6 +15,7 @@ from xframe_ckpt.tensors import blocks, dtypes
 from xframe_ckpt.tensors.dtypes import Shape
 from xframe_ckpt.tensors.leaves import Stored
 from xframe_ckpt.tensors.storage import SourceFile, Storage
+from xframe_ckpt.text import a_type
 
 MOST_AXES = 32
 MOST_HEADER_BYTES = 256 << 20
@@ -138,5 +139,5 @@ def read_json(path: Path) -> dict[str, Any]:
         except ValueError as error:
             raise SourceError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
-        raise SourceError(f"{path} should hold a JSON object, but holds a {type(value).__name__}.")
+        raise SourceError(f"{path} should hold a JSON object, but holds {a_type(value)}.")
     return value

@@ -11,6 +11,7 @@ import numpy as np
 from xframe_ckpt.checkpoint import tree
 from xframe_ckpt.checkpoint.tree import Placeholder, Slot
 from xframe_ckpt.errors import OutputError
+from xframe_ckpt.text import a_type
 
 _SCALARS: tuple[Any, ...] = (int, float, complex, bytes)
 _MAPPINGS = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
@@ -35,7 +36,7 @@ def storable(node: Any, left_out: list[str], path: str = "") -> Any:
         return {storable(item, left_out, path) for item in node}
     if not isinstance(node, Mapping | list | tuple):
         raise OutputError(
-            f"{path.rstrip('/')!r} is a {type(node).__name__}, which could only be read back by running code. "
+            f"{path.rstrip('/')!r} is {a_type(node)}, which could only be read back by running code. "
             "Store it as numbers, strings, lists and dicts (vars() of a Namespace, str() of a path)."
         )
     items = [

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
 from xframe_ckpt.diffs.chain import check_not_diff
-from xframe_ckpt.errors import LayoutError, SourceError, check_choice, warned
+from xframe_ckpt.errors import LayoutError, RuleError, SourceError, check_choice, warned
 from xframe_ckpt.models import fitting
 from xframe_ckpt.parallel.plans import Plan
 from xframe_ckpt.pipeline import sources, storing, teams
@@ -15,7 +15,7 @@ from xframe_ckpt.pipeline.reports import WriteReport
 from xframe_ckpt.pipeline.sources import Source
 from xframe_ckpt.pipeline.steps import Steps, with_floats_as
 from xframe_ckpt.rules.sequence import RuleList, RuleSource
-from xframe_ckpt.text import option, some
+from xframe_ckpt.text import option, option_name, some
 
 
 def save(
@@ -41,10 +41,7 @@ def save(
         checkpoint = opened = storing.with_tie_labels(sources.open(source))
         if (rule_list := RuleList(rules)) or rule_list.questions:
             checkpoint = Steps("same", rules=rule_list).run(check_not_diff(opened), None)
-        foreign = len({out.only_reader, checkpoint.layout} - {None}) > 1
-        if foreign and any(tensor.ndim == 2 for tensor in checkpoint.values()):
-            note = f"{out.path} is in the {checkpoint.layout} layout, despite its suffix. xc.convert would change that."
-            checkpoint = checkpoint.noting(*warned([note]))
+        checkpoint = _with_suffix_noted(checkpoint, out)
         return Output.of(out, opened, checkpoint, "safetensors", dry_run)
 
     return team.agree(planned).write(team)
@@ -81,12 +78,14 @@ def convert(
     def planned() -> Output:
         out = Destination.of(path, overwrite=overwrite, format=format, max_shard_size=max_shard_size)
         target = None if like is None else sources.open_target(like)
-        aim, why = _layout_to_write(to, target, out, layout)
         opened = check_not_diff(sources.open_planned(source, Plan(like=target))).select(select or "")
         if not opened:
             raise SourceError(f"{opened.label} holds no tensors.")
+        aim, why = _layout_to_write(to, target, out, layout)
         opened, renamed = steps.located(storing.with_tie_labels(opened), aim, target, search=select is None)
-        checkpoint = steps.laid_out(renamed, aim, target)
+        if not renamed:
+            raise RuleError(f"The rules drop every tensor of {opened.label}. Narrow their patterns.")
+        checkpoint = _with_suffix_noted(steps.laid_out(renamed, aim, target), out)
         checkpoint = with_floats_as(checkpoint if target is None else _checked_against(checkpoint, target), dtype)
         summary = {"layout": "unchanged" if layout == "same" or aim is None else f"{aim}{why}"}
         return Output.of(out, opened, checkpoint, "pdparams" if aim == "paddle" else "safetensors", dry_run, summary)
@@ -98,17 +97,31 @@ def _layout_to_write(
     to: str | None, target: Checkpoint | None, out: Destination, layout: str | None
 ) -> tuple[str | None, str]:
     if to is not None:
-        check_choice("to", to, LINEAR_ROLE, LayoutError)
+        check_choice(option_name("to"), to, LINEAR_ROLE, LayoutError)
         if target is not None and target.layout not in (None, to):
             raise LayoutError(f"{option('to', to)} contradicts {target.label}, which is in the {target.layout} layout.")
         return to, ""
     if target is not None and target.layout:
+        if out.only_reader not in (None, target.layout):
+            raise LayoutError(
+                f"{out.path} is a file for {out.only_reader}, but {target.label} is in the {target.layout} layout, and "
+                f"{option_name('like')} names what will load the result. Change one of them, or insist with "
+                f"{option('to', target.layout)}."
+            )
         return target.layout, f", as {target.label} is"
     if out.is_folder and layout != "same":
         raise LayoutError(
             f"A folder does not say whom it is for. Give {option('to', 'torch')} or {option('to', 'paddle')}."
         )
     return out.implied_layout, f", implied by {out.path.suffix}"
+
+
+def _with_suffix_noted(checkpoint: Checkpoint, out: Destination) -> Checkpoint:
+    if len({out.only_reader, checkpoint.layout} - {None}) < 2 or not any(t.ndim == 2 for t in checkpoint.values()):
+        return checkpoint
+    way = option("to", out.only_reader, call="convert", command="convert")
+    note = f"{out.path} is in the {checkpoint.layout} layout, despite its suffix. {way} would change that."
+    return checkpoint.noting(*warned([note]))
 
 
 def _checked_against(checkpoint: Checkpoint, target: Checkpoint) -> Checkpoint:

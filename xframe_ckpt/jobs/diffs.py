@@ -18,6 +18,7 @@ from xframe_ckpt.pipeline import sources, teams
 from xframe_ckpt.pipeline.sources import Source
 from xframe_ckpt.pipeline.steps import Steps
 from xframe_ckpt.tensors.leaves import Constant
+from xframe_ckpt.text import option_name
 
 
 def make_diff(base: Source, tuned: Source, *, mode: str = "exact") -> Checkpoint:
@@ -26,7 +27,7 @@ def make_diff(base: Source, tuned: Source, *, mode: str = "exact") -> Checkpoint
     "exact" stores the XOR of the bits and restores every one. "add" stores `tuned - base`, for other tools,
     and says in its notes how many values that will not restore.
     """
-    check_choice("mode", mode, recorded.MODES)
+    check_choice(option_name("mode"), mode, recorded.MODES)
     before, after = (chain.check_not_diff(sources.open(side)) for side in (base, tuned))
     before = chain.aligned(before, after)
     if not any(key in before for key in after):

@@ -8,7 +8,7 @@ from xframe_ckpt.checkpoint import Checkpoint, tree
 from xframe_ckpt.checkpoint.entry import REPLICATED
 from xframe_ckpt.diffs import lora
 from xframe_ckpt.diffs.chain import check_not_diff
-from xframe_ckpt.errors import check_choice
+from xframe_ckpt.errors import LayoutError, MismatchError, check_choice, warned
 from xframe_ckpt.models.adapter import adapter_of
 from xframe_ckpt.models.live import LiveModel
 from xframe_ckpt.models.loading import Load
@@ -19,8 +19,10 @@ from xframe_ckpt.parallel.plans import Plan, PlanSource
 from xframe_ckpt.pipeline import sources, teams
 from xframe_ckpt.pipeline.sources import Source
 from xframe_ckpt.pipeline.steps import Steps
+from xframe_ckpt.recipes import catalogue
 from xframe_ckpt.rules.sequence import RuleSource
 from xframe_ckpt.tensors.leaves import Held
+from xframe_ckpt.text import some
 
 ON_MISMATCH = ("error", "skip")
 
@@ -59,7 +61,10 @@ def load(
         _, checkpoint = steps.located(opened, live.adapter.name, live.outer, search=select is None)
         if is_shard:
             checkpoint = _own_shard(checkpoint, stated, tp_size, tp_rank)
-        return prepared(live, checkpoint, steps, strict, on_mismatch)
+        try:
+            return prepared(live, checkpoint, steps, strict, on_mismatch)
+        except MismatchError as error:
+            raise MismatchError(f"{error}{'' if recipe else catalogue.hint(checkpoint)}") from None
 
     return teams.for_model(live).agree(checked).run()
 
@@ -85,6 +90,8 @@ def _own_shard(checkpoint: Checkpoint, plan: Plan, tp_size: Any, tp_rank: Any) -
         for key, entry in whole.entries.items()
         if key in model and sorted(model[key].shape) == sorted(entry.shape)
     }
+    if tp_size > 1 and kept_whole.keys() == model.keys() & whole.keys():
+        whole = whole.noting(f"The model has whole shapes, not those of one of {tp_size} ranks, so nothing was cut.")
     return ranks.one_rank(whole.updated(kept_whole), tp_size, tp_rank)
 
 
@@ -110,4 +117,26 @@ def state_dict(model: Any, *, keep_vars: bool = False) -> dict[str, Any]:
 
 def set_state_dict(model: Any, state: Mapping[str, Any], *, strict: bool = False) -> LoadResult:
     """The inverse of `state_dict`: no layout step, and keys as they are. All is checked before any write."""
-    return Load(LiveModel(model), check_not_diff(sources.open(state)), strict=strict, allow_empty=True).run()
+    live = LiveModel(model)
+    source = _with_layout_checked(check_not_diff(sources.open(state)), live.outer)
+    return Load(live, source, strict=strict, allow_empty=True).run()
+
+
+def _with_layout_checked(source: Checkpoint, model: Checkpoint) -> Checkpoint:
+    """The other framework's linear weights fit as they are only if they are square, and are then wrong."""
+    if source.layout in (None, model.layout):
+        return source
+    linear = [
+        key
+        for key, entry in model.entries.items()
+        if entry.is_linear and key in source and source.entries[key].role != entry.role
+    ]
+    if not linear or any(len(set(model[key].shape)) > 1 for key in linear):
+        return source
+    doubt = (
+        f"{source.label} is {source.layout}'s, and set_state_dict does not transpose {some(linear, 3)}. "
+        "xc.load does; with layout='same', it takes them as they are."
+    )
+    if source.files:
+        raise LayoutError(doubt)
+    return source.noting(*warned([doubt]))  # a dict's tensors may have been laid out for this model

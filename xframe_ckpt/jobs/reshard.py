@@ -6,7 +6,7 @@ from dataclasses import replace
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
 from xframe_ckpt.diffs import chain
-from xframe_ckpt.errors import LayoutError, OutputError, check_choice
+from xframe_ckpt.errors import LayoutError, OutputError, SourceError, check_choice
 from xframe_ckpt.formats import folders
 from xframe_ckpt.layouts.unsettled import Ways
 from xframe_ckpt.ops.shards import whole_number
@@ -21,7 +21,7 @@ from xframe_ckpt.pipeline.sources import Source
 from xframe_ckpt.pipeline.steps import Steps, with_floats_as
 from xframe_ckpt.recipes import trtllm, trtllm_config
 from xframe_ckpt.rules.sequence import RuleSource
-from xframe_ckpt.text import option
+from xframe_ckpt.text import option, option_name
 
 
 def reshard(
@@ -58,7 +58,9 @@ def reshard(
         out = Destination.of(folder, overwrite=overwrite, is_folder=True)
         stated = Plan.of(plan, None if like is None else sources.open_target(like))
         opened = storing.with_tie_labels(sources.open_planned(source, stated, replicas).select(select or ""))
-        size = whole_number("tp_size", tp_size, 1)
+        if rank_folders.is_share(opened):
+            raise SourceError(f"{opened.label} is one rank's share, not a model. Give the folder of all the ranks.")
+        size = whole_number(option_name("tp_size"), tp_size, 1)
         if recipe == trtllm.NAME:
             return _for_trtllm(chain.check_not_diff(opened), out, size, replace(steps, recipe=None), dtype, dry_run)
         return _for_ranks(opened, out, size, steps, stated, to, format, dtype, dry_run)
@@ -80,7 +82,7 @@ def _for_ranks(
     if not opened.format.startswith(ACCESSORY_DIFF):
         chain.check_not_diff(opened)
     if to is not None:
-        check_choice("to", to, LINEAR_ROLE, LayoutError)
+        check_choice(option_name("to"), to, LINEAR_ROLE, LayoutError)
     format = _naming(opened, format, to, steps.recipe)
     if to is not None and NAMINGS[format].layout not in (None, to):
         raise LayoutError(f"{option('format', format)} is read by {NAMINGS[format].layout}, not by {to}.")
@@ -110,7 +112,7 @@ def _naming(source: Checkpoint, format: str | None, to: str | None, recipe: str 
             )
         return own
     if format is not None:
-        check_choice("format", format, [name for name in NAMINGS if name != ACCESSORY_DIFF], OutputError)
+        check_choice(option_name("format"), format, [name for name in NAMINGS if name != ACCESSORY_DIFF], OutputError)
         return format
     if own and recipe is None and to in (None, NAMINGS[own].layout or to):
         return own

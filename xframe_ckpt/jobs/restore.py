@@ -9,7 +9,7 @@ from typing import Any
 
 from xframe_ckpt.checkpoint import Checkpoint, tree
 from xframe_ckpt.diffs.chain import check_not_diff
-from xframe_ckpt.errors import CheckpointError, MismatchError, SourceError, check_choice
+from xframe_ckpt.errors import CheckpointError, MismatchError, RuleError, SourceError, check_choice
 from xframe_ckpt.formats.reading import parsing
 from xframe_ckpt.interrupts import uninterrupted
 from xframe_ckpt.jobs import load
@@ -19,7 +19,7 @@ from xframe_ckpt.models.loading import Load
 from xframe_ckpt.pipeline import sources
 from xframe_ckpt.pipeline.sources import Source
 from xframe_ckpt.pipeline.steps import Steps
-from xframe_ckpt.rules.sequence import RuleSource
+from xframe_ckpt.rules.sequence import RuleList, RuleSource
 from xframe_ckpt.text import some
 from xframe_ckpt.training import finding, saved_optimizer, stateful
 from xframe_ckpt.training.optimizers import OptimizerLoad
@@ -56,7 +56,7 @@ def restore(
 
 def _by_part(name: str, mapping: Mapping[str, Any] | None, parts: Mapping[str, Any]) -> Mapping[str, Any]:
     if not isinstance(mapping, Mapping | None):
-        raise CheckpointError(f"{name} must map the names of parts to each one's {name}.")
+        raise CheckpointError(f"{name} goes by part, as in {name}={{{next(iter(parts), 'network')!r}: ...}}.")
     for part in mapping or ():
         check_choice(f"A part in {name}", part, parts)
     return mapping or {}
@@ -138,12 +138,18 @@ class _Restore:
 
     def _plan_model(self, name: str) -> None:
         live, options = self._parts.models[name], self._options
+        rules, ways = RuleList(options.rules.get(name, ())), Ways(("layout", "roles"), name)
+        steps = Steps(options.layout, options.roles.get(name), rules, ways=ways)
         weights = self._finder.find(name, options.select.get(name))
+        try:
+            renamed = steps.renamed(weights.checkpoint, live.adapter.name, live.outer)
+        except RuleError:  # the rules may be for the keys under the wrapper, and not those under a longer prefix
+            if name in options.select or not weights.prefix.endswith("."):
+                raise
+            weights = self._finder.find(name, weights.prefix[: weights.prefix.rfind("/") + 1])
+            renamed = steps.renamed(weights.checkpoint, live.adapter.name, live.outer)
         self._found(name, weights.prefix, weights.origin)
         self._note(name, weights.notes)
-        ways = Ways(("layout", "roles"), name)
-        steps = Steps(options.layout, options.roles.get(name), options.rules.get(name, ()), ways=ways)
-        renamed = steps.renamed(weights.checkpoint, live.adapter.name, live.outer)
         self._models[name] = load.prepared(live, renamed, steps, options.strict, options.on_mismatch)
 
     def _state(self, name: str, looks_right: Any, *, needed: bool) -> tuple[str, Any] | None:

@@ -12,6 +12,7 @@ from xframe_ckpt.tensors.backend import Backend
 from xframe_ckpt.tensors.blocks import Box
 from xframe_ckpt.tensors.dtypes import Shape
 from xframe_ckpt.tensors.lookup import backend_named, framework_of
+from xframe_ckpt.text import a_type
 
 _WEIGHT_CUTS = {
     "RowParallelLinear": Cut("row"),
@@ -125,7 +126,7 @@ def find_adapter(value: object) -> Adapter | None:
 def adapter_of(model: object) -> Adapter:
     adapter = find_adapter(model)
     if adapter is None:
-        raise CheckpointError(f"Expected a torch Module or a Paddle Layer first, not a {type(model).__name__}.")
+        raise CheckpointError(f"Expected a torch Module or a Paddle Layer first, not {a_type(model)}.")
     return adapter
 
 

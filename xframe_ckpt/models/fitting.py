@@ -44,7 +44,7 @@ class Fit:
             rows = folded_table(self.misfits.items(), indent="  ").split("\n")
             raise MismatchError(
                 f"{count(len(self.misfits), 'tensor')} of {self.source.label} cannot go into {self.target.label}:\n"
-                + "\n".join([*_capped(rows), *filter(None, [advice])])
+                + "\n".join([*_capped(rows), *self.source.notes, *filter(None, [advice])])
             )
 
     def check_keys(self, advice: str) -> None:
@@ -66,7 +66,9 @@ class Fit:
                     *_capped(folded_table([[key] for key in keys], indent="  ").split("\n")),
                 ]
         pairs = [(key, match) for key in missing[:3] if (match := nearest(key, self.unexpected))]
-        return "\n".join([*lines, *(f"The nearest to {key!r} is {match!r}." for key, match in pairs)])
+        return "\n".join(
+            [*lines, *(f"The nearest to {key!r} is {match!r}." for key, match in pairs), *self.source.notes]
+        )
 
 
 def _capped(lines: list[str]) -> list[str]:

@@ -33,7 +33,8 @@ class Load:
         self._direct = live.adapter.saves_plainly(live.model) and live.adapter.loads_plainly(live.model)
         self.fit = fit = fitting.fit(source, live.outer)
         if on_mismatch == "error":
-            fit.check_misfits("" if allow_empty else f"To load the rest, use {option('on_mismatch', 'skip')}.")
+            skip = f"To load the rest, use {option('on_mismatch', 'skip')}."
+            fit.check_misfits("xc.load can change layouts, take roles and rules, and skip." if allow_empty else skip)
         # A hand-written loader may understand keys that its state dict does not have.
         strays = set(fit.unexpected if offer_unexpected else ())
         self._offered = {

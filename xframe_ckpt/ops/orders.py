@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from xframe_ckpt.errors import MismatchError, check_choice
 from xframe_ckpt.ops.shards import share, whole_number
-from xframe_ckpt.text import some
+from xframe_ckpt.text import count, some
 
 ORDERS = ("concat", "per_head", "per_group")
 ROTARY_ORDERS = ("halves", "pairs")
@@ -64,7 +64,7 @@ def qkv(sizes: Sequence[int], order: Order, heads: int | None, kv_heads: int | N
     if heads is None and kv_heads is None and order == "concat" and (tp_size == 1 or len(set(sizes)) == 1):
         return interleaved(sizes, whole_number("tp_size", tp_size, 1))
     if heads is None:
-        raise MismatchError(f"The order {order!r} on {tp_size} rank(s) needs heads=, and kv_heads= if fewer.")
+        raise MismatchError(f"The order {order!r} on {count(tp_size, 'rank')} needs heads=, and kv_heads= if fewer.")
     kv_heads = heads if kv_heads is None else kv_heads
     kv_copies(heads, kv_heads, tp_size)
     if sizes[0] % heads or list(sizes[1:]) != [sizes[0] // heads * kv_heads] * 2:

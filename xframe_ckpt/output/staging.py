@@ -12,20 +12,23 @@ from typing import NamedTuple
 
 from xframe_ckpt.errors import OutputError
 from xframe_ckpt.interrupts import uninterrupted
-from xframe_ckpt.text import option, some
+from xframe_ckpt.text import count, option
 
 STAGING_SUFFIX = ".partial"
 
 
-def check_free(taken: Sequence[Path], sources: Sequence[Path], overwrite: bool) -> None:
-    """Refuse to replace a source, or without `overwrite` anything. `taken` is what the output would replace."""
+def check_not_sources(taken: Sequence[Path], sources: Sequence[Path]) -> None:
+    """`taken` is what the output would replace."""
     taken = [path for path in taken if os.path.lexists(path)]
     source_places = {_place(name) for path in sources if taken for name in (path, Path(os.path.realpath(path)))}
     for path in taken:
         if _place(path) in source_places:
             raise OutputError(f"{path} is also the source, and sources are never changed. Write somewhere else.")
-    if taken and not overwrite:
-        raise _exists(taken)
+
+
+def check_free(taken: Sequence[Path], overwrite: bool) -> None:
+    if not overwrite and (existing := [path for path in taken if os.path.lexists(path)]):
+        raise _exists(existing)
 
 
 def _place(path: Path) -> object:
@@ -39,7 +42,8 @@ def _place(path: Path) -> object:
 
 
 def _exists(paths: Sequence[Path]) -> OutputError:
-    return OutputError(f"{some(map(str, paths), 3)} already exists. Replace it with {option('overwrite', True)}.")
+    others = f", with {count(len(paths) - 1, 'more file')}" if paths[1:] else ""
+    return OutputError(f"{paths[0]} already exists{others}. Replace it with {option('overwrite', True)}.")
 
 
 def sync_folder(folder: Path) -> None:

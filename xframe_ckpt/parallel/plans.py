@@ -49,13 +49,9 @@ class Plan:
 
 def _stated(text: str, value: Any) -> Cut:
     fields = dict(value) if isinstance(value, Mapping) else {"cut": value}
+    hint = "" if "cut" in fields else " (is the pattern in quotes?)"  # TOML nests a bare key at its dots
     for name in fields:
-        check_choice(
-            f"A field for {text!r} (is the pattern in quotes?)",
-            name,
-            ("cut", "dim", "heads", "kv_heads"),
-            MismatchError,
-        )
+        check_choice(f"A field for {text!r}{hint}", name, ("cut", "dim", "heads", "kv_heads"), MismatchError)
     check_choice(f"The cut of {text!r}", fields.get("cut"), CUT_KINDS, MismatchError)
     numbers = {
         name: whole_number(name, number, None if name == "dim" else 1)

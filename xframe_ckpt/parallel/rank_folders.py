@@ -52,6 +52,16 @@ def is_rank_file(name: str) -> bool:
     return any(re.fullmatch(naming.regex, name) for naming in NAMINGS.values())
 
 
+def is_share(checkpoint: Checkpoint) -> bool:
+    """Whether it is one file of several ranks', by its record or by its neighbours."""
+    recorded = checkpoint.sections.get(ranks.SECTION)
+    if isinstance(recorded, dict):
+        return recorded.get("size") != 1
+    if len(checkpoint.files) != 1 or not is_rank_file(checkpoint.files[0].name):
+        return False
+    return sum(map(is_rank_file, folders.file_names(checkpoint.files[0].parent))) > 1
+
+
 def file_name(format: str, tp_size: int, tp_rank: int) -> str:
     if format == "paddlenlp" and tp_size == 1:
         return folders.USUAL_NAMES["pdparams"]

@@ -11,6 +11,7 @@ from xframe_ckpt.pipeline.destination import FORMATS, Destination
 from xframe_ckpt.pipeline.reports import WriteReport
 from xframe_ckpt.team import Team
 from xframe_ckpt.tensors.arithmetic import overflow_notes
+from xframe_ckpt.text import some
 
 
 def _ready(checkpoint: Checkpoint, dry_run: bool) -> Checkpoint:
@@ -60,10 +61,12 @@ class Output:
         return cls(out, source, shown, list(ready.values()), plans, dry_run, summary)
 
     def write(self, team: Team) -> WriteReport:
-        self.out.write(self.plans, self.source, dry_run=self.dry_run, team=team)
+        deleted = self.out.write(self.plans, self.source, dry_run=self.dry_run, team=team)
         by_rank = team.gather(lambda: [note for part in self.written for note in overflow_notes(part)])
         overflows = warned(list(dict.fromkeys(note for notes in by_rank for note in notes)))
-        notes = dict.fromkeys([*(note for part in self.written for note in part.notes), *overflows])
+        notes = [*dict.fromkeys(note for part in self.written for note in part.notes), *overflows]
+        if deleted:
+            notes.append(f"{'Would delete' if self.dry_run else 'Deleted'} the older checkpoint: {some(deleted)}.")
         return WriteReport.of(
             self.source, replace(self.shown, notes=tuple(notes)), self.out.path, self.plans, self.dry_run, self.summary
         )

@@ -17,7 +17,7 @@ from xframe_ckpt.output import staging, writing
 from xframe_ckpt.parallel.rank_folders import is_rank_file
 from xframe_ckpt.team import Team
 from xframe_ckpt.tensors.storage import SourceFile
-from xframe_ckpt.text import did_you_mean, option
+from xframe_ckpt.text import did_you_mean, option, option_name, some
 
 PathLike = str | os.PathLike[str]
 
@@ -60,12 +60,17 @@ class Destination:
         if not given or "\0" in given or given.startswith(hub.SCHEME):
             found = repr(given) if given else type(path).__name__
             raise OutputError(f"The output, which comes second, must be a local path, not {found}.")
-        if format is not None:
-            check_choice("format", format, FORMATS, OutputError)
         path = Path(given).expanduser()
         by_suffix = next((name for name, known in FORMATS.items() if path.name.lower().endswith(known.suffixes)), None)
         has_suffix = path.suffix[1:].isalpha()  # "Llama-3.2-1B" has none
-        is_folder = is_folder or os.path.isdir(path) or given.endswith(("/", os.sep)) or not has_suffix
+        looks_like_folder = os.path.isdir(path) or given.endswith(("/", os.sep)) or not has_suffix
+        if is_folder and by_suffix and not looks_like_folder:
+            raise OutputError(f"The output is a folder, but {path} is a file's name. Leave out its suffix.")
+        is_folder = is_folder or looks_like_folder
+        if format is not None:
+            check_choice(option_name("format"), format, folders.USUAL_NAMES if is_folder else FORMATS, OutputError)
+        if not is_folder and by_suffix and format not in (None, by_suffix):
+            raise OutputError(f"{option('format', format)} contradicts the suffix of {path}. Leave it out.")
         if is_folder and os.path.lexists(path) and not os.path.isdir(path):
             raise OutputError(f"{path} is a file, but its name is a folder's. Give it a suffix, such as .safetensors.")
         if not is_folder and not (format or by_suffix):
@@ -97,13 +102,14 @@ class Destination:
             )
         if not self.is_folder:
             return {self.path.name: FORMATS[format].plan(checkpoint)}
-        if format not in folders.USUAL_NAMES:
-            raise OutputError(f"A folder's format is one of {', '.join(folders.USUAL_NAMES)}, not {format}.")
         shards = folders.plan_shards(checkpoint, folders.USUAL_NAMES[format], FORMATS[format].plan, self.shard_bytes)
         return companions(checkpoint) | shards
 
-    def write(self, plans: Mapping[str, FilePlan], source: Checkpoint, *, dry_run: bool, team: Team) -> None:
-        """In a folder, the output takes the place of its own namesakes and of any other checkpoint by a usual name."""
+    def write(self, plans: Mapping[str, FilePlan], source: Checkpoint, *, dry_run: bool, team: Team) -> list[str]:
+        """In a folder, the output takes the place of its own namesakes and of any other checkpoint by a usual name.
+
+        Returns the names of those others.
+        """
 
         def replaced() -> list[Path]:
             ours = {self.path / name for name in plans}
@@ -112,15 +118,28 @@ class Destination:
             old = [path for path in there if path in ours or folders.is_weights(path.name) or is_rank_file(path.name)]
             return sorted(old, key=lambda path: not path.name.endswith(folders.INDEX_SUFFIX))  # readers lose that first
 
-        team.lead(
-            lambda: staging.check_free(replaced() if self.is_folder else [self.path], source.files, self.overwrite)
-        )
+        def checked() -> list[str]:
+            old = replaced() if self.is_folder else [self.path]
+            staging.check_not_sources(old, source.files)
+            others = [
+                path.name for path in old if self.is_folder and path.relative_to(self.path).as_posix() not in plans
+            ]
+            if others and not self.overwrite:
+                raise OutputError(
+                    f"A checkpoint already exists in {self.path}. Write somewhere else, or have "
+                    f"{option('overwrite', True)} delete {some(others, 3)}."
+                )
+            staging.check_free(old, self.overwrite)
+            return others
+
+        deleted = team.lead(checked)
         if self.is_folder:
             stage = staging.folder_stage(self.path, list(plans), replaced, overwrite=self.overwrite)
         else:
             stage = staging.file_stage(self.path, overwrite=self.overwrite)
         if not dry_run:
             writing.write(plans, stage, self.path, team)
+        return deleted
 
 
 def _bytes(size: int | str | None) -> int | None:

@@ -1,6 +1,7 @@
 """Opening a file, a folder or a model on the hub. It imports nothing of live models, so `inspect` starts quickly."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from xframe_ckpt.text import did_you_mean
 def open_address(address: str | os.PathLike[str], plan: Plan, replicas: str) -> Checkpoint:
     if isinstance(address, str) and address.startswith(hub.SCHEME):
         return replace(_open_path(hub.download(address, rank_folders.is_rank_file), plan, replicas), label=address)
+    if isinstance(address, str) and re.match(r"[a-z][a-z0-9]+://", address):
+        raise SourceError(f"Download {address} first. For a model on Hugging Face, write {hub.SCHEME}owner/name.")
     return _open_path(Path(address).expanduser(), plan, replicas)
 
 
@@ -28,11 +31,8 @@ def _open_path(path: Path, plan: Plan, replicas: str) -> Checkpoint:
     if path.name.endswith(folders.INDEX_SUFFIX):
         return folders.read_index(path)
     checkpoint = _as_adapter(folders.with_nearby_config(read_file(path), path.parent), path.parent)
-    is_shard = (
-        rank_folders.is_rank_file(path.name)
-        and sum(map(rank_folders.is_rank_file, folders.file_names(path.parent))) > 1
-    )
-    return checkpoint.noting(f"{path} is one rank's share. Its folder is the whole model.") if is_shard else checkpoint
+    note = f"{path} is one rank's share. Its folder is the whole model."
+    return checkpoint.noting(note) if rank_folders.is_share(checkpoint) else checkpoint
 
 
 def _open_folder(folder: Path, plan: Plan, replicas: str) -> Checkpoint:

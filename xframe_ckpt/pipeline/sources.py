@@ -14,6 +14,7 @@ from xframe_ckpt.models.live import LiveModel
 from xframe_ckpt.parallel import ranks
 from xframe_ckpt.parallel.plans import Plan, PlanSource
 from xframe_ckpt.pipeline.paths import open_address
+from xframe_ckpt.text import a_type, option_name
 from xframe_ckpt.training.gathering import gathered
 from xframe_ckpt.training.parts import Parts, has_state
 
@@ -31,23 +32,31 @@ def open(source: Source, *, plan: PlanSource = None, replicas: str = "error") ->
 
 
 def open_planned(source: Source, plan: Plan, replicas: str = "error") -> Checkpoint:
-    check_choice("replicas", replicas, ranks.REPLICAS)
+    check_choice(option_name("replicas"), replicas, ranks.REPLICAS)
     if isinstance(source, str | os.PathLike):
         return open_address(source, plan, replicas)
     if find_adapter(source):
         return _open_model(source)
+    if isinstance(source, Checkpoint):
+        return _as_origin(source)
     if isinstance(source, Mapping) and any(map(has_state, source.values())):
         return gathered(Parts(source))
     if isinstance(source, Mapping):
         return in_memory.from_mapping(source)
     if isinstance(source, list | tuple):
-        return chain([open_planned(link, plan, replicas) for link in source])
-    raise SourceError(f"A source is a path, a dict of tensors or a model, not a {type(source).__name__}.")
+        return _as_origin(chain([open_planned(link, plan, replicas) for link in source]))
+    raise SourceError(f"A source is a path, a dict of tensors or a model, not {a_type(source)}.")
 
 
 def open_target(like: Source) -> Checkpoint:
     """A destination's keys, shapes and roles, and a live one's parallel layers."""
     return LiveModel(like).outer if find_adapter(like) else with_evidence(open(like))
+
+
+def _as_origin(checkpoint: Checkpoint) -> Checkpoint:
+    """A job's reports and refusals speak of the keys that it was given, not of those that they were once made from."""
+    made = {key: replace(entry, sources=()) for key, entry in checkpoint.entries.items() if entry.sources}
+    return checkpoint.updated(made) if made else checkpoint
 
 
 def _open_model(model: Any) -> Checkpoint:

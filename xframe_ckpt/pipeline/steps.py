@@ -19,7 +19,7 @@ from xframe_ckpt.rules.sequence import RuleList, RuleSource
 from xframe_ckpt.rules.single import cast_entry
 from xframe_ckpt.rules.table import Table
 from xframe_ckpt.tensors import dtypes
-from xframe_ckpt.text import option
+from xframe_ckpt.text import option, option_name
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,9 @@ class Steps:
             return part, self.renamed(part, to, target, search=True)
         except CheckpointError:
             if self.recipe or RuleList(self.rules) or self.roles:
-                with suppress(CheckpointError):
-                    return source, self.renamed(source, to, target, search=True)
+                for widen in (locating.without_wrapper, lambda whole: whole):
+                    with suppress(CheckpointError):
+                        return widen(source), self.renamed(widen(source), to, target, search=True)
             raise
 
     def renamed(
@@ -65,7 +66,7 @@ class Steps:
     ) -> Checkpoint:
         """Everything before the layout step. With `search`, the target's keys may still lie under a prefix."""
         roles, rules = {} if self.roles is None else self.roles, RuleList(self.rules)
-        checkpoint = _settled(_with_layout(source, self.layout), roles, target)
+        checkpoint = _settled(_with_layout(source, self.layout, has_roles=bool(roles)), roles, target)
         if self.recipe is not None:
             checkpoint = catalogue.applied(self.recipe, checkpoint, to)
         if rules or rules.questions:
@@ -94,16 +95,24 @@ def _settled(checkpoint: Checkpoint, roles: Mapping[str, str], target: Checkpoin
     return evidence.with_evidence(evidence.with_stated_roles(checkpoint, roles), target)
 
 
-def _with_layout(checkpoint: Checkpoint, layout: str | None) -> Checkpoint:
+def _with_layout(checkpoint: Checkpoint, layout: str | None, *, has_roles: bool) -> Checkpoint:
     if layout is None:
         return checkpoint
-    check_choice("layout", layout, (*LINEAR_ROLE, "same"), LayoutError)
+    check_choice(option_name("layout"), layout, (*LINEAR_ROLE, "same"), LayoutError)
     if layout in ("same", checkpoint.layout):
         return checkpoint
     if checkpoint.layout and any(entry.is_linear for entry in checkpoint.entries.values()):
+        known = checkpoint.layout
+    else:  # a file's format is only a claim, which the user may overrule unless its shapes and names agree with it
+        known = layout if has_roles else evidence.with_evidence(replace(checkpoint, layout=None)).layout or layout
+    if known != layout:
         raise LayoutError(
-            f"{checkpoint.label} is known to be in the {checkpoint.layout} layout, and {option('layout')} describes "
-            f"the source. Leave it out, or overrule single matrices with {option('roles')}."
+            f"{checkpoint.label} is known to be in the {known} layout, and {option_name('layout')} describes "
+            f"the source, not the result. Leave it out, or overrule single matrices with {option('roles')}."
+        )
+    if checkpoint.layout:
+        checkpoint = checkpoint.noting(
+            f"Read it in the {layout} layout, as you said, though it says {checkpoint.layout}."
         )
     entries = checkpoint.entries
     if layout == "paddle" and checkpoint.files:  # Paddle's tools label bfloat16 as uint16
@@ -114,9 +123,10 @@ def _with_layout(checkpoint: Checkpoint, layout: str | None) -> Checkpoint:
 def with_floats_as(checkpoint: Checkpoint, dtype: object) -> Checkpoint:
     if dtype is None:
         return checkpoint
-    name = dtypes.parse(dtype)
-    if dtypes.kind(name) != "float":
+    name = dtypes.spelled(dtype)
+    if dtypes.kind(name) not in ("float", "other"):
         raise CheckpointError(f"{option('dtype')} is for floating tensors, so it cannot be {name}. Use a Cast rule.")
+    check_choice(option_name("dtype"), name, [each for each in dtypes.NAMES if dtypes.kind(each) == "float"])
     table = Table(checkpoint)
     for key, entry in checkpoint.entries.items():
         if dtypes.kind(entry.tensor.dtype) == "float":

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from xframe_ckpt.checkpoint import KEEP, OUT_IN, Checkpoint
-from xframe_ckpt.errors import RuleError, check_choice
+from xframe_ckpt.errors import RuleError, check_choice, warned
 from xframe_ckpt.formats import toml_files
 from xframe_ckpt.layouts.evidence import is_matrix, with_evidence
 from xframe_ckpt.recipes import trtllm
@@ -17,7 +17,7 @@ from xframe_ckpt.rules.patterns import any_ending
 from xframe_ckpt.rules.sequence import RuleList
 from xframe_ckpt.rules.table import Table
 from xframe_ckpt.rules.toml_form import from_table
-from xframe_ckpt.text import option
+from xframe_ckpt.text import option, option_name
 
 
 @dataclass(frozen=True)
@@ -142,9 +142,16 @@ def architectures() -> dict[str, list[str]]:
     return found | {trtllm.NAME: list(trtllm.TYPES)}
 
 
+def hint(checkpoint: Checkpoint) -> str:
+    """For keys that did not fit: the recipe for them, if they are a known library's and not Hugging Face's."""
+    names = (r.name for r in shipped() if r.fits(checkpoint, "theirs") and not r.fits(checkpoint, "ours"))
+    name = next(names, None)
+    return f"\nIts keys look like those that {option('recipe', name)} turns into Hugging Face's." if name else ""
+
+
 def applied(name: str, checkpoint: Checkpoint, to: str | None) -> Checkpoint:
     """Runs toward the recipe's library, or back from it if the keys are that library's."""
-    check_choice("recipe", name, architectures(), RuleError)
+    check_choice(option_name("recipe"), name, architectures(), RuleError)
     if name == trtllm.NAME:
         raise RuleError(f"{option('recipe', name)} writes one file a rank, so it goes with reshard.")
     library = name.removesuffix("-fused")
@@ -153,8 +160,11 @@ def applied(name: str, checkpoint: Checkpoint, to: str | None) -> Checkpoint:
         ours = recipe.name == name and recipe.fits(checkpoint, "ours")
         if theirs and (not ours or (to != recipe.data["layout"] and to is not None)):
             return recipe.backward(checkpoint)
-        if ours:
+        if ours and to in (None, recipe.data["layout"]):
             return recipe.forward(checkpoint)
+        if ours:
+            note = f"It got {name}'s names in the {to} layout, but that library reads {recipe.data['layout']}'s."
+            return recipe.forward(checkpoint).noting(*warned([note]))
     model_type = checkpoint.config.get("model_type")
     raise RuleError(
         f"The {name} recipe knows {', '.join(architectures()[name])}, and {checkpoint.label} is none of them"

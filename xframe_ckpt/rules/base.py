@@ -8,6 +8,7 @@ from xframe_ckpt.checkpoint import Entry
 from xframe_ckpt.errors import CheckpointError, RuleError
 from xframe_ckpt.rules.patterns import Captures, escape, pattern
 from xframe_ckpt.rules.table import Edit, Table
+from xframe_ckpt.text import on_command_line
 
 Entries = Sequence[Entry]
 
@@ -116,7 +117,8 @@ class Rule:
         return self.with_patterns(lambda text: escape(pattern(text).fill(captures)))
 
     def lacks(self, what: str) -> RuleError:
-        return RuleError(f"{self!r} cannot be reversed without {what}. Give it, or call inverse(like=the source).")
+        way = "name the rules' source with --like" if on_command_line.get() else "call inverse(like=the source)"
+        return RuleError(f"{self!r} cannot be reversed without {what}. Give it, or {way}.")
 
     def arguments(self) -> dict[str, Any]:
         """The fields that are not at their defaults, in the order of the signature."""

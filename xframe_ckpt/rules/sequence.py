@@ -13,7 +13,7 @@ from xframe_ckpt.rules import toml_form
 from xframe_ckpt.rules.base import Match, Rule
 from xframe_ckpt.rules.patterns import pattern
 from xframe_ckpt.rules.table import Table
-from xframe_ckpt.text import count, did_you_mean
+from xframe_ckpt.text import a_type, count, did_you_mean, on_command_line, some
 
 RuleSource = Union[Rule, str, "os.PathLike[str]", Iterable["RuleSource"]]
 
@@ -38,9 +38,7 @@ class RuleList(Sequence[Rule]):
             for item in source:
                 self._add(item)
         else:
-            raise RuleError(
-                f"Expected rules such as xc.Rename(old, new), or a rule file, not a {type(source).__name__}."
-            )
+            raise RuleError(f"Expected rules such as xc.Rename(old, new), or a rule file, not {a_type(source)}.")
 
     @overload
     def __getitem__(self, index: int) -> Rule: ...
@@ -106,8 +104,13 @@ class RuleList(Sequence[Rule]):
 def _matches(rule: Rule, table: Table) -> list[Match]:
     matches = list(rule.matches(table))
     if not matches and not rule.optional:
-        hint = did_you_mean(rule.inputs[0], table.entries)
-        raise RuleError(f"{rule!r} matches no key of {table.source.label}.{hint} If that is fine, make it optional.")
+        keys = table.entries
+        hint = did_you_mean(rule.inputs[0], keys) or f" Its keys here are {some(keys, 3) or 'none'}."
+        optional = "optional = true, in a rule file" if on_command_line.get() else "optional=True"
+        raise RuleError(
+            f"{rule!r} matches no key of {table.source.label}.{hint} A pattern matches whole keys, with * for any run "
+            f"of characters. If the key may be absent, give the rule {optional}."
+        )
     return matches
 
 

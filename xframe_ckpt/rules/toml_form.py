@@ -8,6 +8,7 @@ from typing import Any
 
 from xframe_ckpt.errors import CheckpointError, RuleError, check_choice
 from xframe_ckpt.formats.toml_files import VERSION, read_toml
+from xframe_ckpt.ops.orders import ORDERS
 from xframe_ckpt.rules.base import Rule
 from xframe_ckpt.rules.fusing import Fuse, FuseQKV, Rotary, Split, SplitQKV
 from xframe_ckpt.rules.single import Cast, Drop, Permute, Rename, Reshape, Tie, Transpose, Untie
@@ -48,7 +49,8 @@ def from_table(table: Mapping[str, Any]) -> Rule:
     for name in arguments:
         check_choice(f"A field of {table['op']}", name, [spec.name for spec in fields(kind)])
     if absent := [spec.name for spec in fields(kind) if spec.default is MISSING and spec.name not in arguments]:
-        raise RuleError(f"{table['op']} needs {' and '.join(absent)}.")
+        orders = f" The orders are {', '.join(ORDERS)}." if "order" in absent else ""
+        raise RuleError(f"{table['op']} needs {' and '.join(absent)}.{orders}")
     return kind(**arguments)
 
 

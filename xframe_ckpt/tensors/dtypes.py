@@ -45,15 +45,18 @@ SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64":
 NAMES = tuple(_DTYPES)
 
 
-def parse(dtype: object) -> str:
+def spelled(dtype: object) -> str:
     """Our name for a dtype that a user gave as a string, or as numpy's, torch's or Paddle's object."""
     if isinstance(dtype, type) and issubclass(dtype, np.generic):
         dtype = np.dtype(dtype)
     # Paddle prints its uint16 as bfloat16, so a `name` is the better witness.
     name = str(getattr(dtype, "name", dtype)).lower().rpartition(".")[2]
-    name = SHORT_NAMES.get(name, name)
-    check_choice("dtype", name, NAMES)
-    return name
+    return SHORT_NAMES.get(name, name)
+
+
+def parse(dtype: object) -> str:
+    check_choice("dtype", spelled(dtype), NAMES)
+    return spelled(dtype)
 
 
 def kind(dtype: str) -> str:

@@ -11,6 +11,7 @@ from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lazy_backend import LAZY
 from xframe_ckpt.tensors.leaves import Held
 from xframe_ckpt.tensors.numpy_backend import NUMPY
+from xframe_ckpt.text import a_type
 
 # By the name of the framework's top-level module.
 _SHIPPED = {"torch": "xframe_ckpt_torch:ADAPTER", "paddle": "xframe_ckpt_paddle:ADAPTER"}
@@ -59,8 +60,7 @@ def find_backend(value: object) -> Backend | None:
 def backend_of(tensor: object) -> Backend:
     backend = find_backend(tensor)
     if backend is None:
-        kind = type(tensor).__name__
-        raise CheckpointError(f"Expected a numpy, torch, Paddle or checkpoint tensor, not a {kind}.")
+        raise CheckpointError(f"Expected a numpy, torch, Paddle or checkpoint tensor, not {a_type(tensor)}.")
     return backend
 
 
