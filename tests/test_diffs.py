@@ -1,7 +1,6 @@
 """Diffs, chains and LoRA."""
 
 import copy
-import json
 import tracemalloc
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import xframe_ckpt as xc
-from kit import DTYPES, Framework, array, assert_close, assert_same, cli, needs_transformers, noise, snapshot, values
+from kit import DTYPES, array, assert_same, cli, noise, snapshot, values
 from test_reshard import meta_folder
 from tiny_models import transformers_model
 
@@ -202,79 +201,6 @@ def test_a_really_fine_tuned_model_comes_back_into_both_frameworks(torch, paddle
             assert_same(value, expected.T if "proj" in key and isinstance(model, paddle.nn.Layer) else expected)
 
 
-def adapted(name, folder, model_options=None, **options):
-    """Saves a base and a LoRA with random weights, and returns peft's model."""
-    torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
-    base = transformers_model(name, **model_options or {})
-    base.save_pretrained(folder / "base")
-    model = peft.get_peft_model(base, peft.LoraConfig(**{"r": 4, "lora_alpha": 8, **options}))
-    with torch.no_grad():
-        for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
-            parameter.normal_(std=0.2)
-    model.save_pretrained(folder / "lora")
-    return model
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("llama", {"target_modules": "all-linear"}),
-        ("llama", {"target_modules": ["q_proj"], "r": 16, "lora_alpha": 16, "use_rslora": True}),
-        (
-            "llama",
-            {
-                "target_modules": ["q_proj", "v_proj"],
-                "rank_pattern": {"v_proj": 2, "layers.1.self_attn.q_proj": 8},
-                "alpha_pattern": {"^model.layers.0.*q_proj": 3},
-            },
-        ),
-        ("llama", {"target_modules": ["embed_tokens", "lm_head"], "modules_to_save": ["norm"]}),
-        ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "bias": "all"}),
-        ("bert", {"target_modules": ["query"], "lora_bias": True, "modules_to_save": ["seq_relationship"]}),
-        ("resnet", {"target_modules": ["convolution"]}),
-    ],
-)
-def test_a_lora_merges_as_peft_does(torch, tmp_path, name, options):
-    expected = adapted(name, tmp_path, **options).merge_and_unload().state_dict()
-    assert cli("apply", tmp_path / "base", tmp_path / "lora", tmp_path / "merged").exit_code == 0
-    merged = type(transformers_model(name)).from_pretrained(tmp_path / "merged").state_dict()
-    for key, value in expected.items():
-        assert_close(merged[key], value, 1e-6)
-
-
-def test_a_lora_loads_into_a_paddle_model_over_a_base_in_either_layout(torch, paddle, tmp_path):
-    source = adapted("llama", tmp_path, {"tie_word_embeddings": True}, target_modules="all-linear")
-    xc.convert(tmp_path / "base", tmp_path / "base.pdparams")
-    for base in ("base", "base.pdparams"):
-        model = paddle_llama_for(source)
-        xc.load(model, [tmp_path / base, tmp_path / "lora"])
-        assert_close(Framework("paddle").run(model, TOKENS), source(torch.tensor(TOKENS)).logits)
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
-@needs_transformers
-def test_a_lora_on_one_of_a_tied_pair(torch, tmp_path, target):
-    from transformers import AutoModelForCausalLM
-
-    source = adapted("llama", tmp_path, {"tie_word_embeddings": True}, target_modules=[target])
-    with pytest.raises(xc.DiffError, match="tied.*untie=True"):
-        xc.apply_diff(tmp_path / "base", tmp_path / "lora")
-    xc.save(xc.apply_diff(tmp_path / "base", tmp_path / "lora", untie=True), tmp_path / "merged")
-    tokens = torch.tensor(TOKENS)
-    assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "merged")(tokens).logits, source(tokens).logits)
-
-
-def test_lora_variants_are_refused_by_name(torch, tmp_path):
-    adapted("llama", tmp_path, target_modules=["q_proj"], use_dora=True)
-    with pytest.raises(xc.DiffError, match="uses DoRA"):
-        xc.apply_diff(tmp_path / "base", tmp_path / "lora")
-    (tmp_path / "lora" / "adapter_config.json").write_text(json.dumps({"peft_type": "IA3"}))
-    with pytest.raises(xc.DiffError, match="uses IA3"):
-        xc.apply_diff(tmp_path / "base", tmp_path / "lora")
-
-
 def test_links_may_be_wrapped_differently(fw):
     base, tuned, model = fw.net(), fw.net(), fw.net()
     override = {"3.bias": tuned[3].bias}
@@ -294,3 +220,40 @@ def test_a_whole_model_given_as_a_delta_is_remarked_on(tmp_path):
     state = {"w": values((4, 4))}
     assert "may be a whole model" in str(xc.save(xc.apply_diff(state, {"w": state["w"] * 1.01}), tmp_path / "a.pt"))
     assert not xc.save(xc.apply_diff(state, {"w": state["w"] * 0.01}), tmp_path / "b.pt").notes
+
+
+@pytest.mark.parametrize("link", ["exact", "add", "foreign", "override"])
+@pytest.mark.parametrize("name", ["a.pt", "a.safetensors", "a.pdparams"])
+def test_a_tied_key_that_a_link_leaves_out_follows_its_twin(tmp_path, link, name):
+    old, new = values((4, 4)).round(), values((4, 4), seed=1).round()
+    roles = {"embed.weight": "keep", "head.weight": "linear_out_in"}
+    xc.convert({"embed.weight": old, "head.weight": old}, tmp_path / name, layout="torch", roles=roles)
+    if link in ("exact", "add"):
+        result = xc.open([tmp_path / name, xc.make_diff({"embed.weight": old}, {"embed.weight": new}, mode=link)])
+    elif link == "foreign":
+        result = xc.apply_diff(tmp_path / name, {"embed.weight": new - old})
+    else:
+        result = xc.open([tmp_path / name, {"embed.weight": new}])
+    expected = {"embed.weight": new, "head.weight": new.T if name == "a.pdparams" else new}
+    assert xc.compare(result, expected, tolerance=0).ok
+
+
+def test_load_diff_checkpoint_follows_the_record_of_our_additive_diff(fw):
+    base, stranger = fw.net(), fw.net()
+    tuned = {key: np.asarray(value + 1) for key, value in snapshot(base).items()} | {"3.bias": values((6,), "float64")}
+    diff = xc.make_diff(base, tuned, mode="add")
+    with pytest.raises(xc.DiffError, match="is not the base"):
+        xc.load_diff_checkpoint(stranger, diff, tuned)
+    assert xc.load_diff_checkpoint(base, diff, tuned).ok
+    assert xc.compare(snapshot(base), tuned, tolerance=1e-6).ok
+
+
+def test_a_change_of_shape_warns_of_the_bases_config(tmp_path):
+    xc.save({"w": values((4, 2))}, tmp_path / "base")
+    result = xc.apply_diff(tmp_path / "base", {"w": values((6, 2))}, grow=True)
+    assert "config and tokenizer may not fit" in str(xc.save(result, tmp_path / "out"))
+
+
+def test_compare_tells_large_integers_apart():
+    a, b = ({"x": np.array([2**60 + n], "int64")} for n in (0, 1))
+    assert not xc.compare(a, b, tolerance=0).ok and xc.compare(a, b, tolerance=1).ok

@@ -1,5 +1,7 @@
 """Training goes on as if it had not moved. The oracle is the run that did not."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -193,3 +195,142 @@ def test_a_scaler_from_either_framework(torch):
         scaler = torch.amp.GradScaler("cpu")
         xc.restore({"amp": saved, "w": values((1,))}, {"scaler": scaler})
         assert scaler.state_dict() == state
+
+
+def unsorted_names(fw):
+    """Alike layers whose order is not their names'."""
+    model = fw.holder(q=fw.linear(4, 4), k=fw.linear(4, 4), a=fw.linear(4, 4))
+    model.forward = lambda x: model.a(model.k(model.q(x).tanh()).tanh())
+    return model
+
+
+def test_weights_that_safetensors_sorted_do_not_lend_their_order_to_the_optimizer(torch, fw):
+    source = Run(Framework("torch"), "adam", unsorted_names).train(3)
+    state = {"model": dict(sorted(source.model.state_dict().items())), "optimizer": source.optimizer.state_dict()}
+    run = Run(fw, "adam", unsorted_names)
+    if not fw.is_torch:
+        with pytest.raises(xc.MismatchError, match="only by their order"):
+            xc.restore(state, run.parts)
+        return
+    xc.restore(state, run.parts)
+    run.steps = source.steps
+    assert_same_weights(run.train(5), source.train(5), 1e-6)
+
+
+def test_an_order_that_the_shapes_refute_is_not_trusted(torch):
+    source, run = (Run(Framework("torch"), "adam", unsorted_names) for _ in range(2))
+    source.optimizer = torch.optim.Adam(reversed(list(source.model.parameters())))
+    source.train(1)
+    with pytest.raises(xc.MismatchError, match="in the same order"):
+        xc.restore({"model": source.model.state_dict(), "optimizer": source.optimizer.state_dict()}, run.parts)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("by_name", [False, True])
+def test_an_optimizer_in_a_distributed_checkpoint(torch, fw, tmp_path, by_name):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    source, run = Run(Framework("torch"), "adam").train(3), Run(fw, "adam")
+    optimizer = get_optimizer_state_dict(source.model, source.optimizer) if by_name else source.optimizer.state_dict()
+    dcp.save({"model": source.model.state_dict(), "optimizer": optimizer}, checkpoint_id=tmp_path)
+    xc.restore(tmp_path, run.parts)
+    run.steps = source.steps
+    assert_same_weights(run.train(5), source.train(5), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("saved", "live"), list(itertools.product(["RAdam", "NAdam", "Adamax", "Adafactor"], repeat=2))
+)
+def test_torchs_optimizers_with_alike_settings_are_told_apart(torch, saved, live):
+    source, run = (Run(Framework("torch"), "sgd") for _ in range(2))
+    for each, name in ((source, saved), (run, live)):
+        each.optimizer = getattr(torch.optim, name)(each.model.parameters())
+    state = {"model": source.train(2).model.state_dict(), "optimizer": source.optimizer.state_dict()}
+    if saved == live:
+        xc.restore(state, run.parts)
+        run.steps = source.steps
+        assert_same_weights(run.train(2), source.train(2), 0)
+        return
+    before = snapshot(run.model)
+    with pytest.raises(xc.MismatchError, match="Cannot restore 'optimizer'"):
+        xc.restore(state, run.parts)
+    assert_same(snapshot(run.model), before)
+
+
+def test_paddles_adadelta_resumes_from_its_own_files(paddle, tmp_path):
+    source, run = (Run(Framework("paddle"), "sgd") for _ in range(2))
+    for each in (source, run):
+        each.optimizer = paddle.optimizer.Adadelta(0.1, parameters=each.model.parameters())
+    xc.restore(source.train(3).save_as_usual(tmp_path), run.parts)
+    run.steps = source.steps
+    assert_same_weights(run.train(3), source.train(3), 0)
+
+
+def test_lbfgs_resumes_in_torch_and_is_refused_in_paddle(other, tmp_path):
+    models = [Run(other, "sgd").model for _ in range(2)]
+    if not other.is_torch:
+        parts = {"network": models[0], "optimizer": other.module.optimizer.LBFGS(parameters=models[0].parameters())}
+        with pytest.raises(xc.CheckpointError, match="LBFGS keeps state of its own"):
+            xc.CheckpointManager(tmp_path).save(1, parts)
+        return
+    optimizers = [other.module.optim.LBFGS(model.parameters(), 0.1, max_iter=2) for model in models]
+
+    def step(model, optimizer):
+        def loss():
+            optimizer.zero_grad()
+            (value := model(other.tensor(values((8, 4)))).square().mean()).backward()
+            return value
+
+        optimizer.step(loss)
+
+    step(models[0], optimizers[0])
+    path = other.save({"model": models[0].state_dict(), "optimizer": optimizers[0].state_dict()}, tmp_path / "a.pt")
+    xc.restore(path, {"network": models[1], "optimizer": optimizers[1]})
+    for pair in zip(models, optimizers):
+        step(*pair)
+    assert_same(snapshot(models[1]), snapshot(models[0]))
+
+
+@routes
+@pytest.mark.parametrize("absent", ["optimizer", "scheduler"])
+def test_a_part_never_takes_another_parts_state(torch, tmp_path, route, absent):
+    def parts():
+        runs = {side: Run(Framework("torch"), "cosine").train(1) for side in ("first", "second")}
+        return {f"{name}_{side}": part for side, run in runs.items() for name, part in run.parts.items()}
+
+    stored = {name: part for name, part in parts().items() if name != f"{absent}_second"}
+    if route == "manager":
+        source = xc.CheckpointManager(tmp_path).save(1, stored)
+    else:
+        source = {name: part.state_dict() for name, part in stored.items()}
+    with pytest.raises(xc.SourceError, match=f"'{absent}_second'.*no state"):
+        xc.restore(source, parts())
+
+
+def test_two_paddle_optimizers_get_their_own_schedulers_back(paddle, tmp_path):
+    def parts(*steps):
+        runs = [Run(Framework("paddle"), "cosine").train(count) for count in steps]
+        return runs, {f"{name}{n}": part for n, run in enumerate(runs) for name, part in run.parts.items()}
+
+    manager, (runs, fresh) = xc.CheckpointManager(tmp_path), parts(0, 0)
+    manager.save(1, parts(2, 5)[1])
+    assert manager.restore(fresh).ok and [run.scheduler.last_epoch for run in runs] == [2, 5]
+
+
+def test_a_scheduler_is_not_stepped_backward_into_the_other_framework(torch, paddle, tmp_path):
+    path, run = Run(Framework("paddle"), "cosine").train(2).save_as_usual(tmp_path), Run(Framework("torch"), "cosine")
+    before = snapshot(run.train(5).model)
+    with pytest.raises(xc.MismatchError, match="past the file's position"):
+        xc.restore(path, run.parts)
+    assert_same(snapshot(run.model), before)
+
+
+def test_logs_with_a_matrix_come_back_and_unused_parts_are_named(fw, tmp_path):
+    run, manager = Run(fw, "adam").train(1), xc.CheckpointManager(tmp_path)
+    manager.save(1, {**run.parts, "teacher": fw.linear(4, 4), "logs": {"loss": 0.5, "confusion": values((2, 2))}})
+    report = manager.restore({"network": run.model})
+    assert list(report.values) == ["logs"] and report.notes["the checkpoint"] == [
+        "No part took 'optimizer', 'teacher'."
+    ]
+    assert_same(report.values["logs"]["confusion"], values((2, 2)))

@@ -174,3 +174,22 @@ def test_verify_compares_every_output(fw):
     same, other = fw.holder(), fw.holder()
     same.forward, other.forward = (lambda x: (x, x)), (lambda x: (x, 2 * x))
     assert xc.verify(same, same, values((2,))).ok and not xc.verify(same, other, values((2,))).ok
+
+
+@needs_transformers
+@pytest.mark.filterwarnings("ignore")
+def test_the_class_is_asked_by_the_names_that_it_saves(torch, tmp_path):
+    from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
+
+    sizes = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "vocab_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    GPTNeoXForCausalLM(GPTNeoXConfig(**sizes)).save_pretrained(tmp_path / "neox")
+    xc.convert(tmp_path / "neox", tmp_path / "a.pdparams")
+    before, after = xc.open(tmp_path / "neox"), xc.open(tmp_path / "a.pdparams")
+    assert_same(after["embed_out.weight"], before["embed_out.weight"].numpy().T)
+    assert_same(after["gpt_neox.embed_in.weight"], before["gpt_neox.embed_in.weight"])

@@ -24,7 +24,7 @@ from kit import (
     snapshot,
     values,
 )
-from tiny_models import LLAMA_CONFIG, llama_state, transformers_model
+from tiny_models import LLAMA_CONFIG, llama_state, transformers_llava, transformers_model
 
 K = "model.layers.0.self_attn.k_proj.weight"
 
@@ -356,3 +356,39 @@ def test_what_a_rule_fused_needs_a_plan_and_one_ranks_file_says_what_it_is(llama
 def test_a_llama_that_metas_code_cannot_express(tmp_path, setting):
     with pytest.raises(xc.RuleError, match=f"cannot express the {next(iter(setting))}"):
         xc.reshard(transformers_model("llama", **setting), tmp_path, 2, recipe="meta")
+
+
+def test_a_square_shard_of_an_output_head_is_not_guessed_at(tmp_path):
+    head = values((8, 4))
+    state = {
+        "layers.0.input_layernorm.weight": values((4,)),
+        "layers.0.self_attn.q_proj.weight": values((4, 4)),
+        "layers.0.self_attn.o_proj.weight": values((4, 4)),
+        "lm_head.weight": head,
+    }
+    xc.reshard(state, tmp_path, 2, layout="torch", to="paddle")
+    for path in tmp_path.iterdir():
+        path.write_bytes(pickle.dumps(pickle.loads(path.read_bytes())))  # without our record
+    with pytest.raises(xc.LayoutError, match="which axis is the vocabulary.*dim = 1"):
+        xc.open(tmp_path)
+    assert_same(xc.open(tmp_path, plan={"lm_head.weight": {"cut": "vocabulary", "dim": 1}})["lm_head.weight"], head.T)
+
+
+def test_each_part_of_a_model_has_its_own_head_counts(torch, tmp_path):
+    transformers_llava().save_pretrained(tmp_path / "llava")
+    xc.reshard(tmp_path / "llava", tmp_path / "ranks", 4)
+    shapes = {key: tensor.shape for key, tensor in xc.open(tmp_path / "ranks" / "rank0.safetensors").items()}
+    assert {shape for key, shape in shapes.items() if "vision" in key and "k_proj.weight" in key} == {(4, 16)}
+    assert xc.compare(tmp_path / "llava", tmp_path / "ranks").ok
+
+
+def test_an_encoder_and_a_decoder_have_their_own_head_counts(tmp_path):
+    parts = [values((8, 8), seed=seed) for seed in range(3)]
+    state = {f"{side}.{name}.weight": part for side in ("encoder", "decoder") for name, part in zip("qkv", parts)}
+    xc.convert(state, tmp_path, layout="torch", to="torch")
+    (tmp_path / "config.json").write_text(json.dumps({"encoder_attention_heads": 4, "decoder_attention_heads": 2}))
+    rules = xc.Rules(xc.FuseQKV("*.q.weight", "*.k.weight", "*.v.weight", "*.qkv.weight", order="per_head"))
+    fused = rules.apply(xc.open(tmp_path))
+    for side, heads in (("encoder", 4), ("decoder", 2)):
+        assert_same(fused[f"{side}.qkv.weight"], xc.fuse_qkv(*parts, order="per_head", heads=heads))
+    assert_same(rules.inverse(like=tmp_path).apply(fused), state)

@@ -109,3 +109,13 @@ def llama_state(dtype="float32", seed=0):
     return {
         f"{name}.weight": values(shape, dtype, seed * 100 + index) for index, (name, shape) in enumerate(shapes.items())
     }
+
+
+def transformers_llava():
+    """Its vision tower has four KV heads, and its language model two."""
+    library = pytest.importorskip("transformers")
+    vision = library.CLIPVisionConfig(
+        hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_attention_heads=4, image_size=8, patch_size=4
+    )
+    config = library.LlavaConfig(text_config=transformers_model("llama").config, vision_config=vision)
+    return library.LlavaForConditionalGeneration(config).eval()

@@ -3,12 +3,13 @@
 `set_state_dict` goes by names that differ from one build of a model to the next, so slots are written in place.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import paddle
 from paddle import optimizer as optimizers
 
+from xframe_ckpt.errors import CheckpointError
 from xframe_ckpt.models.training_adapter import MASTER, Fill, Group, OptimizerFacts, Slots
 
 
@@ -62,12 +63,16 @@ class PaddleTraining:
 
     def facts(self, optimizer: Any) -> OptimizerFacts:
         optimizer = _inner(optimizer)
+        if type(optimizer).state_dict is not optimizers.Optimizer.state_dict:  # LBFGS, for one
+            raise CheckpointError(
+                f"{type(optimizer).__name__} keeps state of its own making, which xframe_ckpt cannot carry. "
+                "Leave it out of the parts."
+            )
         is_adam = isinstance(optimizer, optimizers.Adam | optimizers.AdamW)
         kind = "adam" if is_adam else "sgd" if isinstance(optimizer, optimizers.Momentum | optimizers.SGD) else None
         groups = [Group(group["params"], _settings(optimizer, group)) for group in _groups(optimizer)]
-        slots = frozenset(getattr(optimizer, name) for name in dir(type(optimizer)) if name.endswith("_str"))
         scheduler = optimizer._learning_rate if self.is_scheduler(optimizer._learning_rate) else None
-        return OptimizerFacts(type(optimizer).__name__, kind, groups, slots, scheduler)
+        return OptimizerFacts(type(optimizer).__name__, kind, groups, scheduler)
 
     def slots(self, optimizer: Any, parameter: Any) -> Slots:
         optimizer = _inner(optimizer)
@@ -75,6 +80,10 @@ class PaddleTraining:
         owner = parameter.name if master is None else master.name
         found = {slot: by_owner[owner] for slot, by_owner in optimizer._accumulators.items() if owner in by_owner}
         return found if master is None else {**found, MASTER: master}
+
+    def takes_slots(self, optimizer: Any, settings: Mapping[str, Any], names: Set[str]) -> bool:
+        kind = type(_inner(optimizer))
+        return names <= {getattr(kind, name) for name in dir(kind) if name.endswith("_str")}
 
     def set_slots(
         self,
@@ -98,8 +107,6 @@ class PaddleTraining:
                     fill(parameter, tensor, slots[name])
 
     def move_to(self, scheduler: Any, epoch: int) -> float:
-        if scheduler.last_epoch > epoch:
-            scheduler.step(epoch)
         for _ in range(epoch - scheduler.last_epoch):
             scheduler.step()
         return float(scheduler())

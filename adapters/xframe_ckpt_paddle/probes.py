@@ -26,3 +26,6 @@ class PaddleProbe:
 
     def model_for(self, config: Mapping[str, Any]) -> Any:
         return None
+
+    def saved_names(self, model: Any) -> Mapping[str, str]:
+        return {}

@@ -1,7 +1,10 @@
 """torch's optimizers, schedulers and random generators."""
 
+import copy
 import warnings
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,6 +18,18 @@ _PARAMETERS = ("params", "param_names")
 
 def _real(value: Any) -> Any:
     return tree.mapped(value, lambda node: node.to("torch") if isinstance(node, LazyTensor) else node)
+
+
+def _slots_after_a_step(optimizer: Any, settings: Mapping[str, Any], shape: tuple[int, ...]) -> set[str]:
+    parameter = torch.nn.Parameter(torch.ones(shape, device="cpu"))
+    parameter.grad = torch.ones_like(parameter)
+    twin = copy.copy(optimizer)
+    twin.state = defaultdict(dict)
+    twin.param_groups = [{**optimizer.defaults, **_real(settings), "params": [parameter]}]
+    with suppress(Exception):  # it wants a closure, a sparse gradient or a GPU: then nothing is known
+        twin.step()
+        return set(twin.state[parameter])
+    return set()
 
 
 class TorchTraining:
@@ -38,6 +53,13 @@ class TorchTraining:
 
     def slots(self, optimizer: Any, parameter: Any) -> Slots:
         return dict(optimizer.state.get(parameter, {}))
+
+    def takes_slots(self, optimizer: Any, settings: Mapping[str, Any], names: Set[str]) -> bool:
+        """torch's classes do not list their slots, so a twin takes a step. Another's `step` might do anything."""
+        if not type(optimizer).__module__.startswith("torch.optim."):
+            return True
+        kept = [slots for shape in ((2, 2), (2,)) if (slots := _slots_after_a_step(optimizer, settings, shape))]
+        return not kept or (names <= set().union(*kept) and any(slots <= names for slots in kept))
 
     def set_slots(
         self,
@@ -67,8 +89,6 @@ class TorchTraining:
     def move_to(self, scheduler: Any, epoch: int) -> float:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # it objects to steps that no optimizer step went before
-            if scheduler.last_epoch > epoch:
-                scheduler.step(epoch)
             for _ in range(epoch - scheduler.last_epoch):  # most schedulers have no closed form
                 scheduler.step()
         return float(scheduler.get_last_lr()[0])

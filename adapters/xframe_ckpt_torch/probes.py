@@ -46,3 +46,15 @@ class TorchProbe:
                 return model_class(model_class.config_class.from_dict(_inert(config)))
         except Exception:  # then the matrices stay unsettled, and the user hears of that
             return None
+
+    def saved_names(self, model: Any) -> Mapping[str, str]:
+        """transformers 5 renames many models' tensors as it saves. What it also splits or joins is no longer one."""
+        state = model.state_dict()
+        keys = {id(tensor): key for key, tensor in state.items()}
+        try:
+            from transformers.core_model_loading import revert_weight_conversion
+
+            saved = revert_weight_conversion(model, state)
+        except Exception:  # an older version, which renames nothing; or a conversion that needs values
+            return {}
+        return {name: keys[id(tensor)] for name, tensor in saved.items() if id(tensor) in keys}

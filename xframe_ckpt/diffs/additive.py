@@ -40,13 +40,9 @@ def summed(key: str, base: LazyTensor, delta: LazyTensor, *, grow: bool = False)
 def apply(base: Checkpoint, delta: Checkpoint, *, grow: bool) -> Checkpoint:
     if not any(key in base for key in delta):
         raise DiffError(f"The diff ({delta.label}) has no key in common with its base. It has {some(delta, 3)}.")
-    entries = dict(base.entries)
     sums = {key: summed(key, base[key], tensor, grow=grow) for key, tensor in delta.items() if key in base}
-    by_tie = {base[key]: tensor for key, tensor in sums.items()}
-    for key, entry in base.entries.items():
-        if (tensor := sums.get(key) or by_tie.get(entry.tensor)) is not None:
-            entries[key] = entry.after("changed by a diff", tensor)
-    result = base.with_entries(entries | {key: entry for key, entry in delta.entries.items() if key not in base})
+    changed = {key: base.entries[key].after("changed by a diff", tensor) for key, tensor in sums.items()}
+    result = base.updated({**delta.entries, **changed})
     pairs = [(base[key], delta[key]) for key in sums if base[key].ndim == 2 and base[key].shape == delta[key].shape]
     if pairs and all(_resemble(*pair) for pair in pairs[:3]):
         return result.noting(f"{delta.label} is so like its base that it may be a whole model, and not a diff.")

@@ -13,7 +13,9 @@ from xframe_ckpt.layouts.locating import without_wrapper
 from xframe_ckpt.layouts.step import layout_step
 from xframe_ckpt.layouts.unsettled import UnsettledError
 from xframe_ckpt.parallel.rank_folders import ACCESSORY_DIFF, ACCESSORY_PREFIX, has_accessory_prefix
-from xframe_ckpt.text import on_command_line, option
+from xframe_ckpt.tensors import measures
+from xframe_ckpt.tensors.lazy_backend import LAZY
+from xframe_ckpt.text import on_command_line, option, some
 
 
 def is_diff(checkpoint: Checkpoint) -> bool:
@@ -41,21 +43,43 @@ def chain(
         if not any(key in result for key in _keys(link)):  # one of them may be a whole training checkpoint
             result, link = without_wrapper(result), link if recorded.mode_of(link) else without_wrapper(link)
         base = aligned(result, link)
-        if recorded.mode_of(link):
-            result = recorded.apply(base, link)
-        elif any(key.endswith("::xor") for key in link):
-            raise DiffError(f"{link.label} is an exact diff that has lost its record. Use the file as it was written.")
-        elif lora.is_adapter(link):
+        if lora.is_adapter(link):
             result = lora.apply(with_evidence(base), link, untie=untie)
-        elif all_diffs or is_diff(link):
-            result = additive.apply(base, link, grow=grow)
         else:
-            result = base.updated(link.entries)
+            result = _with_ties_kept(base, _applied(base, link, all_diffs, grow), _keys(link))
+        if base.folder and (grown := [key for key in result if key in base and result[key].shape != base[key].shape]):
+            result = result.noting(f"{some(grown, 3)} changed shape, so the base's config and tokenizer may not fit.")
         links_so_far = base.links if is_diff(link) else {**base.links, link.label: list(link)}
         result = replace(
             result, label=f"{base.label} + {link.label}", files=(*base.files, *link.files), links=links_so_far
         )
     return result
+
+
+def _applied(base: Checkpoint, link: Checkpoint, all_diffs: bool, grow: bool) -> Checkpoint:
+    if recorded.mode_of(link):
+        return recorded.apply(base, link)
+    if any(key.endswith("::xor") for key in link):
+        raise DiffError(f"{link.label} is an exact diff that has lost its record. Use the file as it was written.")
+    if not any(key in base for key in link):
+        lora.check_not_lone_adapter(link, base)
+    return additive.apply(base, link, grow=grow) if all_diffs or is_diff(link) else base.updated(link.entries)
+
+
+def _with_ties_kept(base: Checkpoint, result: Checkpoint, listed: Collection[str]) -> Checkpoint:
+    """A link may name one of two tied keys, as a file that transformers saved does. The other follows it."""
+    changed = [key for key in listed if key in base and key in result and result[key] != base[key]]
+    leaders: dict[object, str] = {mark: key for key in changed for mark in (base[key], base.entries[key].tie) if mark}
+    followers = {}
+    for key, entry in base.entries.items():
+        if key in listed or (leader := leaders.get(entry.tensor, leaders.get(entry.tie))) is None:
+            continue
+        old, new = base[leader], result[leader]
+        if measures.same_bits(entry.tensor, old):
+            followers[key] = entry.after(f"tied to {leader}", new)
+        elif old.ndim == new.ndim == 2 and measures.same_bits(entry.tensor, LAZY.permute(old, (1, 0))):
+            followers[key] = entry.after(f"tied to {leader}", LAZY.permute(new, (1, 0)))  # a head in Paddle's layout
+    return result.updated(followers)
 
 
 def _keys(link: Checkpoint) -> Collection[str]:

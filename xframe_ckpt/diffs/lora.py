@@ -31,8 +31,11 @@ _VARIANTS = {
     "target_parameters": "LoRA on bare parameters",
     "trainable_token_indices": "trainable tokens",
 }
+# peft keeps gaining variants, so these two list what is known to be plain LoRA, and the rest is refused.
+_PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+_PLAIN_FEATURES = re.compile(r"use_rslora|(runtime|megatron|eva|loftq|corda|astra|lora_ga)_config")
+_WRAPPING_MODULES = re.compile(r"(?<![^.])(model|vision_model)\.")
 _USE_PEFT = "Merge it with peft."
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,6 +70,15 @@ def is_adapter(checkpoint: Checkpoint) -> bool:
     return ADAPTER_SECTION in checkpoint.sections
 
 
+def check_not_lone_adapter(link: Checkpoint, base: Checkpoint) -> None:
+    """Without its config an adapter would pass for more tensors, and change nothing."""
+    if key := next((key for key in link if ".lora_" in key and key not in base), None):
+        raise DiffError(
+            f"{link.label} holds LoRA weights ({key!r}), which need their adapter_config.json. Give the folder "
+            "that peft saved."
+        )
+
+
 def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool) -> Checkpoint:
     """`base` is in torch's layout, with its roles."""
     config = adapter.sections[ADAPTER_SECTION]
@@ -74,19 +86,21 @@ def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool) -> Checkpoint:
     modules: dict[str, dict[str, LazyTensor]] = {}
     whole: dict[str, Entry] = {}  # modules_to_save, trained biases and resized embeddings
     for key, entry in adapter.entries.items():
-        name = key.removeprefix("base_model.model.")
+        name = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
         if parts := _PART.fullmatch(name):
             modules.setdefault(parts["module"], {})[parts["part"]] = entry.tensor
         elif ".lora_" in name:
             raise DiffError(f"{adapter.label} has {key!r}, from a variant of LoRA that is not implemented. {_USE_PEFT}")
         else:
-            whole[_base_key(name.replace(".base_layer.", "."), base)] = entry
-    adapted = {module: _base_key(f"{module}.weight", base) for module in modules}
-    base = _with_ties_settled(base, set(adapted.values()), whole, adapter.label, untie)
+            whole[_base_key(name, base)] = entry
+    adapted = {module: _adapted_key(module, base) for module in modules}
+    keeps_ties = bool(config.get("ensure_weight_tying"))
+    base = _with_ties_settled(base, set(adapted.values()), whole, adapter.label, untie=untie, keeps_ties=keeps_ties)
     entries = dict(base.entries)
     for key, entry in whole.items():
         old = base.entries.get(key)
-        entries[key] = replace(old, tensor=LAZY.cast(entry.tensor, old.tensor.dtype)) if old else entry
+        was = Was.UNTOUCHED if keeps_ties else Was.LORA_MERGED
+        entries[key] = old.after("set by a LoRA", LAZY.cast(entry.tensor, old.tensor.dtype), was) if old else entry
     base = base.with_entries(dict(entries))
     for module, tensors in modules.items():
         key = adapted[module]
@@ -108,16 +122,27 @@ def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool) -> Checkpoint:
 def _check_variant(adapter: Checkpoint, config: Mapping[str, Any]) -> None:
     start = str(config.get("init_lora_weights")).lower()
     variants = [name for flag, name in _VARIANTS.items() if config.get(flag)]
-    variants += [f"{start} initialisation, which changes the base"] if start.startswith(_CHANGE_THE_BASE) else []
+    variants += [] if start in _PLAIN_STARTS else [f"{start} initialisation (it may change the base)"]
     variants += [str(config.get("peft_type"))] if config.get("peft_type") != "LORA" else []
+    features = (name for name, value in config.items() if value and re.fullmatch(r"use_.*|.*_config", name))
+    variants += [name for name in features if not _PLAIN_FEATURES.fullmatch(name)]
     if variants:
         raise DiffError(f"{adapter.label} uses {variants[0]}, which xframe_ckpt does not implement. {_USE_PEFT}")
 
 
 def _base_key(key: str, base: Checkpoint) -> str:
-    """A base model's file may lack the prefix, such as "transformer.", that the adapted class gives it."""
-    bare = key.partition(".")[2]
-    return bare if key not in base and "." in bare and bare in base else key
+    """A file may lack a prefix, such as "transformer.", that the adapted class has, or nest its parts otherwise."""
+    if key in base:
+        return key
+    if "." in (bare := key.partition(".")[2]) and bare in base:
+        return bare
+    alike = [other for other in base if _WRAPPING_MODULES.sub("", other) == _WRAPPING_MODULES.sub("", key)]
+    return alike[0] if len(alike) == 1 else key
+
+
+def _adapted_key(module: str, base: Checkpoint) -> str:
+    key = _base_key(f"{module}.weight", base)
+    return packed if key not in base and (packed := _base_key(f"{module}.in_proj_weight", base)) in base else key
 
 
 def _for_module(config: Mapping[str, Any], name: str, patterns: str, module: str) -> Any:
@@ -136,6 +161,8 @@ def _deltas(
     is_embedding = "embedding_A" in tensors
     a, b = (tensors[f"embedding_{part}" if is_embedding else f"{part}.weight"] for part in "AB")
     rank = _for_module(config, "r", "rank_pattern", module)
+    if a.ndim > 2 and a.shape[0] == rank != b.shape[1]:
+        raise DiffError(f"{module!r} is a grouped convolution, whose LoRA cannot be merged. Keep it as an adapter.")
     if not a.shape[0] == b.shape[1] == math.prod(b.shape[1:]) == rank:
         raise ValueError(f"{module!r} has rank {a.shape[0]}, but its config says {rank}")
     alpha = _for_module(config, "lora_alpha", "alpha_pattern", module)
@@ -160,7 +187,7 @@ def _is_in_out(weight: Entry, delta: LazyTensor, config: Mapping[str, Any]) -> b
 
 
 def _with_ties_settled(
-    base: Checkpoint, adapted: set[str], whole: Mapping[str, Entry], label: str, untie: bool
+    base: Checkpoint, adapted: set[str], whole: Mapping[str, Entry], label: str, *, untie: bool, keeps_ties: bool
 ) -> Checkpoint:
     """An adapter may change one side of a tie, which a file may show only by its config or by having no head."""
     groups: dict[LazyTensor, list[str]] = {}
@@ -174,7 +201,8 @@ def _with_ties_settled(
         entries.setdefault(head, replace(base.entries[embedding], role=OUT_IN))
 
     def stays_tied(keys: list[str]) -> bool:
-        values = [(whole.get(key) or entries[key]).tensor for key in keys if key in whole or key in base]
+        stored = [key for key in keys if key in whole] if keeps_ties else keys
+        values = [(whole.get(key) or entries[key]).tensor for key in stored]
         return adapted.isdisjoint(keys) and all(measures.same_bits(values[0], value) for value in values[1:])
 
     broken = [keys for keys in ties if not stays_tied(keys)]

@@ -55,13 +55,14 @@ def load_diff_checkpoint(
     """Add `state_dict` to the model's values for `existing_keys`, and set its other keys. In place, and not strict.
 
     The diff is in the model's layout unless its shapes, its file or its tensors' framework say otherwise.
-    `layout` and `roles` describe it, as in `convert`.
+    `layout` and `roles` describe it, as in `convert`. A diff from `make_diff`, or a LoRA, says for itself what to do
+    with each key, so it needs none of these.
     """
     if isinstance(existing_keys, str) or not isinstance(existing_keys, Iterable):
         raise DiffError(f"existing_keys must be a collection of keys, not {existing_keys!r}.")
     live = LiveModel(model, whole=True)
     diff = teams.for_model(live).agree(lambda: sources.open(state_dict))
-    if recorded.mode_of(diff) == "exact" or lora.is_adapter(diff):
+    if recorded.mode_of(diff) or lora.is_adapter(diff):
         return load(model, [model, diff], strict=False)
     return teams.for_model(live).agree(lambda: _addition(live, diff, existing_keys, layout, roles)).run()
 

@@ -105,7 +105,7 @@ class _Restore:
     def __init__(self, source: Checkpoint, parts: Parts, options: _Options) -> None:
         self._source, self._parts, self._options = source, parts, options
         self._report = RestoreReport()
-        self._used: list[str] = []
+        self._used: dict[str, str] = {}  # each part's prefix
         self._models: dict[str, Load] = {}
         self._finder = WeightFinder(source, parts, self._models, options.rules)
         self._optimizers: dict[str, OptimizerLoad] = {}
@@ -130,7 +130,7 @@ class _Restore:
 
     def _found(self, name: str, prefix: str, words: str = "") -> None:
         self._report.origins[name] = words or str(Place(prefix))
-        self._used.append(prefix)
+        self._used[name] = prefix
 
     def _note(self, name: str, notes: Sequence[str]) -> None:
         if notes:
@@ -152,18 +152,25 @@ class _Restore:
         self._note(name, weights.notes)
         self._models[name] = load.prepared(live, renamed, steps, options.strict, options.on_mismatch)
 
-    def _state(self, name: str, looks_right: Any, *, needed: bool) -> tuple[str, Any] | None:
-        found = finding.state_place(self._source, name, looks_right, self._parts.all, self._options.select.get(name))
+    def _state(self, name: str, part: Any, looks_right: Any, *, needed: bool) -> tuple[str, Any] | None:
+        parts = self._parts
+        # A Paddle optimizer's state holds its scheduler's.
+        rivals = (
+            other for other in (*parts.optimizers, *parts.others) if other not in (name, parts.optimizer_of(part))
+        )
+        prefixes = {other: self._used.get(other) for other in rivals}
+        found = finding.state_place(self._source, name, looks_right, prefixes, self._options.select.get(name))
         if found is None and needed:
             raise SourceError(
-                f"{self._source.label} has no state for it. Leave it out, or allow that with strict=False."
+                f"{self._source.label} has no state for it. Leave it out, say where with select=, "
+                "or allow that with strict=False."
             )
         if found is None:
             self._report.skipped[name] = "The checkpoint has no state for it."
         return found
 
     def _plan_optimizer(self, name: str) -> None:
-        found = self._state(name, saved_optimizer.looks_like_one, needed=self._options.strict)
+        found = self._state(name, self._parts.all[name], saved_optimizer.looks_like_one, needed=self._options.strict)
         if found is None:
             return
         trained = {part: each for part, each in self._models.items() if part in self._finder.by_key}
@@ -181,12 +188,14 @@ class _Restore:
             if self._options.on_mismatch == "error":
                 raise MismatchError(f"{error} To go on without it, use on_mismatch='skip'.") from None
             self._report.skipped[name] = f"It no longer fits. {error}"
-            self._used.append(found[0])
+            self._used[name] = found[0]
         else:
             self._found(name, found[0])
 
     def _plan_other(self, name: str, part: Any) -> None:
-        found = self._state(name, stateful.recognizer(part), needed=self._options.strict and name in self._parts.all)
+        found = self._state(
+            name, part, stateful.recognizer(part), needed=self._options.strict and name in self._parts.all
+        )
         if found is not None:
             framework = self._parts.adapters[0].name if self._parts.adapters else "numpy"
             with parsing(self._source.label):
@@ -209,5 +218,6 @@ class _Restore:
         for group in (report.results, self._optimizers, self._others):
             for name, done in group.items():
                 self._note(name, done.notes)
-        report.values = finding.leftover_values(self._source, self._used)
+        report.values, unused = finding.leftovers(self._source, self._used.values())
+        self._note("the checkpoint", [f"No part took {some(unused)}."] if unused else [])
         return report

@@ -15,7 +15,7 @@ from xframe_ckpt.text import count, folded, on_command_line, option, some, table
 GUESSED = "a guess from its name"
 
 _EMBEDDING = re.compile(r"emb|(?<![a-z])(wte|wpe|shared|pos|position|table|codebook|lookup|vocab)(?![a-z])", re.I)
-_PROJECTION = re.compile(r"proj|linear|fc|dense|mlp", re.I)
+_PROJECTION = re.compile(r"proj|linear|fc|dense|mlp|_out$|head", re.I)
 _MOST_PATTERNS = 40
 
 

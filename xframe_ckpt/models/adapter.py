@@ -58,6 +58,9 @@ class ProbeAdapter(Protocol):
     def model_for(self, config: Mapping[str, Any]) -> Any:
         """The model that a config.json names, without memory, if an installed library has it; or None."""
 
+    def saved_names(self, model: Any) -> Mapping[str, str]:
+        """Where that library saves such a model's tensors under other keys: its own key, by the saved one."""
+
 
 class Adapter(Backend, Protocol):
     @property

@@ -1,6 +1,6 @@
 """What only a framework knows about its optimizers, schedulers and random generators."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, NamedTuple, Protocol
 
 from xframe_ckpt.tensors.lazy import LazyTensor
@@ -20,7 +20,6 @@ class OptimizerFacts(NamedTuple):
     name: str
     kind: str | None  # "sgd" or "adam", the two that can change frameworks
     groups: Sequence[Group]
-    slots: frozenset[str] | None = None  # the names that its slots can have, where the class says
     scheduler: Any = None  # one that it owns
 
 
@@ -37,6 +36,9 @@ class TrainingAdapter(Protocol):
     def slots(self, optimizer: Any, parameter: Any) -> Slots:
         """Its state for one parameter, under the framework's own names."""
 
+    def takes_slots(self, optimizer: Any, settings: Mapping[str, Any], names: Set[str]) -> bool:
+        """False if, with these settings, its class is known to keep other slots than `names`."""
+
     def set_slots(
         self,
         optimizer: Any,
@@ -47,7 +49,7 @@ class TrainingAdapter(Protocol):
         """Replace all of its state, and each group's settings if they are given. Tensors come as lazy ones."""
 
     def move_to(self, scheduler: Any, epoch: int) -> float:
-        """Bring a scheduler to a position. Returns its learning rate there."""
+        """Step a scheduler forward to a position. Returns its learning rate there."""
 
     def random_state(self) -> Any:
         """As plain values."""

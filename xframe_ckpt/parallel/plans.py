@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from xframe_ckpt.checkpoint import KEEP, Checkpoint, Entry
+from xframe_ckpt.checkpoint import KEEP, Checkpoint
 from xframe_ckpt.checkpoint.entry import CUT_KINDS, REPLICATED, Cut
-from xframe_ckpt.errors import CheckpointError, MismatchError, RuleError, check_choice
+from xframe_ckpt.errors import CheckpointError, LayoutError, MismatchError, RuleError, check_choice
 from xframe_ckpt.formats.toml_files import read_toml
 from xframe_ckpt.layouts import families
 from xframe_ckpt.layouts.wrappers import unwrapped
@@ -20,6 +20,7 @@ from xframe_ckpt.ops.shards import axis_of, whole_number
 from xframe_ckpt.rules import heads as configs
 from xframe_ckpt.rules.patterns import any_ending, check_all_match, first_match
 from xframe_ckpt.rules.table import Table
+from xframe_ckpt.text import option
 
 PlanSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -69,10 +70,11 @@ def planned(checkpoint: Checkpoint, plan: Plan, *, is_shard: bool = False) -> Ch
     has_layers = any(layers.values())
 
     def found(key: str) -> Cut | None:
-        stated = first_match(plan.cuts, key)
+        if stated := first_match(plan.cuts, key):
+            return stated
         known = checkpoint.entries[key].cut or from_family(key)
-        if stated or not has_layers or unwrapped(key) not in layers:
-            return stated or known
+        if not has_layers or unwrapped(key) not in layers:
+            return known
         layer = layers[unwrapped(key)] or REPLICATED
         # A column layer does not know what is fused in it, or that it holds heads or words.
         says_more = known and known.kind not in ("row", "replicated", "column")
@@ -84,8 +86,8 @@ def planned(checkpoint: Checkpoint, plan: Plan, *, is_shard: bool = False) -> Ch
         try:
             cut = found(key)
             if key.endswith("bias") and weight in checkpoint and (cut is None or cut.kind == "column"):
-                cut = _for_bias(found(weight), checkpoint.entries[weight], table) or cut
-            entries[key] = replace(entry, cut=_resolved(cut or REPLICATED, entry, table))
+                cut = _for_bias(found(weight), weight, table) or cut
+            entries[key] = replace(entry, cut=_resolved(cut or REPLICATED, key, table))
         except CheckpointError as error:
             raise type(error)(f"{key!r} of {checkpoint.label}: {error}") from None
     return checkpoint.with_entries(entries)
@@ -99,14 +101,16 @@ def check_cuts_something(checkpoint: Checkpoint, way: str) -> None:
         )
 
 
-def _for_bias(cut: Cut | None, weight: Entry, table: Table) -> Cut | None:
+def _for_bias(cut: Cut | None, weight_key: str, table: Table) -> Cut | None:
+    weight = table.entries[weight_key]
     if cut is None or len(weight.shape) != 2:
         return None
-    cut = _resolved(cut, weight, table)
+    cut = _resolved(cut, weight_key, table)
     return replace(cut, axis=0) if cut.axis is not None and cut.axis == table.axis(weight, "out") else REPLICATED
 
 
-def _resolved(cut: Cut, entry: Entry, table: Table) -> Cut:
+def _resolved(cut: Cut, key: str, table: Table) -> Cut:
+    entry = table.entries[key]
     if cut.kind == "replicated":
         return REPLICATED
     if cut.axis is not None:
@@ -115,7 +119,7 @@ def _resolved(cut: Cut, entry: Entry, table: Table) -> Cut:
         axis = 0
     else:
         axis = table.axis(entry, "in" if cut.kind == "row" else "out")
-    known = configs.from_config(table.source.config)
+    known = configs.from_config(table.source.config, key)
     if cut.kind in _BY_HEAD and cut.heads in (None, known.heads):
         cut = replace(cut, heads=known.heads or cut.kv_heads, kv_heads=cut.kv_heads or known.kv_heads)
     return replace(cut, axis=axis)
@@ -136,6 +140,12 @@ def _family_plan(checkpoint: Checkpoint, is_shard: bool) -> Callable[[str], Cut 
             whole_widths = widths or {configs.width(checkpoint.config) or 0}
             by_word = width in whole_widths if is_shard else words >= _LLAMA_3_VOCABULARY
             return Cut("vocabulary", 0) if by_word else Cut("column", 1)
+        if kind == "vocabulary" and checkpoint[key].ndim == 2 and checkpoint.entries[key].role is None:
+            way = option("plan", call="open", command="reshard") if is_shard else option("plan")
+            raise LayoutError(
+                "Its shape does not show which axis is the vocabulary, and Paddle's libraries store an output head "
+                f'either way round. Say it with {way}: {{cut = "vocabulary", dim = 1}} if it is [width, words].'
+            )
         return Cut("column", 1) if kind == "axis_1" else Cut(kind) if kind in CUT_KINDS else None
 
     return cut

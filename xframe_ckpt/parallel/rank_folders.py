@@ -131,9 +131,8 @@ def _tp_size(folder: Path, matches: Sequence[re.Match[str]], first: Checkpoint) 
 
 def _check_complete(whole: Checkpoint, format: str, size: int) -> None:
     """Where the names hold no count, only the shapes show that the last ranks are missing."""
-    known = configs.from_config(whole.config)
     for key, entry in whole.entries.items():
-        cut = entry.cut
+        cut, known = entry.cut, configs.from_config(whole.config, key)
         if cut and cut.kind == "query" and known.heads and known.size and "size" not in NAMINGS[format].template:
             have, want = entry.shape[cut.axis or 0], known.heads * known.size
             if have < want:

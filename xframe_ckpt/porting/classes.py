@@ -18,10 +18,12 @@ def with_class_roles(checkpoint: Checkpoint) -> Checkpoint:
         or importlib.util.find_spec("torch") is None
     ):
         return checkpoint
-    model = adapter_named("torch").probe.model_for(checkpoint.config)
+    probe = adapter_named("torch").probe
+    model = probe.model_for(checkpoint.config)
     if model is None:
         return checkpoint
-    own, prefix = LiveModel(model).inner.entries, f"{model.base_model_prefix}."
+    live, prefix = LiveModel(model).inner.entries, f"{model.base_model_prefix}."
+    own = {**live, **{saved: live[key] for saved, key in probe.saved_names(model).items() if key in live}}
     twins = {
         key: twin
         for key, tensor in checkpoint.items()

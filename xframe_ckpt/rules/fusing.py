@@ -10,7 +10,6 @@ from xframe_ckpt.errors import RuleError, check_choice
 from xframe_ckpt.ops import fusion, orders
 from xframe_ckpt.ops.orders import Fusion, Order
 from xframe_ckpt.ops.shards import share, whole_number
-from xframe_ckpt.rules import heads as configs
 from xframe_ckpt.rules.base import Entries, Match, Rule, whole_numbers
 from xframe_ckpt.rules.patterns import Captures, pattern
 from xframe_ckpt.rules.table import Table
@@ -164,8 +163,8 @@ class _Attention(_AlongAxis):
         if not isinstance(self.order, str):
             self.normalize("order", whole_numbers("order", self.order, 0))
 
-    def counts(self, table: Table) -> tuple[int | None, int | None]:
-        known = configs.from_config(table.source.config)
+    def counts(self, entries: Entries, table: Table) -> tuple[int | None, int | None]:
+        known = table.heads(entries)
         if self.heads not in (None, known.heads):
             return self.heads, self.kv_heads
         return known.heads, self.kv_heads or known.kv_heads
@@ -186,16 +185,16 @@ class FuseQKV(_Attention):
     INPUTS, OUTPUTS = ("q", "k", "v"), ("to",)
 
     def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
-        how = orders.qkv(self.sizes_of(entries, table), self.order, *self.counts(table), self.tp_size)
+        how = orders.qkv(self.sizes_of(entries, table), self.order, *self.counts(entries, table), self.tp_size)
         (fused,) = self.fuse(entries, how, table)
         if self.tp_size > 1 or not isinstance(self.order, str):
             return [fused]
-        return [replace(fused, cut=Cut(f"qkv_{self.order}", table.axis(fused, self.dim), *self.counts(table)))]
+        return [replace(fused, cut=Cut(f"qkv_{self.order}", table.axis(fused, self.dim), *self.counts(entries, table)))]
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
         options = self.options()
         if seen and table:
-            options["heads"], options["kv_heads"] = self.counts(table)
+            options["heads"], options["kv_heads"] = self.counts(seen, table)
             if options["heads"] is None and self.order == "concat":
                 sizes = self.sizes_of(seen, table)
                 return Split(
@@ -216,7 +215,7 @@ class SplitQKV(_Attention):
     OUTPUTS = ("q", "k", "v")
 
     def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
-        (total,), (heads, kv_heads) = self.sizes_of(entries, table), self.counts(table)
+        (total,), (heads, kv_heads) = self.sizes_of(entries, table), self.counts(entries, table)
         wanted = self.wanted_sizes(keys, table)
         if heads is None and wanted and sum(wanted) == total:
             return self.split(entries[0], orders.qkv(wanted, self.order, None, kv_heads, self.tp_size), table)
@@ -224,8 +223,8 @@ class SplitQKV(_Attention):
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
         options = self.options()
-        if table:
-            options["heads"], options["kv_heads"] = self.counts(table)
+        if seen and table:
+            options["heads"], options["kv_heads"] = self.counts(seen, table)
         return FuseQKV(self.q, self.k, self.v, self.key, **options)
 
 
@@ -246,7 +245,7 @@ class Rotary(_AlongAxis):
         check_choice("to", self.to, orders.ROTARY_ORDERS)
 
     def _heads(self, entry: Entry, table: Table) -> int:
-        (size,), head_size = self.sizes_of([entry], table), configs.from_config(table.source.config).size
+        (size,), head_size = self.sizes_of([entry], table), table.heads([entry]).size
         if self.heads is None and (not head_size or size % head_size):
             raise RuleError("No config.json or params.json gives a head size that fits it. Give heads=.")
         return self.heads or size // (head_size or 1)

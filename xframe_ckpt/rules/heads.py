@@ -28,7 +28,27 @@ def width(config: Mapping[str, Any]) -> int | None:
     return number(config, _WIDTH)
 
 
-def from_config(config: Mapping[str, Any]) -> Heads:
+def has_parts(config: Mapping[str, Any]) -> bool:
+    return bool(_parts(config))
+
+
+def _parts(config: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    """The towers, encoders and decoders that have head counts of their own, by a word that their keys hold."""
+    parts: dict[str, Mapping[str, Any]] = {
+        name.removesuffix("_config"): part
+        for name, part in config.items()
+        if isinstance(part, dict) and name != "text_config" and number(part, _HEADS)
+    }
+    for side in ("encoder", "decoder"):
+        if heads := number(config, (f"{side}_attention_heads",)):
+            parts[side] = {**config, "num_attention_heads": heads}
+    return parts | ({"visual": parts["vision"]} if "vision" in parts else {})
+
+
+def from_config(config: Mapping[str, Any], key: str = "") -> Heads:
+    """For the part of the model that `key` is in; by default, its language model."""
+    if key and (parts := _parts(config)):
+        config = next((parts[word] for word in re.split(r"[./_]", key) if word in parts), config)
     heads, hidden = number(config, _HEADS), width(config)
     multi_query = config.get("multi_query") is True and not config.get("new_decoder_architecture")
     kv_heads = 1 if multi_query else number(config, _KV_HEADS) or heads

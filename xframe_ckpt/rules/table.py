@@ -1,6 +1,6 @@
 """The working copy of a checkpoint's entries that rules edit."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from xframe_ckpt.checkpoint import IN_OUT, Checkpoint, Entry
 from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
 from xframe_ckpt.errors import LayoutError, RuleError
 from xframe_ckpt.ops.shards import axis_of
+from xframe_ckpt.rules.heads import Heads, from_config, has_parts
 from xframe_ckpt.rules.patterns import Captures, pattern
 from xframe_ckpt.text import option
 
@@ -70,6 +71,12 @@ class Table:
 
     def sources(self, key: str) -> tuple[str, ...]:
         return self.entries[key].sources or (key,)
+
+    def heads(self, entries: Sequence[Entry]) -> Heads:
+        """What the config says of the attention layer that these entries of the table belong to."""
+        config = self.source.config
+        keys = (key for key, own in self.entries.items() if any(own is entry for entry in entries))
+        return from_config(config, next(keys, "") if has_parts(config) else "")
 
     def axis(self, entry: Entry, dim: int | str) -> int:
         """The axis that `dim` means: a number, or "out" or "in" by the entry's role."""

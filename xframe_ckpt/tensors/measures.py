@@ -38,6 +38,8 @@ def gap(a: LazyTensor, b: LazyTensor, tolerance: float | None = None) -> Gap:
         with np.errstate(all="ignore"):
             equal = (left == right) | (np.isnan(left) & np.isnan(right))
             distance = np.where(equal, 0.0, np.nan_to_num(np.abs(left - right), nan=np.inf, posinf=np.inf))
+        if dtypes.kind(a.dtype) == dtypes.kind(b.dtype) == "integer":  # a float64 cannot tell large ones apart
+            distance = np.maximum(distance, x != y)
         by_bits = a.dtype == b.dtype and tolerance is None
         values += x.size if by_bits else int(np.count_nonzero(distance > (tolerance or 0.0)))
         largest = max(largest, float(distance.max()))

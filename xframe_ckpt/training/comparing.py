@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from xframe_ckpt.errors import CheckpointError, MismatchError
+from xframe_ckpt.models.adapter import Adapter
 from xframe_ckpt.models.training_adapter import MASTER, OptimizerFacts
 from xframe_ckpt.training.saved_optimizer import SavedOptimizer
 from xframe_ckpt.training.translating import number
@@ -22,8 +23,8 @@ _SETTINGS = (
 )
 
 
-def check_kind(saved: SavedOptimizer, live: OptimizerFacts, *, crosses: bool) -> None:
-    """`crosses` if the two are of different frameworks."""
+def check_kind(saved: SavedOptimizer, optimizer: Any, adapter: Adapter) -> None:
+    live, crosses = adapter.training.facts(optimizer), saved.framework != adapter.name
     if crosses and None in (saved.kind, live.kind):
         odd = saved.description if live.kind else live.name
         raise CheckpointError(
@@ -31,16 +32,21 @@ def check_kind(saved: SavedOptimizer, live: OptimizerFacts, *, crosses: bool) ->
             "Leave the optimizer out of the parts."
         )
     slots = {slot for state in saved.slots.values() for slot in state} - {MASTER}
-    if not _is_same_kind(saved, live, slots, crosses):
+    settings = saved.groups[0][0] if saved.groups else {}
+    if adapter.name == saved.framework == "paddle":  # its files name only the slots, which its classes list
+        same = live.kind is not None or saved.name in (None, live.name)
+    else:
+        same = _is_same_kind(saved, live, slots)
+    if same and slots and not crosses and (live.kind is None or adapter.name == "paddle"):
+        same = adapter.training.takes_slots(optimizer, settings, slots)
+    if not same:
         raise MismatchError(f"The file has {saved.description}, and the live one is {live.name}.")
     has_maximum = not slots.isdisjoint(("max_exp_avg_sq", "moment2_max"))
     if slots and live.kind == "adam" and has_maximum != bool(live.groups[0].settings.get("amsgrad")):
         raise MismatchError(f"The file's Adam had amsgrad={has_maximum}, and the live one has not.")
 
 
-def _is_same_kind(saved: SavedOptimizer, live: OptimizerFacts, slots: set[str], crosses: bool) -> bool:
-    if live.slots is not None and not crosses:
-        return slots <= live.slots and (live.kind is not None or saved.name in (None, live.name))
+def _is_same_kind(saved: SavedOptimizer, live: OptimizerFacts, slots: set[str]) -> bool:
     if saved.kind != live.kind and (slots or saved.groups):
         return False
     if live.kind is not None or saved.name:

@@ -9,7 +9,9 @@ from xframe_ckpt.checkpoint import Checkpoint, tree
 from xframe_ckpt.errors import MismatchError
 from xframe_ckpt.layouts import locating
 from xframe_ckpt.layouts.locating import Place, is_averaged
+from xframe_ckpt.layouts.stock_names import WEIGHT
 from xframe_ckpt.text import count, some
+from xframe_ckpt.training import saved_optimizer
 
 _DEEPEST_PART = 3
 _LARGEST_VALUE_BYTES = 64 << 20
@@ -96,10 +98,13 @@ def state_place(
     source: Checkpoint,
     name: str,
     looks_right: Callable[[Mapping[Any, Any]], bool],
-    names: Collection[str],
+    rivals: Mapping[str, str | None],
     select: str | None,
 ) -> tuple[str, Any] | None:
-    """The prefix and contents of an optimizer's, scheduler's or other object's state. Tensors are lazy."""
+    """The prefix and contents of an optimizer's, scheduler's or other object's state. Tensors are lazy.
+
+    `rivals` are the other such parts, with their prefixes where those are known. It never takes theirs.
+    """
     nodes = {
         tree.prefix_of(path): node
         for path, node in tree.walk(source.skeleton, most_depth=_DEEPEST_PART)
@@ -114,7 +119,7 @@ def state_place(
         places = [
             place for place in places if not any(o != place and place.prefix.startswith(o.prefix) for o in places)
         ]
-        own = _own(name, places, names) or places
+        own = _own(name, [place for place in places if place.prefix not in rivals.values()], rivals)
         places = [place for place in own if "LR_Scheduler" not in place.prefix] or own  # Paddle's second copy
     if not places:
         return None
@@ -122,17 +127,30 @@ def state_place(
     return at, tree.with_slots(nodes[at], source.__getitem__)
 
 
-def leftover_values(source: Checkpoint, used: Collection[str]) -> dict[str, Any]:
-    """What is at the top and under no `used` prefix, but for other parts' weights. Tensors become numpy's."""
+def leftovers(source: Checkpoint, used: Collection[str]) -> tuple[dict[str, Any], list[str]]:
+    """What is at the top and under no `used` prefix: the values, and the names of the parts that no one asked for."""
 
     def value(key: str) -> Any:
         return source[key].numpy() if source[key].ndim else source[key].numpy().item()
 
-    values, tops = {}, {prefix.partition("/")[0] for prefix in used}
+    values, unused, tops = {}, [], {prefix.partition("/")[0] for prefix in used}
     weights_are_at_top = any("/" not in prefix for prefix in used)
     for name, node in tree.children(source.skeleton):
-        tensors = [source[key] for key in tree.slot_keys(node)]
-        is_weights = weights_are_at_top if isinstance(node, tree.Slot) else any(tensor.ndim > 1 for tensor in tensors)
-        if str(name) not in tops and not is_weights and sum(t.nbytes for t in tensors) < _LARGEST_VALUE_BYTES:
+        if str(name) in tops or (isinstance(node, tree.Slot) and weights_are_at_top):
+            continue
+        if _is_a_part(source, node):
+            unused.append(name)
+        else:
             values[name] = tree.with_slots(node, value)
-    return values
+    return values, unused
+
+
+def _is_a_part(source: Checkpoint, node: Any) -> bool:
+    """Whether it is a model's or an optimizer's state, or anything too large to read unasked."""
+    tensors = {key: source[key] for key in tree.slot_keys(node)}
+    if sum(tensor.nbytes for tensor in tensors.values()) >= _LARGEST_VALUE_BYTES:
+        return True
+    has_weights = any(tensor.ndim > 1 and WEIGHT.search(key) for key, tensor in tensors.items())
+    nested = (each for _, each in tree.walk(node, most_depth=1) if isinstance(each, Mapping))
+    is_average = isinstance(node, list | tuple) and any(is_averaged(key) for key in tensors)
+    return has_weights or is_average or (bool(tensors) and any(map(saved_optimizer.looks_like_one, nested)))

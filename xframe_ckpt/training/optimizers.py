@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from xframe_ckpt.checkpoint import Checkpoint, Entry
@@ -17,12 +18,18 @@ from xframe_ckpt.tensors.lazy_backend import LAZY
 from xframe_ckpt.tensors.leaves import Constant
 from xframe_ckpt.tensors.sharded import Sharded
 from xframe_ckpt.tensors.tracing import Traced
+from xframe_ckpt.text import some
 from xframe_ckpt.training import comparing, saved_optimizer, translating
-from xframe_ckpt.training.saved_optimizer import SCALAR_SLOTS, Candidate
+from xframe_ckpt.training.saved_optimizer import SCALAR_SLOTS, Candidate, Groups
 
 
 def _is_traced(tensor: LazyTensor) -> bool:
     return isinstance(tensor, Traced)
+
+
+def _is_alphabetical(keys: Sequence[str]) -> bool:
+    """As safetensors leaves them, so that their order says nothing. It starts again at each shard and dtype."""
+    return sum(a > b for a, b in pairwise(keys)) <= len(keys) // 10
 
 
 def _as_master(tensor: LazyTensor) -> LazyTensor | None:
@@ -62,9 +69,10 @@ class OptimizerLoad:
         self._optimizer, self._adapter, self._source, self._step = optimizer, adapter, source, step
         self._facts = facts = adapter.training.facts(optimizer)
         self._groups = self._weights(loads, facts.groups, saved_optimizer.is_stock_torch(node))
-        self._saved = saved = saved_optimizer.read(node, self._source, list(map(self._candidates, self._groups)))
+        by_model = [self._candidates(group, by_source=False) for group in self._groups]
+        self._saved = saved = saved_optimizer.read(node, self._source, by_model, self._orders(by_model))
         self._crosses = saved.framework != adapter.name
-        comparing.check_kind(saved, facts, crosses=self._crosses)
+        comparing.check_kind(saved, optimizer, adapter)
         self._slots_of = {self._identity(key): slots for key, slots in saved.slots.items() if key in self._source}
         self.notes = [f"Its slots were matched to the weights by {saved.matched_by}."]
         self._masters: list[Write] = []
@@ -72,8 +80,12 @@ class OptimizerLoad:
             (w.parameter, self._slots(w, g.settings)) for g, weights in zip(facts.groups, self._groups) for w in weights
         ]
         self._state = [(parameter, slots) for parameter, slots in self._state if slots]
-        if saved.slots and not self._state:
+        if saved.has_state and not self._state:
             raise MismatchError("None of its slots is for a weight that the live optimizer trains.")
+        restored = {id(parameter) for parameter, _ in self._state}
+        fresh = [w.key for group in self._groups for w in group if w.is_trainable and id(w.parameter) not in restored]
+        if self._state and fresh and facts.kind:
+            self.notes.append(f"The file has no slots for {some(fresh)}, which start afresh.")
         self._settings = self._compare_settings()
 
     def _weights(self, loads: Mapping[str, Load], groups: Sequence[Group], is_stock_torch: bool) -> list[list[_Weight]]:
@@ -110,16 +122,35 @@ class OptimizerLoad:
         entry = self._source.entries[key]
         return (key.rpartition("/")[0], entry.tie or entry.name or entry.tensor)
 
-    def _candidates(self, weights: Sequence[_Weight]) -> list[Candidate]:
-        """In the source's order, unless the live optimizer was given its parameters in an order of its own."""
-        found = [(weight, key) for weight in weights for key in weight.sources]
-        parts = list(dict.fromkeys(weight.part for weight in weights))
+    def _orders(self, by_model: Groups) -> list[Groups]:
+        """The orders, likeliest first, in which the file's optimizer may have been given each group's weights."""
+        by_source = [self._candidates(group, by_source=True) for group in self._groups]
+        if [[each.key for each in group] for group in by_source] == [
+            [each.key for each in group] for group in by_model
+        ]:
+            return [by_source]
+        # Only in its own framework is the live model the one that was saved, and not a port of it.
+        own = [by_model] if self._adapter.name == "torch" else []
+        used = {each.key for group in by_source for each in group}
+        is_lost = self._source.format.endswith("distributed") or _is_alphabetical(
+            [k for k in self._source if k in used]
+        )
+        return own if is_lost else [by_source, *own]
+
+    def _candidates(self, weights: Sequence[_Weight], *, by_source: bool) -> list[Candidate]:
+        """In the source's order or the model's, unless the live optimizer was given an order of its own."""
+        parts = list(dict.fromkeys(weight.part for group in self._groups for weight in group))
+        order = {key: index for index, key in enumerate(self._source)}
+        found = [
+            Candidate(key, weight.is_trainable, (parts.index(weight.part), order[key] if by_source else weight.place))
+            for weight in weights
+            for key in weight.sources
+        ]
         if list(weights) == sorted(weights, key=lambda weight: (parts.index(weight.part), weight.place)):
-            order = {key: index for index, key in enumerate(self._source)}
-            found.sort(key=lambda pair: (parts.index(pair[0].part), order[pair[1]]))
+            found.sort(key=lambda candidate: candidate.place)
         distinct: dict[object, Candidate] = {}
-        for weight, key in found:
-            distinct.setdefault(self._identity(key), Candidate(key, weight.is_trainable))
+        for candidate in found:
+            distinct.setdefault(self._identity(candidate.key), candidate)
         return list(distinct.values())
 
     def _slots(self, weight: _Weight, settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -32,6 +32,17 @@ class Parts:
         }
         self.adapters = list({adapter.name: adapter for adapter in adapters.values()}.values())
 
+    def optimizer_of(self, scheduler: object) -> str | None:
+        """The name of the optimizer whose learning rate it sets. In Paddle that owns it, and in torch it owns that."""
+        for name, adapter in self.optimizers.items():
+            optimizer = self.all[name]
+            if (
+                getattr(scheduler, "optimizer", None) is optimizer
+                or adapter.training.facts(optimizer).scheduler is scheduler
+            ):
+                return name
+        return None
+
     def team(self, distributed: bool = False) -> Team:
         """All the processes, if a model is spread over them or `distributed` asks for them."""
         spread = next((live.adapter for live in self.models.values() if live.is_spread), None)

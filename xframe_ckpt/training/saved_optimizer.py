@@ -10,13 +10,14 @@ from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.errors import MismatchError, SourceError
 from xframe_ckpt.layouts.wrappers import unwrapped
 from xframe_ckpt.models.training_adapter import MASTER
+from xframe_ckpt.tensors.dtypes import Shape
 from xframe_ckpt.tensors.lazy import LazyTensor
 
 MARK, VERSION = "xframe_optimizer", 1
 POWERS = ("beta1_pow_acc", "beta2_pow_acc")
 SCALAR_SLOTS = ("step", *POWERS)
 
-_PADDLE_SLOT = re.compile(r"(_fp32_master_\d+)?_(?P<slot>[a-z][a-z0-9_]*)_\d+")
+_PADDLE_SLOT = re.compile(r"(_fp32_master_\d+)?_(?P<slot>_?[a-z][a-z0-9_]*)_\d+")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class SavedOptimizer:
     slots: Mapping[str, Mapping[str, Any]]  # by the source's keys
     groups: Sequence[tuple[Mapping[str, Any], Sequence[str]]]  # settings and keys; Paddle's files have none
     matched_by: str
+    has_state: bool  # even if none of it found a weight
 
     @property
     def description(self) -> str:
@@ -39,10 +41,14 @@ class Candidate(NamedTuple):
 
     key: str
     is_trainable: bool
+    place: tuple[int, int]  # among the parts, and in its own
+
+
+Groups = Sequence[Sequence[Candidate]]
 
 
 def looks_like_one(node: Mapping[Any, Any]) -> bool:
-    is_paddles = any(isinstance(key, str) and re.search(r"\.[wb]_\d+_[a-z].*_\d+\Z", key) for key in node)
+    is_paddles = any(isinstance(key, str) and re.search(r"\.[wb]_\d+__?[a-z].*_\d+\Z", key) for key in node)
     return MARK in node or {"state", "param_groups"} <= node.keys() or "LR_Scheduler" in node or is_paddles
 
 
@@ -50,19 +56,24 @@ def is_stock_torch(node: Mapping[Any, Any]) -> bool:
     return "param_groups" in node
 
 
-def read(node: Mapping[Any, Any], weights: Checkpoint, groups: Sequence[Sequence[Candidate]]) -> SavedOptimizer:
-    """`weights` are the source's, and `groups` those that each of the live optimizer's groups is made from."""
+def read(node: Mapping[Any, Any], weights: Checkpoint, groups: Groups, orders: Sequence[Groups]) -> SavedOptimizer:
+    """`weights` are the source's, and `groups` those that each of the live optimizer's groups is made from.
+
+    `orders` are the same groups, in each order that a file without names may have them in.
+    """
     if MARK in node:
         if node[MARK] > VERSION:
             raise SourceError(f"it has optimizer state of version {node[MARK]}. Upgrade xframe_ckpt to read it.")
         listed = [
             ({name: v for name, v in group.items() if name != "params"}, group["params"]) for group in node["groups"]
         ]
-        return SavedOptimizer(node["framework"], node["class"], node["kind"], node["slots"], listed, "key")
-    return _from_torch(node, weights, groups) if is_stock_torch(node) else _from_paddle(node, weights, groups)
+        return SavedOptimizer(
+            node["framework"], node["class"], node["kind"], node["slots"], listed, "key", bool(node["slots"])
+        )
+    return _from_torch(node, weights, groups, orders) if is_stock_torch(node) else _from_paddle(node, weights, groups)
 
 
-def _from_paddle(node: Mapping[Any, Any], weights: Checkpoint, groups: Sequence[Sequence[Candidate]]) -> SavedOptimizer:
+def _from_paddle(node: Mapping[Any, Any], weights: Checkpoint, groups: Groups) -> SavedOptimizer:
     """Its keys hold the names that one process generated, and only the weights' file says whose they were."""
     preferred_last = [*weights, *(candidate.key for group in groups for candidate in group)]
     keys = {name: key for key in preferred_last if (name := weights.entries[key].name) and "_fp32_master_" not in name}
@@ -84,35 +95,47 @@ def _from_paddle(node: Mapping[Any, Any], weights: Checkpoint, groups: Sequence[
             slots.setdefault(keys[name], {})[MASTER] = value
     names = {slot for state in slots.values() for slot in state} - {MASTER, "moment2_max"}
     kind = "sgd" if names <= {"velocity"} else "adam" if names == {"moment1", "moment2", *POWERS} else None
-    return SavedOptimizer("paddle", None, kind, slots, [], "the names in the weights' file")
+    return SavedOptimizer("paddle", None, kind, slots, [], "the names in the weights' file", bool(slots))
 
 
-def _from_torch(node: Mapping[Any, Any], weights: Checkpoint, groups: Sequence[Sequence[Candidate]]) -> SavedOptimizer:
-    saved, state = node["param_groups"], node["state"]
+def _from_torch(
+    node: Mapping[Any, Any], weights: Checkpoint, groups: Groups, orders: Sequence[Groups]
+) -> SavedOptimizer:
+    # torch.distributed.checkpoint makes text of the state's indices, and its helpers put names in their place.
+    state = {str(index): slots for index, slots in node["state"].items()}
+    saved = [{**group, "params": list(map(str, group["params"]))} for group in node["param_groups"]]
+    if not all(index.isdigit() for group in saved for index in group["params"]):
+        saved = [{**group, "param_names": group["params"]} for group in saved]
 
-    def shape_of(index: Any) -> Any:
-        tensors = (
-            v for slot, v in state.get(index, {}).items() if isinstance(v, LazyTensor) and slot not in SCALAR_SLOTS
+    def shape_of(index: str) -> Shape | None:
+        slots = {} if "history_size" in saved[0] else state.get(index, {})  # LBFGS's are for all weights at once
+        shapes = (
+            value.shape for slot, value in slots.items() if isinstance(value, LazyTensor) and slot not in SCALAR_SLOTS
         )
-        return max((tensor.shape for tensor in tensors), key=math.prod, default=None)
+        return max(shapes, key=math.prod, default=None)
 
     keys, matched_by = _by_name(saved, groups), "name"
+    for order in orders:
+        if keys is None:
+            keys = _by_position(saved, order, lambda index, key: _can_be(shape_of(index), weights[key].shape))
+            matched_by = "order and shape"
+    if keys is None and not orders:
+        raise MismatchError(
+            "It knows its weights only by their order, which safetensors files and distributed folders lose. "
+            "Restore it in torch, and save it from there with CheckpointManager."
+        )
     if keys is None:
-        keys = _by_position(saved, groups, lambda index, key: _can_be(shape_of(index), weights[key].shape))
-        matched_by = "order and shape"
-    if keys is None:
-        keys, matched_by = _by_shape(saved, groups, weights, shape_of), "shape"
+        keys, matched_by = _by_shape(saved, orders[0], weights, shape_of), "shape"
     listed = [
         (
             {name: value for name, value in group.items() if name not in ("params", "param_names")},
-            [keys[i] for i in group["params"] if i in keys],
+            [keys[index] for index in group["params"] if index in keys],
         )
         for group in saved
     ]
     kind = "adam" if "amsgrad" in saved[0] else "sgd" if "nesterov" in saved[0] and "dampening" in saved[0] else None
-    return SavedOptimizer(
-        "torch", None, kind, {keys[i]: slots for i, slots in state.items() if i in keys}, listed, matched_by
-    )
+    found = {keys[index]: slots for index, slots in state.items() if index in keys}
+    return SavedOptimizer("torch", None, kind, found, listed, matched_by, any(state.values()))
 
 
 def _can_be(slot: Sequence[int] | None, weight: Sequence[int]) -> bool:
@@ -120,7 +143,7 @@ def _can_be(slot: Sequence[int] | None, weight: Sequence[int]) -> bool:
     return slot is None or (len(slot) == len(weight) and all(size in (1, full) for size, full in zip(slot, weight)))
 
 
-def _by_name(saved: Sequence[Any], groups: Sequence[Sequence[Candidate]]) -> dict[Any, str] | None:
+def _by_name(saved: Sequence[Any], groups: Groups) -> dict[Any, str] | None:
     if not all("param_names" in group for group in saved):
         return None
     endings: dict[str, list[str]] = {}
@@ -138,9 +161,7 @@ def _by_name(saved: Sequence[Any], groups: Sequence[Sequence[Candidate]]) -> dic
     return keys if keys and len(set(keys.values())) == len(keys) else None
 
 
-def _by_position(
-    saved: Sequence[Any], groups: Sequence[Sequence[Candidate]], fits: Callable[[Any, str], bool]
-) -> dict[Any, str] | None:
+def _by_position(saved: Sequence[Any], groups: Groups, fits: Callable[[Any, str], bool]) -> dict[Any, str] | None:
     keys: dict[Any, str] = {}
     for group, candidates in zip(saved, groups):
         choices = ([each.key for each in candidates], [each.key for each in candidates if each.is_trainable])
@@ -154,7 +175,7 @@ def _by_position(
 
 
 def _by_shape(
-    saved: Sequence[Any], groups: Sequence[Sequence[Candidate]], weights: Checkpoint, shape_of: Callable[[Any], Any]
+    saved: Sequence[Any], groups: Groups, weights: Checkpoint, shape_of: Callable[[Any], Any]
 ) -> dict[Any, str]:
     """Where the groups were formed otherwise, order still tells, as long as each shape keeps to one group."""
     live: dict[Any, list[tuple[int, str]]] = {}
@@ -166,9 +187,15 @@ def _by_shape(
         for index in (index for index in group["params"] if shape_of(index) is not None):
             stored.setdefault(shape_of(index), []).append((number, index))
     counts = [{shape: len(members) for shape, members in side.items()} for side in (live, stored)]
-    if counts[0] != counts[1] or any(len(dict(members)) > 1 for side in (live, stored) for members in side.values()):
+    keys = {index: key for shape in stored for (_, index), (_, key) in zip(stored[shape], live.get(shape, ()))}
+    places = {each.key: each.place for candidates in groups for each in candidates}
+    runs = ([places[keys[index]] for index in group["params"] if index in keys] for group in saved)
+    is_scattered = any(len(dict(members)) > 1 for side in (live, stored) for members in side.values())
+    has_twins = any(len(members) > 1 for members in stored.values())
+    if counts[0] != counts[1] or is_scattered or (has_twins and any(run != sorted(run) for run in runs)):
         raise MismatchError(
             f"Its groups of {[len(group['params']) for group in saved]} parameters do not line up with the live "
-            f"optimizer's of {[len(group) for group in groups]}, and it has no names. Build the same groups."
+            f"optimizer's of {[len(group) for group in groups]}, and it has no names. Build the same groups, "
+            "in the same order."
         )
-    return {index: key for shape in stored for (_, index), (_, key) in zip(stored[shape], live[shape])}
+    return keys

@@ -47,10 +47,12 @@ class StateLoad:
         self._saved = saved
         adapter = self._adapter
         if adapter and adapter.training.is_scheduler(part) and _scheduler_framework(saved) != adapter.name:
-            if "last_epoch" not in saved or "num_bad_epochs" in saved or "num_bad_epochs" in self._own:
+            if any("last_epoch" not in state or "num_bad_epochs" in state for state in (saved, self._own)):
                 raise CheckpointError(
                     f"{type(part).__name__} has no position that could change frameworks. Leave it out."
                 )
+            if self._own["last_epoch"] > number(saved["last_epoch"]):
+                raise MismatchError("It is past the file's position, and can only be stepped forward. Build a new one.")
             return
         theirs, ours = _scaler_count(saved), _scaler_count(self._own)
         if theirs and ours and theirs != ours:
