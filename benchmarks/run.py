@@ -95,12 +95,19 @@ def remove(path):
     shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
-def median_of_runs(command, output, data, options):
-    runs = []
-    for _ in range(options.runs):
-        remove(output)
-        runs.append(measure([output if part == "OUT" else part for part in command], data, options))
-    return {**runs[-1], **{name: statistics.median(run[name] for run in runs) for name in ("seconds", "memory")}}
+def medians(commands, data, options, runs):
+    """For each (command, output). They take turns, so that a machine whose speed drifts slows them all alike."""
+    results = [[] for _ in commands]
+    for _ in range(runs):
+        for (command, output), own in zip(commands, results):
+            remove(output)
+            own.append(measure([output if part == "OUT" else part for part in command], data, options))
+            if command[0] == "cp":
+                remove(output)
+    return [
+        {**own[-1], **{name: statistics.median(run[name] for run in own) for name in ("seconds", "memory")}}
+        for own in results
+    ]
 
 
 def check_agreement(name, ours, peer):
@@ -111,31 +118,30 @@ def check_agreement(name, ours, peer):
 
 
 def benchmark(data, scratch, options):
-    copy = median_of_runs(["cp", data / "model.safetensors", "OUT"], scratch / "copy", data, options)
-    remove(scratch / "copy")
-    size = (data / "model.safetensors").stat().st_size
-    print(f"{size / 1e9:.1f} GB of {options.dtype}; `cp` takes {copy['seconds']:.2f} s.\n")
+    print(f"{(data / 'model.safetensors').stat().st_size / 1e9:.1f} GB of {options.dtype}.\n")
     print("| Job | Ours | Memory | Peer | Memory | Speed-up | Times `cp` |\n|---|--:|--:|--:|--:|--:|--:|")
     for name, job in jobs(data, options).items():
-        if not any(word in name for word in options.only):
-            continue
-        outputs = [scratch / f"{who}{job.output or ''}" for who in ("ours", "peer")]
-        ours = median_of_runs(job.ours, outputs[0], data, options)
-        cells = [f"{ours['seconds']:.2f} s", f"{ours['memory'] / 2**20:,.0f} MiB", "", "", ""]
-        if not options.without_peers:
-            peer = median_of_runs(job.peer, outputs[1], data, options)
-            if ours["digest"] != peer["digest"]:
-                sys.exit(f"{name}: the models differ")
-            if job.output:
-                check_agreement(name, *outputs)
-            cells[2:] = (
-                f"{peer['seconds']:.2f} s",
-                f"{peer['memory'] / 2**20:,.0f} MiB",
-                f"{peer['seconds'] / ours['seconds']:.1f}x",
-            )
-        print(f"| {name} | {' | '.join(cells)} | {ours['seconds'] / copy['seconds']:.1f} |", flush=True)
-        for output in outputs:
-            remove(output)
+        if any(word in name for word in options.only):
+            print(f"| {name} | {' | '.join(cells(name, job, data, scratch, options))} |", flush=True)
+
+
+def cells(name, job, data, scratch, options):
+    outputs = {who: scratch / f"{who}{job.output or ''}" for who in ("cp", "ours", "peer")}
+    commands = {"cp": ["cp", data / "model.safetensors", "OUT"], "ours": job.ours, "peer": job.peer}
+    sides = ["cp"] * bool(job.output) + ["ours"] + ["peer"] * (not options.without_peers)
+    runs = options.runs * (5 if name.startswith("inspect") else 1)
+    found = dict(zip(sides, medians([(commands[who], outputs[who]) for who in sides], data, options, runs)))
+    ours, peer, copy = found["ours"], found.get("peer"), found.get("cp")
+    if peer and ours["digest"] != peer["digest"]:
+        sys.exit(f"{name}: the models differ")
+    if peer and job.output:
+        check_agreement(name, outputs["ours"], outputs["peer"])
+    for output in outputs.values():
+        remove(output)
+    for side in (ours, peer):
+        yield from (f"{side['seconds']:.2f} s", f"{side['memory'] / 2**20:,.0f} MiB") if side else ("", "")
+    yield f"{peer['seconds'] / ours['seconds']:.2f}x" if peer else ""
+    yield f"{ours['seconds'] / copy['seconds']:.1f}" if copy else ""
 
 
 def main():
