@@ -314,3 +314,14 @@ def test_torch_extra_state_and_load_hooks(torch, tmp_path):
     assert_same(snapshot(model), before)
     assert xc.load(model, state).ok
     assert_same(model.bias, state["beta"])
+
+
+def test_a_weight_that_attached_rules_reshape_does_not_change_layouts(torch, paddle):
+    models = [fw.holder(q=fw.linear(4, 4)) for fw in map(Framework, ("torch", "paddle"))]
+    for model in models:
+        xc.attach(model, xc.Reshape("q.weight", (2, 8)))
+    with pytest.raises(xc.LayoutError, match="reshape the linear weight 'q.weight'"):
+        xc.load(*models)
+    with xc.suspended(models[0]), xc.suspended(models[1]):
+        xc.load(*models)
+    assert_same(models[0].q.weight, array(models[1].q.weight).T)

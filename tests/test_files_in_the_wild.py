@@ -166,3 +166,12 @@ def test_a_tensor_of_over_4_gib(torch, paddle, big_tmp, suffix):
     assert np.array_equal(turned[::997], big.T[::997]) and np.array_equal(turned[-1], big[:, -1])
     assert_same(loaded["after"], state["after"])
     assert xc.compare(ours, {"big": turned, "after": state["after"]}).ok
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_inference_export_with_a_recurrent_layer(paddle, tmp_path):
+    model = paddle.nn.Sequential(paddle.nn.LSTM(4, 4))
+    model.eval()
+    paddle.jit.save(model, str(tmp_path / "net"), [paddle.static.InputSpec([1, 3, 4])])
+    opened = xc.open(tmp_path / "net.pdiparams")
+    assert_same({name: opened[name] for name in opened}, {each.name: each for each in model.parameters()})

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import xframe_ckpt as xc
-from kit import Framework, array, assert_close, assert_same, snapshot, values
+from kit import Framework, array, assert_close, assert_same, needs_transformers, snapshot, values
 from xframe_ckpt.tensors import executor
 
 
@@ -216,3 +216,57 @@ def test_ctrl_c_never_leaves_half_a_model(fw):
     finally:
         executor.progress.reset(token)
     assert_same(snapshot(model), snapshot(source))
+
+
+@needs_transformers
+def test_within_a_framework_a_square_weight_is_not_taken_as_it_is_if_its_neighbours_are_not(torch, tmp_path):
+    from transformers.pytorch_utils import Conv1D
+
+    linear = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 6))
+    conv1d, x = torch.nn.Sequential(Conv1D(4, 4), Conv1D(6, 4)), torch.tensor(values((2, 4)))
+    for source, model, role in ((linear, conv1d, "linear_out_in"), (conv1d, linear, "linear_in_out")):
+        source, model = Framework("torch").randomized(source), copy.deepcopy(model)
+        torch.save(source.state_dict(), tmp_path / "a.pt")
+        with pytest.raises(xc.LayoutError, match=f"0.weight.*{role}"):
+            xc.load(model, tmp_path / "a.pt")
+        xc.load(model, tmp_path / "a.pt", guess=True)
+        assert_close(model(x), source(x))
+
+
+def test_a_kernel_reshaped_to_a_matrix_is_out_in_in_both_frameworks(fw, other, tmp_path):
+    conv = other.randomized(other.holder(fc=(other.nn.Conv2d if other.is_torch else other.nn.Conv2D)(4, 4, 1)))
+    model, x = fw.holder(fc=fw.linear(4, 4)), values((1, 4))
+    xc.load(model, other.save(conv.state_dict(), tmp_path / f"a{other.suffix}"), rules=xc.Reshape("fc.weight", (4, 4)))
+    assert_close(fw.run(model.fc, x), other.run(conv.fc, x[..., None, None]).reshape(1, 4))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["lstm", "weight_norm"])
+def test_meta_layers_that_refer_to_their_own_weights(torch, kind):
+    def make():
+        return torch.nn.LSTM(4, 4) if kind == "lstm" else torch.nn.utils.weight_norm(torch.nn.Linear(4, 4))
+
+    source, x = make(), torch.tensor(values((3, 4)))
+    with torch.device("meta"):
+        model = make()
+    with torch.inference_mode():
+        xc.load(model, source)
+    assert_close(model(x)[0], source(x)[0])
+    model(x)[0].sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def test_a_lazy_layer_does_not_settle_an_unknown_layout(torch):
+    with pytest.raises(xc.LayoutError, match="say who wrote it"):
+        xc.load(torch.nn.LazyLinear(4), {"weight": values((4, 4)), "bias": values((4,))})
+
+
+def test_an_optional_rule_that_names_the_prefix_is_applied(fw):
+    source = fw.randomized(fw.holder(q=fw.linear(4, 4)))
+    state = {"state_dict": {f"model.{key}": value for key, value in source.state_dict().items()}}
+    rule = xc.Rotary("model.q.weight", heads=1, to="halves", optional=True)
+    loaded, restored = (fw.holder(q=fw.linear(4, 4)) for _ in range(2))
+    xc.load(loaded, state, rules=rule)
+    xc.restore(state, {"network": restored}, rules={"network": rule})
+    for model in (loaded, restored):
+        assert_same(model.q.bias, array(source.q.bias)[[0, 2, 1, 3]])

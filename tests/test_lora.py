@@ -1,5 +1,6 @@
 """PEFT's LoRA adapters as diffs. The oracle is peft's own merge."""
 
+import copy
 import json
 import shutil
 
@@ -125,3 +126,34 @@ def test_stock_attention_merges_and_a_grouped_convolution_says_why_it_cannot(tor
     assert xc.compare(ours, theirs, tolerance=1e-6).ok
     with pytest.raises(xc.DiffError, match="grouped convolution"):
         merged(torch.nn.Conv2d(4, 4, 3, groups=2))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["t5", "bert"])
+def test_added_tokens_keep_a_tie(torch, tmp_path, name):
+    peft, base = pytest.importorskip("peft"), transformers_model(name)
+    base.resize_token_embeddings(base.config.vocab_size + 3)
+    base.save_pretrained(tmp_path / "base")
+    model = copy.deepcopy(base)
+    base.get_input_embeddings().weight.data += 1
+    tuned = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q", "query"], init_lora_weights=False))
+    tuned.save_pretrained(tmp_path / "lora", save_embedding_layers=True)
+    xc.load(model, [tmp_path / "base", tmp_path / "lora"])
+    assert xc.compare(model, tuned.merge_and_unload(), tolerance=1e-6).ok
+
+
+def test_a_tensor_that_the_base_has_under_another_name_is_not_added_beside_it(torch, tmp_path):
+    adapted("llama", tmp_path, target_modules=["q_proj"], modules_to_save=["norm"])
+    base = xc.Rules(xc.Rename("model.norm.weight", "model.final.weight")).apply(xc.open(tmp_path / "base"))
+    with pytest.raises(xc.DiffError, match="replaces 'model.norm.weight', which .* lacks"):
+        xc.apply_diff(base, tmp_path / "lora")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_adapted_head_that_the_base_calls_otherwise_is_refused(torch, tmp_path):
+    adapted("llama", tmp_path, target_modules=["lm_head"])
+    base = xc.Rules([xc.Rename("lm_head.*", "out.*"), xc.Rename("*embed_tokens*", "*words*")]).apply(
+        xc.open(tmp_path / "base")
+    )
+    with pytest.raises(xc.DiffError, match="replaces 'lm_head.weight'"):
+        xc.apply_diff(base, tmp_path / "lora")

@@ -334,3 +334,49 @@ def test_logs_with_a_matrix_come_back_and_unused_parts_are_named(fw, tmp_path):
         "No part took 'optimizer', 'teacher'."
     ]
     assert_same(report.values["logs"]["confusion"], values((2, 2)))
+
+
+def named_like_statistics(fw):
+    model = fw.holder(prior_mean=fw.parameter(values((4,))), log_variance=fw.parameter(values((4,))))
+    model.forward = lambda x: x * model.log_variance + model.prior_mean
+    return model
+
+
+@routes
+def test_a_parameter_may_be_named_like_a_batch_norms_statistic(fw, other, tmp_path, route):
+    source = Run(other, "adam", named_like_statistics).train(3)
+    assert_same_weights(moved(source, fw, route, tmp_path).train(5), source.train(5), 1e-5)
+
+
+def test_a_torch_file_keeps_its_order_even_if_that_is_alphabetical(torch, fw, tmp_path):
+    def declared(names):
+        def make(fw):
+            model = fw.holder(**{name: fw.linear(4, 4, bias=False) for name in names})
+            model.forward = lambda x: model.c(model.b(model.a(x).tanh()).tanh())
+            return model
+
+        return make
+
+    source, run = Run(Framework("torch"), "adam", declared("abc")).train(3), Run(fw, "adam", declared("acb"))
+    xc.restore(source.save_as_usual(tmp_path), run.parts)
+    run.steps = source.steps
+    assert_same_weights(run.train(5), source.train(5), 1e-5)
+
+
+def test_learning_rates_that_no_live_scheduler_will_set_are_compared(torch, paddle, tmp_path):
+    source = Run(Framework("torch"), "groups")
+    source.optimizer.param_groups[1]["lr"] /= 10
+    source.scheduler = torch.optim.lr_scheduler.StepLR(source.optimizer, 1, 0.5)
+    path = source.train(1).save_as_usual(tmp_path)
+    for kind, words in (
+        ("groups", "lr is 0.005 in the file and 0.01 here"),
+        ("cosine", "first one's is 0.1 in the file"),
+    ):
+        assert words in str(xc.restore(path, Run(Framework("paddle"), kind).parts))
+
+
+def test_an_optimizer_named_for_one_model_does_not_take_that_of_a_model_left_in_the_file(torch):
+    first, second = (Run(Framework("torch"), "adam").train(1) for _ in range(2))
+    state = {"G": first.model.state_dict(), "D": second.model.state_dict(), "opt_G": first.optimizer.state_dict()}
+    with pytest.raises(xc.SourceError, match="'opt_D'.*no state"):
+        xc.restore(state, {"D": second.model, "opt_D": second.optimizer})

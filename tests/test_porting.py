@@ -1,5 +1,8 @@
 """`match` finds the rules or asks, and `verify` names the layer and the cause."""
 
+import copy
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -193,3 +196,55 @@ def test_the_class_is_asked_by_the_names_that_it_saves(torch, tmp_path):
     before, after = xc.open(tmp_path / "neox"), xc.open(tmp_path / "a.pdparams")
     assert_same(after["embed_out.weight"], before["embed_out.weight"].numpy().T)
     assert_same(after["gpt_neox.embed_in.weight"], before["gpt_neox.embed_in.weight"])
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({"w1": (4, 8), "w2": (8, 4), "w3": (4, 8)}, {"fc1": (4, 8), "fc2": (4, 8), "fc3": (8, 4)}),
+        ({"fc": (4, 4), "out": (4, 4)}, {"hidden": (4, 4), "proj": (4, 4)}),
+        ({"to_q": (4, 4), "to_v": (4, 4)}, {"q": (4, 4), "out": (4, 4)}),
+    ],
+)
+def test_match_asks_where_names_only_seem_to_agree(other, ours, theirs):
+    source, model = (
+        other.holder(**{name: other.linear(*shape, bias=False) for name, shape in side.items()})
+        for side in (ours, theirs)
+    )
+    assert xc.match(source.state_dict(), model).questions
+
+
+@dataclasses.dataclass
+class Record:
+    value: object
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "ok"),
+    [
+        (lambda y: {"start": y, "end": -y}, lambda y: {"end": y, "start": -y}, False),
+        (lambda y: {"start": y, "end": -y}, lambda y: {"end": -y, "start": y}, True),
+        (lambda y: y, lambda y: y.reshape(4, 2), False),
+        (lambda y: y, lambda y: y[None], True),
+        (lambda y: y[:0], lambda y: y, False),
+        (lambda y: (y, Record(y)), lambda y: (y, Record(-y)), False),
+        (lambda y: (y, y.sum().item()), lambda y: (y, 0.0), False),
+        (lambda y: y.masked_fill(y < 0, -1e9), lambda y: (2 * y).masked_fill(y < 0, -1e9), False),
+    ],
+)
+def test_verify_compares_all_of_the_outputs_by_name_and_shape(torch, first, second, ok):
+    layer, models = Framework("torch").randomized(torch.nn.Linear(4, 4)), []
+    for finish in (first, second):
+        models.append(Framework("torch").holder(layer=layer))
+        models[-1].forward = lambda x, finish=finish: finish(layer(x))
+    assert xc.verify(*models, values((2, 4))).ok == ok
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_verify_takes_scripted_models_and_nested_tensors(torch):
+    linear = torch.nn.Sequential(torch.nn.Linear(4, 4))
+    report = xc.verify(torch.jit.script(linear), linear, values((2, 4)))
+    assert report.ok and "hides its layers" in report.warnings[0]
+    encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1)
+    padding = np.array([[False, False, True], [False, False, False]])
+    assert xc.verify(encoder, copy.deepcopy(encoder), values((2, 3, 4)), None, padding).ok

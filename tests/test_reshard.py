@@ -392,3 +392,17 @@ def test_an_encoder_and_a_decoder_have_their_own_head_counts(tmp_path):
     for side, heads in (("encoder", 4), ("decoder", 2)):
         assert_same(fused[f"{side}.qkv.weight"], xc.fuse_qkv(*parts, order="per_head", heads=heads))
     assert_same(rules.inverse(like=tmp_path).apply(fused), state)
+
+
+def test_ranks_without_our_record_lose_their_padding_by_the_config_or_say_what_they_cannot_tell(tmp_path):
+    xc.reshard(llama_state(), tmp_path, 2, layout="torch")
+    for path in tmp_path.iterdir():
+        save_file(load_file(path), path, {"format": "pt"})
+    assert "still repeated" in str(xc.save(tmp_path, tmp_path / "whole" / "a.pt"))
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_CONFIG))
+    assert_same(xc.open(tmp_path), llama_state())
+
+
+def test_a_matrix_that_no_plan_cuts_is_remarked_on_though_its_role_is_unknown(tmp_path):
+    state = {**llama_state(), "model.layers.0.mlp.other.weight": values((48, 48))}
+    assert "whole: 'model.layers.0.mlp.other.weight'" in str(xc.reshard(state, tmp_path, 2, layout="torch"))

@@ -172,3 +172,59 @@ def test_any_object_with_a_state_dict(fw):
     sampler = Sampler(0)
     xc.restore({"net": fw.net(), "data": Sampler(7)}, {"net": fw.net(), "sampler": sampler})
     assert sampler.state["seen"] == 7 and array(sampler.state["order"]).tolist() == [0, 7, 14]
+
+
+def test_a_part_named_for_one_model_takes_nothing_of_anothers(fw):
+    actor, critic, average = (fw.net() for _ in range(3))
+    state = {"actor": actor.state_dict(), "critic": critic.state_dict()}
+    parts = {"actor": fw.net(), "critic": fw.net(), "critic_ema": fw.net()}
+    with pytest.raises(xc.MismatchError, match="Cannot restore 'critic_ema'"):
+        xc.restore({**state, "actor_ema": average.state_dict()}, parts)
+    xc.restore(state, parts)
+    assert_same(snapshot(parts["critic_ema"]), snapshot(critic))
+    xc.restore({**state, "ema_actor": actor.state_dict(), "ema_critic": average.state_dict()}, parts)
+    assert_same(snapshot(parts["critic_ema"]), snapshot(average))
+
+
+class Shadow:
+    """A moving average as many training scripts keep it: no model, but it has a state dict."""
+
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def test_an_object_with_matrices_stays_in_its_framework_and_takes_only_averages(fw, other):
+    model, average = other.linear(4, 4), other.randomized(other.linear(4, 4))
+    parts = {"model": fw.linear(4, 4), "ema": Shadow(fw.linear(4, 4).state_dict())}
+    with pytest.raises(xc.SourceError, match="'ema'.*no state"):
+        xc.restore({"model": model.state_dict()}, parts)
+    state = {"model": model.state_dict(), "model_ema": average.state_dict()}
+    if fw.name != other.name:
+        with pytest.raises(xc.LayoutError, match="matrices of a Shadow"):
+            xc.restore(state, parts)
+    else:
+        xc.restore(state, parts)
+        assert_same(parts["ema"].state, average.state_dict())
+
+
+def test_lone_tensors_are_filled_and_models_without_any_are_passed_by(fw, other, tmp_path):
+    def parts(framework, value):
+        lone = framework.parameter(np.full(1, value, "float32"))
+        return {"model": framework.linear(4, 4), "log_alpha": lone, "loss": framework.nn.MSELoss()}
+
+    manager, fresh = xc.CheckpointManager(tmp_path), parts(fw, 0)
+    manager.save(1, parts(other, 2))
+    assert manager.restore(fresh).ok and fresh["log_alpha"].tolist() == [2]
+    with pytest.raises(xc.SourceError, match="'beta'.*no state"):
+        manager.restore({**fresh, "beta": fresh["log_alpha"]})
+
+
+def test_a_state_dict_that_is_no_dict_is_refused_when_it_is_saved(tmp_path):
+    with pytest.raises(xc.CheckpointError, match="gives a list"):
+        xc.CheckpointManager(tmp_path).save(1, {"sampler": Shadow([1, 2])})

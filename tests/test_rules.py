@@ -257,3 +257,33 @@ def test_an_embedding_tied_into_a_linear_head(fw, other):
     for state in (source, source.state_dict()):
         xc.load(fw.randomized(model), state, rules=[xc.Tie("words.weight", "head.weight")])
         assert_same(fw.out_in(model.head.weight), source.words.weight)
+
+
+ROTARY = xc.Rotary("q.weight", heads=1, to="halves", dim="out")
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        [xc.Rename("wq.weight", "q.weight"), xc.Rename("wq.bias", "q.bias"), ROTARY],
+        [xc.Rename("wq.*", "q.*"), ROTARY, xc.Cast("*.bias", "float32")],
+        [xc.Rename("wq.*", "q.*"), ROTARY, xc.Rotary("q.bias", heads=1, to="halves")],
+        [
+            xc.Rename("wq.*", "q.*"),
+            ROTARY,
+            xc.Split("q.bias", ["a", "b"], sizes="equal"),
+            xc.Fuse(["a", "b"], "q.bias"),
+        ],
+    ],
+)
+def test_a_bias_is_rotated_once_whatever_other_rules_name_it(torch, rules):
+    state = {"wq.weight": torch.tensor(values((4, 4))), "wq.bias": torch.arange(4.0)}
+    stored = xc.Rules(rules).apply(state)
+    assert stored["q.bias"].tolist() == [0, 2, 1, 3]
+    assert_same(xc.Rules(rules).inverse(like=state).apply(stored), state)
+
+
+def test_a_bias_that_a_rename_left_behind_is_refused(torch):
+    rules = xc.Rules([xc.Rename("wq.weight", "q.weight"), ROTARY, xc.Rename("wq.bias", "q.bias")])
+    with pytest.raises(xc.RuleError, match="Its bias is called 'wq.bias'"):
+        rules.apply({"wq.weight": torch.ones(4, 4), "wq.bias": torch.arange(4.0)})

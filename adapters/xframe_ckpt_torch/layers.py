@@ -156,15 +156,17 @@ class TorchAdapter(TorchBackend):
         if nn.parameter.is_lazy(tensor):
             tensor.materialize(shape)
             return
-        device = torch.get_default_device()
+        # Either way the object stays, and with it every tie and reference.
         if distributed.is_dtensor(tensor):
             fresh = torch.empty_like(tensor, device=tensor.device_mesh.device_type).requires_grad_(tensor.requires_grad)
-        else:
+            vars(fresh).update(vars(tensor))
+            torch.utils.swap_tensors(tensor, fresh)
+            return
+        device = torch.get_default_device()
+        with torch.inference_mode(False):  # or the model could never be trained
             fresh = torch.empty(shape, dtype=tensor.dtype, device="cpu" if device.type == "meta" else device)
-            if isinstance(tensor, nn.Parameter):
-                fresh = torch.Tensor._make_subclass(type(tensor), fresh, tensor.requires_grad)
-        vars(fresh).update(vars(tensor))
-        torch.utils.swap_tensors(tensor, fresh)  # the object stays, and with it every tie and reference
+            # `swap_tensors` refuses a tensor that an RNN refers to weakly, or that a weight norm has computed with.
+            torch._C._swap_tensor_impl(tensor, fresh.requires_grad_(tensor.requires_grad))
 
     def mark_changed(self, tensor: torch.Tensor) -> None:
         if not tensor.is_inference():

@@ -23,7 +23,7 @@ class TorchProbe:
         return torch.no_grad()
 
     def watch(self, layer: Any, callback: Callable[[Any, Any, Any], None]) -> Any:
-        return layer.register_forward_hook(callback)
+        return None if isinstance(layer, torch.jit.ScriptModule) else layer.register_forward_hook(callback)
 
     def settings(self, layer: Any) -> Mapping[str, Any]:
         own = vars(layer)

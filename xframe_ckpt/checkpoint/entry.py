@@ -12,7 +12,7 @@ from xframe_ckpt.tensors.lazy_backend import LAZY
 OUT_IN, IN_OUT, KEEP = ROLES = ("linear_out_in", "linear_in_out", "keep")
 LINEAR_ROLE = {"torch": OUT_IN, "paddle": IN_OUT}  # how each layout's own Linear stores its weight
 
-_FLIPPED: dict[str | None, str] = {OUT_IN: IN_OUT, IN_OUT: OUT_IN}
+FLIPPED: dict[str | None, str] = {OUT_IN: IN_OUT, IN_OUT: OUT_IN}
 
 
 CUT_KINDS = (
@@ -80,7 +80,7 @@ class Entry:
 
     @property
     def is_linear(self) -> bool:
-        return self.role in _FLIPPED
+        return self.role in FLIPPED
 
     def after(self, words: str, tensor: LazyTensor, was: Was = Was.UNTOUCHED, **changes: Any) -> "Entry":
         return replace(self, tensor=tensor, history=(*self.history, words), was=self.was | was, **changes)
@@ -89,7 +89,7 @@ class Entry:
         return replace(self, sources=(), history=(), was=Was.UNTOUCHED) if self.sources or self.history else self
 
     def transposed(self, **changes: Any) -> "Entry":
-        role = _FLIPPED.get(self.role, self.role)
+        role = FLIPPED.get(self.role, self.role)
         cut = replace(self.cut, axis=1 - self.cut.axis) if self.cut and self.cut.axis is not None else self.cut
         entry = self.after("transposed", LAZY.permute(self.tensor, (1, 0)), role=role, cut=cut, **changes)
         return replace(entry, was=self.was ^ Was.TRANSPOSED)

@@ -45,6 +45,8 @@ def chain(
         base = aligned(result, link)
         if lora.is_adapter(link):
             result = lora.apply(with_evidence(base), link, untie=untie)
+            if not untie:
+                result = _with_ties_kept(base, result, [key for key in base if result[key] != base[key]])
         else:
             result = _with_ties_kept(base, _applied(base, link, all_diffs, grow), _keys(link))
         if base.folder and (grown := [key for key in result if key in base and result[key].shape != base[key].shape]):
@@ -79,7 +81,8 @@ def _with_ties_kept(base: Checkpoint, result: Checkpoint, listed: Collection[str
             followers[key] = entry.after(f"tied to {leader}", new)
         elif old.ndim == new.ndim == 2 and measures.same_bits(entry.tensor, LAZY.permute(old, (1, 0))):
             followers[key] = entry.after(f"tied to {leader}", LAZY.permute(new, (1, 0)))  # a head in Paddle's layout
-    return result.updated(followers)
+    notes = [f"Being tied to what it changed, {some(followers, 3)} changed with it."] if followers else []
+    return result.updated(followers).noting(*notes)
 
 
 def _keys(link: Checkpoint) -> Collection[str]:

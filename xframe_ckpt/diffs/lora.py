@@ -18,7 +18,7 @@ from xframe_ckpt.tensors.blocks import Box
 from xframe_ckpt.tensors.dtypes import Array
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lazy_backend import LAZY
-from xframe_ckpt.text import option
+from xframe_ckpt.text import option, some
 
 _PART = re.compile(r"(?P<module>.+)\.lora_(?P<part>A\.weight|B\.weight|B\.bias|embedding_A|embedding_B)", re.S)
 _VARIANTS = {
@@ -94,13 +94,13 @@ def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool) -> Checkpoint:
         else:
             whole[_base_key(name, base)] = entry
     adapted = {module: _adapted_key(module, base) for module in modules}
-    keeps_ties = bool(config.get("ensure_weight_tying"))
-    base = _with_ties_settled(base, set(adapted.values()), whole, adapter.label, untie=untie, keeps_ties=keeps_ties)
+    copied = {key for key in whole if _is_a_copy(key, config)}
+    base = _with_ties_settled(base, adapter, set(adapted.values()), whole, copied, untie=untie)
     entries = dict(base.entries)
     for key, entry in whole.items():
-        old = base.entries.get(key)
-        was = Was.UNTOUCHED if keeps_ties else Was.LORA_MERGED
+        old, was = base.entries.get(key), Was.LORA_MERGED if key in copied else Was.UNTOUCHED
         entries[key] = old.after("set by a LoRA", LAZY.cast(entry.tensor, old.tensor.dtype), was) if old else entry
+    base = base.noting(*_new_key_notes(base, adapter, entries, {*adapted.values(), *copied}))
     base = base.with_entries(dict(entries))
     for module, tensors in modules.items():
         key = adapted[module]
@@ -117,6 +117,30 @@ def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool) -> Checkpoint:
                 "merged with a LoRA", LAZY.add(base[name], delta), Was.LORA_MERGED, tie=None
             )
     return base.with_entries(entries)
+
+
+def _is_a_copy(key: str, config: Mapping[str, Any]) -> bool:
+    """peft trains a copy of each of its modules_to_save, which breaks a tie. Other whole tensors keep theirs."""
+    names = () if config.get("ensure_weight_tying") else config.get("modules_to_save") or ()
+    return any(f"{name}." in key for name in names)
+
+
+def _is_for_new_head(adapter: Checkpoint) -> bool:
+    return adapter.sections[ADAPTER_SECTION].get("task_type") in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+
+
+def _new_key_notes(base: Checkpoint, adapter: Checkpoint, entries: Mapping[str, Entry], trained: set[str]) -> list[str]:
+    """A key that the base lacks is a new head or a tied alias, unless the base has it under another name."""
+    new = [key for key in entries if key not in base]
+    for key in () if _is_for_new_head(adapter) else new:
+        tensor = entries[key].tensor
+        alike = [other for other in base if entries[other].shape == tensor.shape]
+        if alike and (key in trained or all(measures.gap(entries[other].tensor, tensor, 0).values for other in alike)):
+            raise DiffError(
+                f"{adapter.label} replaces {key!r}, which {base.label} lacks. Of that shape it has {some(alike, 3)}. "
+                "Rename the right one in the base, or apply the adapter to the live model."
+            )
+    return [f"The adapter added {some(new)}."] if new else []
 
 
 def _check_variant(adapter: Checkpoint, config: Mapping[str, Any]) -> None:
@@ -187,7 +211,13 @@ def _is_in_out(weight: Entry, delta: LazyTensor, config: Mapping[str, Any]) -> b
 
 
 def _with_ties_settled(
-    base: Checkpoint, adapted: set[str], whole: Mapping[str, Entry], label: str, *, untie: bool, keeps_ties: bool
+    base: Checkpoint,
+    adapter: Checkpoint,
+    adapted: set[str],
+    whole: Mapping[str, Entry],
+    copied: set[str],
+    *,
+    untie: bool,
 ) -> Checkpoint:
     """An adapter may change one side of a tie, which a file may show only by its config or by having no head."""
     groups: dict[LazyTensor, list[str]] = {}
@@ -196,12 +226,13 @@ def _with_ties_settled(
     ties, entries = [keys for keys in groups.values() if len(keys) > 1], dict(base.entries)
     head = next((key for key in (*base, *adapted, *whole) if key.endswith("lm_head.weight")), "lm_head.weight")
     embedding = families.word_embedding(base)
-    if embedding and (base.config.get("tie_word_embeddings") or (head not in base and head in adapted)):
+    has_tied_head = base.config.get("tie_word_embeddings") and not _is_for_new_head(adapter)
+    if embedding and (has_tied_head or (head not in base and head in {*adapted, *copied})):
         ties.append([embedding, head])
         entries.setdefault(head, replace(base.entries[embedding], role=OUT_IN))
 
     def stays_tied(keys: list[str]) -> bool:
-        stored = [key for key in keys if key in whole] if keeps_ties else keys
+        stored = [key for key in keys if key in whole] if copied.isdisjoint(keys) else keys
         values = [(whole.get(key) or entries[key]).tensor for key in stored]
         return adapted.isdisjoint(keys) and all(measures.same_bits(values[0], value) for value in values[1:])
 
@@ -209,7 +240,9 @@ def _with_ties_settled(
     if not broken:
         return base
     if not untie:
-        raise _tie_refusal(label, *sorted(broken[0], key=lambda key: key not in adapted and key not in whole)[:2])
+        raise _tie_refusal(
+            adapter.label, *sorted(broken[0], key=lambda key: key not in adapted and key not in whole)[:2]
+        )
     return base.with_entries(entries, config={**base.config, "tie_word_embeddings": False} if base.config else {})
 
 

@@ -99,7 +99,7 @@ def _json_program(path: Path) -> _Program:
     program, names = _Program({}, []), {}
     for operation in _json_operations(read_json(path)["program"]["regions"]):
         kind = operation["#"].partition(".")[2]
-        if operation["#"] == "p":
+        if operation["#"] == "p" and operation["OA"][0]:  # a parameter, and persistable: an RNN has one that is not
             name = names[operation["O"]["%"]] = str(operation["A"][3])
             program.shapes[name] = tuple(operation["O"]["TT"]["D"][1])
         elif kind in (*_MULTIPLICATIONS, *_LOOKUPS) and operation["I"][1]["%"] in names:

@@ -130,6 +130,10 @@ def _completed(source: Checkpoint, target: Checkpoint, rules: list[Rule], questi
             questions.append(f"{key!r} fits only untransposed. Give its role with roles= or --role.")
     wanted = [key for key in turned if Was.TRANSPOSED not in fit.source.entries[key].was]
     rules += [Transpose(text) for text in dict.fromkeys(map(folded, map(escape, wanted)))]
+    if wanted and any(target.entries[key].is_linear and len(set(target[key].shape)) > 1 for key in fit.values):
+        questions.append(
+            f"{some(wanted, 3)} fit only transposed, unlike the other linear weights. Are they paired rightly?"
+        )
     if wanted and (squares := _squares(fit.values, target)):
         questions.append(f"Some weights needed transposing. Do the square ones too: {some(squares)}?")
     if guessed := [key for key, entry in fit.source.entries.items() if entry.reason == unsettled.GUESSED]:

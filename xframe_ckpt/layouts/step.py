@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from xframe_ckpt.checkpoint import KEEP, OUT_IN, Checkpoint, Entry, Was
-from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
+from xframe_ckpt.checkpoint.entry import FLIPPED, LINEAR_ROLE
 from xframe_ckpt.errors import LayoutError
 from xframe_ckpt.layouts import evidence, families, spellings, unsettled, weight_norm
 from xframe_ckpt.layouts.aim import Aim
@@ -11,7 +11,9 @@ from xframe_ckpt.layouts.attention import respell_attention
 from xframe_ckpt.layouts.recurrent import respell_recurrent
 from xframe_ckpt.layouts.stock_names import NAME_TABLE
 from xframe_ckpt.layouts.unsettled import Ways
+from xframe_ckpt.rules.single import RESHAPED_LINEAR
 from xframe_ckpt.rules.table import Table
+from xframe_ckpt.tensors.leaves import Unshaped
 
 _BY_SHAPE = "the destination's shape"
 
@@ -33,7 +35,7 @@ def layout_step(
     decisions = {key: decider.decide(key, entry) for key, entry in decider.matrices.items()}
     open_keys = [key for key, decision in decisions.items() if decision is None]
     if open_keys and not guess:
-        raise unsettled.refusal(respelled, open_keys, aim.entries, ways)
+        raise unsettled.refusal(respelled, open_keys, aim.entries, decider.likely_role, ways)
     before = dict(table.entries)
     for key, decision in decisions.items():
         entry, transpose = decision or decider.guess(key)
@@ -51,6 +53,11 @@ def _check_reshaped(source: Checkpoint, aim: Aim) -> None:
     """A linear weight that a rule has reshaped, on either side, is past transposing."""
     for key, entry in source.entries.items():
         wanted = aim.entries.get(key)
+        if wanted and wanted.reason == RESHAPED_LINEAR and source.layout not in (None, aim.layout):
+            raise LayoutError(
+                f"The model's attached rules reshape the linear weight {key!r}, so it cannot change layouts. Load from "
+                "the source's own names inside xc.suspended, or with layout='same' if both store the same values."
+            )
         if len(entry.shape) == 2 or entry.turned or not (entry.is_linear or (wanted and wanted.is_linear)):
             continue
         have = entry.role or (
@@ -75,7 +82,9 @@ class _Decider:
         }
         doubtful = {key: entry for key, entry in self.matrices.items() if self._is_doubtful(key, entry)}
         self._doubtful_votes = {self._by_shape(entry, aim.entries[key]) for key, entry in doubtful.items()} - {None}
-        self._default_holds = not any(self._refutes_default(key, entry) for key, entry in self.matrices.items())
+        shown = {self._against_default(key, entry) for key, entry in self.matrices.items()} - {None}
+        self._default_holds = not shown
+        self.likely_role = (shown.pop() if len(shown) == 1 else None) or LINEAR_ROLE.get(source.layout or "", OUT_IN)
 
     def decide(self, key: str, entry: Entry) -> Decision | None:
         wanted = self._aim.entries.get(key)
@@ -88,7 +97,7 @@ class _Decider:
     def guess(self, key: str) -> Decision:
         entry = replace(
             self.matrices[key],
-            role=unsettled.proposal(key, self._source.layout, self._aim.entries.get(key)),
+            role=unsettled.proposal(key, self.likely_role, self._aim.entries.get(key)),
             reason=evidence.STATED,
         )
         _, transpose = self.decide(key, entry) or (entry, False)
@@ -121,13 +130,16 @@ class _Decider:
         if entry.role is None:
             role = self._default_for(entry, wanted)
             if role is None:
-                return None if entry.shape in (wanted.shape, wanted.shape[::-1]) else (entry, False)
+                could_fit = entry.shape in (wanted.shape, wanted.shape[::-1]) or isinstance(wanted.tensor, Unshaped)
+                return None if could_fit else (entry, False)
             entry = replace(entry, role=role, reason=f"the default of the {self._source.layout} layout")
         return entry, entry.role != wanted.role
 
     def _default_for(self, entry: Entry, wanted: Entry) -> str | None:
-        if self._same_layout or (wanted.tensor in self._embeddings and entry.shape == wanted.shape):
+        if wanted.tensor in self._embeddings and entry.shape == wanted.shape:
             return wanted.role
+        if self._same_layout:  # one that is not square answers for itself, by fitting or not
+            return wanted.role if self._default_holds or entry.shape != entry.shape[::-1] else None
         return LINEAR_ROLE.get(self._source.layout or "") if self._default_holds else None
 
     def _is_doubtful(self, key: str, entry: Entry) -> bool:
@@ -145,11 +157,14 @@ class _Decider:
         fits = {entry.shape: False, entry.shape[::-1]: True}
         return fits.get(wanted.shape) if len(fits) == 2 else None
 
-    def _refutes_default(self, key: str, entry: Entry) -> bool:
-        """Whether this matrix shows that the source has layers other than its layout's own Linear."""
-        wanted, default = self._aim.entries.get(key), LINEAR_ROLE.get(self._source.layout or "")
+    def _against_default(self, key: str, entry: Entry) -> str | None:
+        """This matrix's role, if that is not the default: its layout's own, or within one layout, the model's."""
+        wanted = self._aim.entries.get(key)
         if wanted is None or not wanted.is_linear or wanted.turned or wanted.tensor in self._embeddings:
-            return False
+            return None
         if entry.role:
-            return entry.reason == evidence.BIAS and entry.role != default
-        return self._by_shape(entry, wanted) not in (None, default != wanted.role)
+            shown = entry.role if entry.reason == evidence.BIAS else None
+        else:
+            shown = {False: wanted.role, True: FLIPPED[wanted.role], None: None}[self._by_shape(entry, wanted)]
+        default = wanted.role if self._same_layout else LINEAR_ROLE.get(self._source.layout or "")
+        return None if shown == default else shown

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN, Checkpoint, Entry
-from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
+from xframe_ckpt.checkpoint import KEEP, Checkpoint, Entry
+from xframe_ckpt.checkpoint.entry import FLIPPED
 from xframe_ckpt.errors import LayoutError
 from xframe_ckpt.layouts import stock_names
 from xframe_ckpt.rules.patterns import escape
@@ -33,25 +33,27 @@ class Ways(NamedTuple):
 ALL_WAYS = Ways()
 
 
-def proposal(key: str, layout: str | None, wanted: Entry | None) -> str:
+def proposal(key: str, linear_role: str, wanted: Entry | None) -> str:
+    """`linear_role` is how the source most likely stores a linear weight."""
     if wanted and wanted.is_linear:  # as the same layer, with the same attached rules, would store it
-        own = LINEAR_ROLE.get(layout or "", OUT_IN)
-        return own if not wanted.turned else IN_OUT if own == OUT_IN else OUT_IN
+        return FLIPPED[linear_role] if wanted.turned else linear_role
     weight = stock_names.WEIGHT.search(key)
     names = [name for name in re.split(r"[./]", key[: weight.start()] if weight else "") if name and not name.isdigit()]
     if not weight or (names and _EMBEDDING.search(names[-1]) and not _PROJECTION.search(names[-1])):
         return KEEP
-    return LINEAR_ROLE.get(layout or "", OUT_IN)
+    return linear_role
 
 
 def guess_note(keys: Collection[str]) -> str:
     return f"Guessed the roles of {count(len(keys), 'matrix', 'matrices')}: {some(keys, 3)}."
 
 
-def refusal(checkpoint: Checkpoint, keys: Collection[str], target: Mapping[str, Entry], ways: Ways) -> LayoutError:
+def refusal(
+    checkpoint: Checkpoint, keys: Collection[str], target: Mapping[str, Entry], linear_role: str, ways: Ways
+) -> LayoutError:
     groups = _by_pattern(checkpoint, keys)
     shown = dict(list(groups.items())[:_MOST_PATTERNS])
-    roles = {text: proposal(members[0], checkpoint.layout, target.get(members[0])) for text, members in shown.items()}
+    roles = {text: proposal(members[0], linear_role, target.get(members[0])) for text, members in shown.items()}
     rows = [(text, len(members), list(checkpoint[members[0]].shape), roles[text]) for text, members in shown.items()]
     offers = _offers(checkpoint, roles, ways.part, has_target=bool(target))
     lines = [
@@ -80,7 +82,7 @@ def _offers(checkpoint: Checkpoint, roles: Mapping[str, str], part: str | None, 
     offers = {}
     if not checkpoint.layout:
         layouts = f"{option('layout', 'torch')} or {option('layout', 'paddle')}"
-        offers["layout"] = f"{layouts}  (say who wrote it; the proposals suppose torch)"
+        offers["layout"] = f"{layouts}  (say who wrote it)"
     if on_command_line.get():
         offers["roles"] = " ".join(option("roles", f"{text}={role}") for text, role in roles.items())
     else:

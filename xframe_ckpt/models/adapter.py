@@ -50,7 +50,7 @@ class ProbeAdapter(Protocol):
     def no_grad(self) -> AbstractContextManager[object]: ...
 
     def watch(self, layer: Any, callback: Callable[[Any, Any, Any], None]) -> Any:
-        """Call `callback(layer, inputs, output)` after each forward pass. Returns a handle with `remove()`."""
+        """Call `callback(layer, inputs, output)` after each forward pass. Returns a handle, if it can."""
 
     def settings(self, layer: Any) -> Mapping[str, Any]:
         """Of "epsilon", "padding_idx", "momentum" (as torch means it) and "dropout", those that it has."""

@@ -9,6 +9,7 @@ from xframe_ckpt.checkpoint import KEEP, ROLES, Checkpoint, Entry, in_memory
 from xframe_ckpt.errors import CheckpointError, LayoutError, check_choice
 from xframe_ckpt.models.adapter import Adapter, Member, adapter_of
 from xframe_ckpt.rules.sequence import RuleList
+from xframe_ckpt.rules.single import RESHAPED_KERNEL
 from xframe_ckpt.tensors import measures
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lazy_backend import LAZY
@@ -63,6 +64,13 @@ class LiveModel:
     def is_spread(self) -> bool:
         return any(isinstance(tensor, Sharded) for tensor in self.inner.values())
 
+    def is_trainable(self, key: str) -> bool | None:
+        """None for what is no parameter. Paddle counts a BatchNorm's statistics among its parameters."""
+        member = self.members[key]
+        if member.layer == "batch_norm" and key.endswith(("_mean", "_variance")):
+            return None
+        return self.adapter.training.is_trainable(member.tensor)
+
     def _entry(self, member: Member) -> Entry:
         if member.has_shape:
             tensor: LazyTensor = Held.of(self.adapter, member.tensor)
@@ -82,6 +90,9 @@ class LiveModel:
     def _add_stage(self, prefix: str, rules: RuleList) -> None:
         before = self.inner.with_entries(_under(prefix, self.attached.entries))
         after = rules.run(before)
+        # A twin's stock file would have such a kernel as it is here, and not as that framework has a Linear's weight.
+        kernels = (key for key, entry in after.entries.items() if entry.reason == RESHAPED_KERNEL)
+        after = after.updated({key: replace(after.entries[key], role=None, reason="") for key in kernels})
         self._stages.append(_Stage(prefix, rules, before, after))
         entries = spliced(self.attached.entries, prefix, after.entries)
         self.attached = self.attached.with_entries({key: entry.without_history() for key, entry in entries.items()})

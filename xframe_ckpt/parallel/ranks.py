@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from xframe_ckpt.checkpoint import Checkpoint, Entry, Was
+from xframe_ckpt.checkpoint import KEEP, Checkpoint, Entry, Was
 from xframe_ckpt.checkpoint.entry import REPLICATED
 from xframe_ckpt.errors import CheckpointError, MismatchError, SourceError
-from xframe_ckpt.layouts.evidence import with_evidence
+from xframe_ckpt.layouts.evidence import is_matrix, with_evidence
 from xframe_ckpt.ops.copies import agreed
 from xframe_ckpt.parallel import cutting, plans
 from xframe_ckpt.parallel.plans import Plan
+from xframe_ckpt.rules import heads as configs
 from xframe_ckpt.rules.patterns import first_match
 from xframe_ckpt.tensors import dtypes
 from xframe_ckpt.tensors.arithmetic import Mean
@@ -27,14 +28,13 @@ def prepared(checkpoint: Checkpoint, plan: Plan, tp_size: int) -> Checkpoint:
         return checkpoint
     plans.check_cuts_something(checkpoint, option("plan"))
     cuts = {key: entry.cut or REPLICATED for key, entry in checkpoint.entries.items()}
-    whole = [key for key, entry in checkpoint.entries.items() if entry.is_linear and cuts[key].axis is None]
+    matrices = (key for key, entry in checkpoint.entries.items() if is_matrix(key, entry) and entry.role != KEEP)
+    whole = [key for key in matrices if cuts[key].axis is None]
     unplanned = [key for key in whole if first_match(plan.cuts, key) is None]
     if fused := [key for key in unplanned if Was.FUSED in checkpoint.entries[key].was and plan.like is None]:
         raise MismatchError(f"A rule fused {some(fused, 3)}, so say with {option('plan')} how to cut that.")
     if unplanned and plan.like is None:
-        checkpoint = checkpoint.noting(
-            f"No plan cuts these linear weights, so each rank has them whole: {some(unplanned)}."
-        )
+        checkpoint = checkpoint.noting(f"No plan cuts these matrices, so each rank has them whole: {some(unplanned)}.")
     if any(cut.kind in ("query", "kv") and cut.heads is None for cut in cuts.values()):
         checkpoint = checkpoint.noting(f"No config gives the head counts. Each must be a multiple of {tp_size}.")
     sizes = {key: checkpoint[key].shape[cut.axis or 0] for key, cut in cuts.items() if cut.kind == "vocabulary"}
@@ -74,6 +74,8 @@ def merged(ranks: Sequence[Checkpoint], plan: Plan, replicas: str) -> Checkpoint
     first = plans.planned(with_evidence(first, plan.like), plan, is_shard=True)
     plans.check_cuts_something(first, _merging_option("plan"))
     entries = {key: _merged_entry(first, key, [rank[key] for rank in ranks], replicas) for key in first}
+    if any(entry.cut and entry.cut.kind == "kv" and entry.cut.heads is None for entry in entries.values()):
+        first = first.noting("No config gives the head counts, so KV heads that several ranks held are still repeated.")
     return first.with_entries(entries, sections=sections)
 
 
@@ -81,6 +83,9 @@ def _merged_entry(first: Checkpoint, key: str, parts: list[LazyTensor], replicas
     entry = first.entries[key]
     cut = entry.cut or REPLICATED
     if cut.axis is not None:
+        words = configs.number(first.config, ("vocab_size",))
+        if cut.kind == "vocabulary" and not cut.size and words and -(-words // len(parts)) == entry.shape[cut.axis]:
+            cut = replace(cut, size=words)  # no record says what was padding, but the config does
         try:
             return replace(entry, tensor=cutting.whole(parts, cut), cut=replace(cut, size=None))
         except CheckpointError as error:

@@ -53,6 +53,9 @@ class Steps:
             part = source if target is None or self.recipe else locating.for_model(source, target)
             if part is source and not (target and target.keys() & source.keys()):
                 part = locating.without_wrapper(source)
+            elif part is not source and (rules := RuleList(self.rules)):  # an optional rule would not object
+                with suppress(CheckpointError):
+                    part = max((part, locating.without_wrapper(source)), key=rules.reach)
             return part, self.renamed(part, to, target, search=True)
         except CheckpointError:
             if self.recipe or RuleList(self.rules) or self.roles:
@@ -73,7 +76,7 @@ class Steps:
             checkpoint = rules.run(checkpoint, target.entries if target else None)
         if target is not None:
             checkpoint = wrappers.wrapped_like(locating.for_model(checkpoint, target) if search else checkpoint, target)
-        if list(checkpoint) != list(source):
+        if rules or list(checkpoint) != list(source):
             checkpoint = _settled(checkpoint, roles, target)
         check_all_match("The role pattern", roles, [*source, *checkpoint], LayoutError)
         return checkpoint

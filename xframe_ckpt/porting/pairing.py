@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from xframe_ckpt.porting.words import leaf_word, words
+from xframe_ckpt.porting.words import contradict, leaf_word, words
 from xframe_ckpt.rules.patterns import escape
 from xframe_ckpt.tensors.dtypes import Shape
 
@@ -95,11 +95,18 @@ def _by_names(left: list[Series], right: list[Series]) -> Iterator[tuple[Series,
     """Takes out, one by one, the pairs in which each is strictly the other's nearest."""
 
     def nearest(series: Series, others: Sequence[Series]) -> Series | None:
-        shared = [len(series.words & other.words) for other in others]
+        shared = [len(series.words & other.words - {"linear"}) for other in others]  # fc, proj and dense say nothing
         return others[shared.index(max(shared))] if shared.count(max(shared)) == 1 else None
 
     while left and right:
-        found = next(((a, b) for a in left if (b := nearest(a, right)) and nearest(b, left) is a), None)
+        found = next(
+            (
+                (a, b)
+                for a in left
+                if (b := nearest(a, right)) and nearest(b, left) is a and not contradict(a.words, b.words)
+            ),
+            None,
+        )
         if found is None:
             return
         left.remove(found[0])

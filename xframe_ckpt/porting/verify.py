@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from xframe_ckpt.text import printable, table
 
 _FUSED = "a fused order: the two take Q, K and V (or gate and up) from different rows"
 _ROTARY = "the rotary convention of Q and K (halves or pairs), or else the attention's mask or scale"
+_SMALLEST_MASK = 1e4
 _FUSED_NAME = re.compile(r"qkv|c_attn|in_proj|query_key_value|gate_up|up_gate", re.I)
 _QUERY_NAME = re.compile(r"(^|\.)(q|wq|query|q_proj)$")
 
@@ -56,14 +57,18 @@ def verify(model_a: Any, model_b: Any, *inputs: Any, tolerance: float = 1e-5) ->
     """
     check_tolerance(tolerance)
     first, second = forward_pass(model_a, inputs), forward_pass(model_b, inputs)
-    pairs, counts = _paired(first.calls, second.calls), (len(first.outputs), len(second.outputs))
-    error = max(map(_error, first.outputs, second.outputs[: None if counts[0] == counts[1] else 1]))
-    warnings = list(_setting_warnings(pairs))
-    if counts[0] != counts[1]:
-        warnings.append("The models give {} and {} tensors, so only the first was compared.".format(*counts))
+    pairs = _paired(first.calls, second.calls)
+    outputs, warnings = _paired_outputs(first.outputs, second.outputs)
+    warnings += _setting_warnings(pairs)
     if first.dropouts != second.dropouts:
         warnings.append(f"In training only: the dropout layers' rates are {first.dropouts} and {second.dropouts}.")
     paired = sum(bool(pair.b) for pair in pairs)
+    if misshapen := [(a.shape, b.shape) for a, b in outputs if a.squeeze().shape != b.squeeze().shape]:
+        cause = "the outputs' shapes are {} and {}".format(*map(list, misshapen[0]))
+        return Verification(False, math.inf, paired, None, None, cause, warnings)
+    error = max(_error(a, b) for a, b in outputs)
+    if not paired:
+        warnings.append("No layer has the same weights as one of the other model's, or one of them hides its layers.")
     if error <= tolerance:
         return Verification(True, error, paired, None, None, None, warnings)
     # Inner values are noisier than outputs, so look first for a clear break.
@@ -74,6 +79,16 @@ def verify(model_a: Any, model_b: Any, *inputs: Any, tolerance: float = 1e-5) ->
     return Verification(False, error, paired, layer, twin, cause, warnings)
 
 
+def _paired_outputs(a: Mapping[str, Array], b: Mapping[str, Array]) -> tuple[list[tuple[Array, Array]], list[str]]:
+    """By name where both have the same ones, and otherwise in order. Also gives warnings."""
+    if a.keys() == b.keys():
+        return [(a[path], b[path]) for path in a], []
+    pairs = list(zip(a.values(), b.values()))
+    if len(a) == len(b):
+        return pairs, []
+    return pairs[:1], [f"The models give {len(a)} and {len(b)} tensors, so only the first was compared."]
+
+
 def _error(a: Array | None, b: Array | None, *, any_order: bool = False) -> float:
     if a is None or b is None or not a.size:
         return 0.0
@@ -82,7 +97,8 @@ def _error(a: Array | None, b: Array | None, *, any_order: bool = False) -> floa
     a, b = (np.sort(each, axis=None) if any_order else each.reshape(-1) for each in (a, b))
     with np.errstate(all="ignore"):
         gap = np.where(a == b, 0, np.abs(a.astype(np.result_type(a, b, np.float32)) - b)).max()
-        error = float(gap and gap / np.abs(a[np.isfinite(a)]).max(initial=0))
+        is_mask = (a == b) & (np.abs(a) >= _SMALLEST_MASK)  # would make any difference look small
+        error = float(gap and gap / np.abs(a[np.isfinite(a) & ~is_mask]).max(initial=0))
     return math.inf if math.isnan(error) else error
 
 

@@ -1,8 +1,8 @@
 """One forward pass of a model, with what went into and came out of each layer that has weights."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,8 @@ from xframe_ckpt.tensors import dtypes, executor
 from xframe_ckpt.tensors.dtypes import Array
 from xframe_ckpt.tensors.lazy_backend import LAZY
 from xframe_ckpt.tensors.lookup import as_lazy, find_backend
+
+_DEEPEST_OUTPUT = 4
 
 
 @dataclass(eq=False)
@@ -37,7 +39,7 @@ class Call:
 @dataclass
 class Pass:
     calls: list[Call]
-    outputs: list[Array]
+    outputs: dict[str, Array]  # by their paths in what the model returned
     dropouts: list[float]
 
 
@@ -48,14 +50,29 @@ def _mark(entry: Entry) -> tuple[int, int]:
     return size, total
 
 
-def _tensors(value: Any) -> Iterator[Array]:
-    """Of whatever a layer takes or gives, as copies: a later layer may overwrite them."""
-    for lazy in (as_lazy(node) for _, node in tree.walk(value, most_depth=3) if find_backend(node)):
-        yield (LAZY.cast(lazy, "float32") if dtypes.itemsize(lazy.dtype) < 4 else lazy).numpy()
+def _copy(tensor: Any) -> Array:
+    """A later layer may overwrite the tensor itself."""
+    lazy = as_lazy(tensor)
+    return (LAZY.cast(lazy, "float32") if dtypes.itemsize(lazy.dtype) < 4 else lazy).numpy()
 
 
 def _first_tensor(value: Any) -> Array | None:
-    return next(_tensors(value), None)
+    with suppress(RuntimeError, CheckpointError):  # a nested or sparse one says nothing here
+        return next((_copy(node) for _, node in tree.walk(value, most_depth=3) if find_backend(node)), None)
+    return None
+
+
+def _outputs(value: Any, path: str) -> Iterator[tuple[str, Array]]:
+    if find_backend(value):
+        yield path, _copy(value)
+    elif isinstance(value, float):
+        yield path, np.array(value)
+    elif path.count("/") < _DEEPEST_OUTPUT:
+        is_record = is_dataclass(value) and not isinstance(value, Mapping)
+        for name, child in (
+            [(f.name, getattr(value, f.name)) for f in fields(value)] if is_record else tree.children(value)
+        ):
+            yield from _outputs(child, f"{path}/{name}")
 
 
 def forward_pass(model: Any, inputs: Sequence[Any]) -> Pass:
@@ -90,10 +107,11 @@ def forward_pass(model: Any, inputs: Sequence[Any]) -> Pass:
             stack.callback(setattr, layer, "training", layer.training)
             layer.training = False
         for prefix in weights.keys() & layers.keys():
-            stack.callback(adapter.probe.watch(layers[prefix], partial(seen, prefix)).remove)
+            if handle := adapter.probe.watch(layers[prefix], partial(seen, prefix)):
+                stack.callback(handle.remove)
         stack.enter_context(adapter.probe.no_grad())
         try:
-            outputs = list(_tensors(model(*arguments)))
+            outputs = dict(_outputs(model(*arguments), ""))
         except Exception as error:  # the model's own code
             raise CheckpointError(
                 f"The forward pass of {live.inner.label} failed: {type(error).__name__}: {error}"

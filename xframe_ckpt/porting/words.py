@@ -1,7 +1,7 @@
 """What a layer's name says, in words that different codebases share."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Set
 
 _SYNONYMS = {
     "q": "query wq",
@@ -56,3 +56,9 @@ def words(name: str, names: Collection[str]) -> set[str]:
     for phrase, meaning in _PHRASES.items():
         text = text.replace(phrase, f" {meaning} ")
     return {_WORDS.get(word, word) for word in re.findall(r"[a-z]+", text)}
+
+
+def contradict(a: Set[str], b: Set[str]) -> bool:
+    """Whether two names are of different projections of an attention layer."""
+    ours, theirs = (words & {"q", "k", "v", "out"} for words in (a, b))
+    return bool(ours and theirs and not ours & theirs)

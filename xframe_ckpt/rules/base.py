@@ -32,6 +32,7 @@ class Rule:
     INPUTS: ClassVar[tuple[str, ...]] = ("key",)
     OUTPUTS: ClassVar[tuple[str, ...]] = ("key",)
     SEVERAL: ClassVar[str] = ""  # the one that holds a list of them
+    KIND: ClassVar[str] = ""  # of a rule that takes a weight's bias along, unless another of its kind names that bias
 
     def __post_init__(self) -> None:
         try:

@@ -26,6 +26,8 @@ def _bias_of(weight: str) -> str:
 class _AlongAxis(Rule):
     dim: int | str = field(default="out", kw_only=True)
 
+    KIND = "fusion"
+
     def validate(self) -> None:
         if isinstance(self.dim, str):
             check_choice("dim", self.dim, ("out", "in"))
@@ -40,7 +42,7 @@ class _AlongAxis(Rule):
         if self.dim == "out" and all(text.endswith("weight") for text in (*self.inputs, *self.outputs)):
             twin = self.with_patterns(_bias_of)
             biases = [key for text in twin.inputs if (key := pattern(text).fill(captures)) in table.entries]
-            if biases and not any(map(table.has_own_rule, biases)):
+            if biases and not any(table.has_own_rule(self.KIND, bias) for bias in biases):
                 yield from twin.matches_at(captures, table)
 
     def gather(self, keys: Sequence[str], table: Table) -> list[Entry]:
@@ -240,9 +242,27 @@ class Rotary(_AlongAxis):
     heads: int | None = None
     to: str
 
+    KIND = "rotary"
+
     def validate(self) -> None:
         super().validate()
         check_choice("to", self.to, orders.ROTARY_ORDERS)
+
+    def _check_bias_is_beside(self, weight: str, table: Table) -> None:
+        """Left behind, it would keep its shape and its old order, and nothing later could tell."""
+        old = _bias_of(table.sources(weight)[0])
+        if (
+            self.dim != "out"
+            or not weight.endswith("weight")
+            or _bias_of(weight) in table.entries
+            or old not in table.source
+        ):
+            return
+        stray = next((key for key in table.entries if table.sources(key) == (old,)), None)
+        if stray and not table.has_own_rule(self.KIND, stray):
+            raise RuleError(
+                f"Its bias is called {stray!r} by now. Rename the two together, before this rule or after it."
+            )
 
     def _heads(self, entry: Entry, table: Table) -> int:
         (size,), head_size = self.sizes_of([entry], table), table.heads([entry]).size
@@ -252,6 +272,7 @@ class Rotary(_AlongAxis):
 
     def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
         (entry,) = entries
+        self._check_bias_is_beside(keys[0], table)
         axis = table.axis(entry, self.dim)
         rows = orders.rotary(entry.shape[axis], self._heads(entry, table), self.to)
         return [entry.after(f"rotary to {self.to}", LAZY.take(entry.tensor, rows, axis))]

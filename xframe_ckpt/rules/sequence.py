@@ -70,11 +70,14 @@ class RuleList(Sequence[Rule]):
             listed = "".join(f"\n  {question}" for question in self.questions)
             raise RuleError(f"The rules have {count(len(self.questions), 'open question')}. Answer first:{listed}")
         table = Table(checkpoint, target)
-        bias_patterns = [pattern(text) for rule in self for text in rule.inputs if text.endswith("bias")]
-        literals = {compiled.literal for compiled in bias_patterns}
-        wildcards = [compiled for compiled in bias_patterns if compiled.literal is None]
-        table.has_own_rule = lambda key: key in literals or any(p.match(key) is not None for p in wildcards)
+        for rule in self:
+            table.bias_rules.update((rule.KIND, text) for text in rule.inputs if rule.KIND and text.endswith("bias"))
         return table
+
+    def reach(self, checkpoint: Checkpoint) -> int:
+        """How many of the rules name a key that it has now."""
+        table = Table(checkpoint)
+        return sum(any(map(table.find, rule.inputs)) for rule in self)
 
     def reversed_rules(self) -> list[Rule]:
         return [_reversed(rule) for rule in reversed(self)]
@@ -94,7 +97,7 @@ class RuleList(Sequence[Rule]):
         """Whether `rule` undoes the last step and no more: its patterns may match keys that were there before."""
         try:
             trial = Table(table.source.with_entries(table.entries))
-            trial.has_own_rule = table.has_own_rule
+            trial.bias_rules = table.bias_rules
             trial.apply(match.edit for match in rule.matches(trial))
         except CheckpointError:
             return False

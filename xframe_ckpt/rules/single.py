@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from xframe_ckpt.checkpoint import Entry, Was
+from xframe_ckpt.checkpoint import OUT_IN, Entry, Was
 from xframe_ckpt.errors import RuleError
 from xframe_ckpt.ops.copies import agreed
 from xframe_ckpt.rules.base import Entries, Rule, whole_numbers
@@ -14,6 +14,9 @@ from xframe_ckpt.rules.table import Table
 from xframe_ckpt.tensors import dtypes
 from xframe_ckpt.tensors.blocks import inverse_permutation
 from xframe_ckpt.tensors.lazy_backend import LAZY
+
+RESHAPED_LINEAR = "a reshape, which lost its role"
+RESHAPED_KERNEL = "a convolution's order, outputs first"
 
 
 @dataclass(frozen=True, repr=False)
@@ -117,9 +120,7 @@ class Reshape(Rule):
         tensor = LAZY.reshape(entry.tensor, _resolved(self.shape, entry))
         if tensor.shape == entry.shape:
             return entries
-        # A matrix in another shape still has its elements in its role's order, which the layout step checks.
-        role = None if tensor.ndim == 2 else entry.role
-        reason = entry.reason if role else ""
+        role, reason = _reshaped_role(entry, tensor.shape)
         return [entry.after("reshaped", tensor, role=role, reason=reason, full_shape=None, name=None, cut=None)]
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
@@ -127,6 +128,15 @@ class Reshape(Rule):
         if shape is None:
             raise self.lacks("from_shape")
         return replace(self, shape=shape, from_shape=self.shape)
+
+
+def _reshaped_role(entry: Entry, shape: tuple[int, ...]) -> tuple[str | None, str]:
+    if len(shape) != 2:  # a matrix's elements are still in its role's order, which the layout step checks
+        return entry.role, entry.reason if entry.role else ""
+    if entry.is_linear:
+        return None, RESHAPED_LINEAR
+    is_kernel = len(entry.shape) > 3 or (len(entry.shape) == 3 and (entry.layer == "conv" or entry.shape[2] == 1))
+    return (OUT_IN, RESHAPED_KERNEL) if is_kernel and shape[0] == entry.shape[0] else (None, "")
 
 
 def _resolved(shape: Sequence[int], entry: Entry) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """The working copy of a checkpoint's entries that rules edit."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
 from xframe_ckpt.errors import LayoutError, RuleError
 from xframe_ckpt.ops.shards import axis_of
 from xframe_ckpt.rules.heads import Heads, from_config, has_parts
-from xframe_ckpt.rules.patterns import Captures, pattern
+from xframe_ckpt.rules.patterns import Captures, escape, pattern
 from xframe_ckpt.text import option
 
 
@@ -25,7 +25,7 @@ class Table:
         self.source = checkpoint
         self.target = target or {}  # the destination's entries, where there is a destination to ask
         self.entries = dict(checkpoint.entries)
-        self.has_own_rule: Callable[[str], bool] = lambda key: False
+        self.bias_rules: set[tuple[str, str]] = set()  # the kind and pattern of each rule that names a bias
         self._rank: dict[str, tuple[int, ...]] = {key: (index,) for index, key in enumerate(self.entries)}
 
     def checkpoint(self) -> Checkpoint:
@@ -68,6 +68,12 @@ class Table:
         """What stands before `ending`, in the keys that end with those whole segments."""
         found = (key.removesuffix(ending) for key in self.entries if key.endswith(ending))
         return [prefix for prefix in found if prefix[-1:] in ("", ".", "/")]
+
+    def has_own_rule(self, kind: str, bias: str) -> bool:
+        if (kind, escape(bias)) in self.bias_rules:
+            return True
+        wildcards = (pattern(text) for other, text in self.bias_rules if other == kind and ("*" in text or "{" in text))
+        return any(each.match(bias) is not None for each in wildcards)
 
     def sources(self, key: str) -> tuple[str, ...]:
         return self.entries[key].sources or (key,)

@@ -10,6 +10,8 @@ from xframe_ckpt.models.training_adapter import MASTER, OptimizerFacts
 from xframe_ckpt.training.saved_optimizer import SavedOptimizer
 from xframe_ckpt.training.translating import number
 
+Settings = Mapping[str, Any]
+
 _SETTINGS = (
     "lr",
     "betas",
@@ -57,12 +59,22 @@ def _is_same_kind(saved: SavedOptimizer, live: OptimizerFacts, slots: set[str]) 
     return theirs <= ours or ours <= theirs
 
 
-def differences(saved: Mapping[str, Any], own: Mapping[str, Any], live: OptimizerFacts) -> Iterator[str]:
-    """Between the settings of a group in the file and those of one of the live optimizer's, in words."""
-    is_scheduled = "initial_lr" in saved or live.scheduler is not None
+def differences(
+    saved: Settings, own: Settings, firsts: tuple[Settings, Settings], live: OptimizerFacts
+) -> Iterator[str]:
+    """Between a group in the file and one of the live optimizer's, in words. `firsts` are each side's first group."""
     for name in _SETTINGS:
         old, new = _plain(saved.get(name)), _plain(own.get(name))
-        if None not in (old, new) and not (name == "lr" and is_scheduled) and not _same(old, new):
+        if None in (old, new):
+            continue
+        if name == "lr" and (
+            "initial_lr" in own or live.scheduler is not None
+        ):  # the scheduler sets all but the ratios
+            bases = [_plain(first.get("lr")) for first in firsts]
+            if not all(bases):
+                continue
+            name, old, new = "a group's lr over the first one's", old / bases[0], new / bases[1]
+        if not _same(old, new):
             yield f"{name} is {old} in the file and {new} here"
 
 

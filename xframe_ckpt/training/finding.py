@@ -26,10 +26,26 @@ def _is_named(prefix: str, name: str) -> bool:
     )
 
 
-def _own(name: str, places: Sequence[Place], names: Collection[str]) -> list[Place]:
-    """Those with the part's name; failing that, those that have no other part's."""
-    named = [place for place in places if _is_named(place.prefix, name)]
-    return named or [place for place in places if not any(_is_named(place.prefix, other) for other in names)]
+def mentions(text: str, name: str) -> bool:
+    """Whether `text` has all the words of `name`, as "opt_G/" has "G"."""
+    return set(re.findall(r"[^\W_]+", name.lower())) <= set(re.findall(r"[^\W_]+", text.lower()))
+
+
+def _own(
+    source: Checkpoint, name: str, places: Sequence[Place], rivals: Collection[str], models: Collection[str]
+) -> list[Place]:
+    """Those with the part's name; failing that, those with no rival's, and no other model's in place of its own."""
+    if named := [place for place in places if _is_named(place.prefix, name)]:
+        return named
+    places = [place for place in places if not any(_is_named(place.prefix, rival) for rival in rivals)]
+    raw = [model for model in models if model != name and not is_averaged(model)]
+    if not (owners := [model for model in raw if mentions(name, model)]):
+        return places
+    owned = [place for place in places if any(mentions(place.prefix, model) for model in owners)]
+    stored = {key.partition("/")[0] for key in source if "/" in key and WEIGHT.search(key)}
+    stored -= {place.prefix.partition("/")[0] for place in places}
+    others = {*raw, *stored} - {*locating.MODEL_NAMES}
+    return owned or [place for place in places if not any(mentions(place.prefix, model) for model in others)]
 
 
 def _only(source: Checkpoint, name: str, places: Sequence[Place]) -> Place:
@@ -44,7 +60,7 @@ def model_place(source: Checkpoint, name: str, target: Checkpoint, names: Collec
     convincing = (place for place, score in scores.items() if locating.is_convincing(source, target, place, score))
     places = [place for place in convincing if is_averaged(place.prefix) == is_averaged(name)]
     peers = [other for other in names if is_averaged(other) == is_averaged(name) and other not in locating.MODEL_NAMES]
-    found = locating.best({place: scores[place] for place in _own(name, places, peers)})
+    found = locating.best({place: scores[place] for place in _own(source, name, places, peers, names)})
     usual = [place for place in found if any(_is_named(place.prefix, word) for word in locating.MODEL_NAMES)]
     return _only(source, name, usual if len(usual) == 1 and "/" in usual[0].prefix else found) if found else None
 
@@ -99,6 +115,7 @@ def state_place(
     name: str,
     looks_right: Callable[[Mapping[Any, Any]], bool],
     rivals: Mapping[str, str | None],
+    models: Collection[str],
     select: str | None,
 ) -> tuple[str, Any] | None:
     """The prefix and contents of an optimizer's, scheduler's or other object's state. Tensors are lazy.
@@ -115,11 +132,11 @@ def state_place(
     elif f"{name}/" in nodes:
         places = [Place(f"{name}/")]
     else:
-        places = [Place(at) for at, node in nodes.items() if looks_right(node)]
+        places = [Place(at) for at, node in nodes.items() if looks_right(node) and is_averaged(at) == is_averaged(name)]
         places = [
             place for place in places if not any(o != place and place.prefix.startswith(o.prefix) for o in places)
         ]
-        own = _own(name, [place for place in places if place.prefix not in rivals.values()], rivals)
+        own = _own(source, name, [place for place in places if place.prefix not in rivals.values()], rivals, models)
         places = [place for place in own if "LR_Scheduler" not in place.prefix] or own  # Paddle's second copy
     if not places:
         return None

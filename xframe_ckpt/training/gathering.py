@@ -11,7 +11,7 @@ from xframe_ckpt.tensors import tracing
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.leaves import Constant, Held
 from xframe_ckpt.tensors.sharded import Sharded, laid_out_like
-from xframe_ckpt.training.parts import Parts
+from xframe_ckpt.training.parts import Parts, state_of
 from xframe_ckpt.training.saved_optimizer import MARK, SCALAR_SLOTS, VERSION
 
 
@@ -33,7 +33,7 @@ def _state(name: str, parts: Parts) -> Any:
         return tree.filled(outer.skeleton, outer)
     if name in parts.optimizers:
         return _optimizer(name, parts.all[name], parts.optimizers[name], parts.models)
-    return parts.all[name].state_dict() if name in parts.others else parts.all[name]
+    return state_of(parts.all[name]) if name in parts.others else parts.all[name]
 
 
 def _is_live(tensor: LazyTensor) -> bool:

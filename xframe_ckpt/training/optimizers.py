@@ -95,8 +95,8 @@ class OptimizerLoad:
             if is_stock_torch and load.live.has_rules:
                 values = self._untouched_by_rules(part, load)
             for place, (key, member) in enumerate(load.live.members.items()):
-                is_trainable, own = self._adapter.training.is_trainable(member.tensor), load.live.inner[key]
-                if is_trainable is None or key.endswith(("_mean", "_variance")):
+                is_trainable, own = load.live.is_trainable(key), load.live.inner[key]
+                if is_trainable is None or load.live.adapter is not self._adapter:
                     continue
                 weight = _Weight(member.tensor, part, key, place, own, values.get(own), is_trainable)
                 known.setdefault(id(member.tensor), weight)
@@ -132,9 +132,8 @@ class OptimizerLoad:
         # Only in its own framework is the live model the one that was saved, and not a port of it.
         own = [by_model] if self._adapter.name == "torch" else []
         used = {each.key for group in by_source for each in group}
-        is_lost = self._source.format.endswith("distributed") or _is_alphabetical(
-            [k for k in self._source if k in used]
-        )
+        format, keys = self._source.format, [key for key in self._source if key in used]
+        is_lost = format.endswith("distributed") or (format in ("memory", "safetensors") and _is_alphabetical(keys))
         return own if is_lost else [by_source, *own]
 
     def _candidates(self, weights: Sequence[_Weight], *, by_source: bool) -> list[Candidate]:
@@ -201,12 +200,14 @@ class OptimizerLoad:
         }
         chosen, differences = [], dict[str, None]()
         for group, weights in zip(self._facts.groups, self._groups):
-            theirs = [
-                by_weight[self._identity(key)] for w in weights for key in w.sources if self._identity(key) in by_weight
-            ]
+            identities = (self._identity(key) for weight in weights for key in weight.sources)
+            theirs = list({id(by_weight[each]): by_weight[each] for each in identities if each in by_weight}.values())
             chosen.append(theirs[0] if theirs else group.settings)
-            for settings in {id(each): each for each in theirs}.values():
-                differences |= dict.fromkeys(comparing.differences(settings, group.settings, self._facts))
+            if restores and len(theirs) > 1:
+                self.notes.append(f"{len(theirs)} of the file's groups are one here, with the first one's settings.")
+            for settings in theirs:
+                firsts = chosen[0], self._facts.groups[0].settings
+                differences |= dict.fromkeys(comparing.differences(settings, group.settings, firsts, self._facts))
         if differences:
             self.notes.append(
                 f"{'; '.join(differences)}. The {'file' if restores else 'live optimizer'}'s values hold."

@@ -7,14 +7,22 @@ from xframe_ckpt.errors import CheckpointError
 from xframe_ckpt.models.adapter import find_adapter, framework_adapter
 from xframe_ckpt.models.live import LiveModel
 from xframe_ckpt.team import ALONE, Team
+from xframe_ckpt.text import a_type
 
 
 def has_state(value: object) -> bool:
     return callable(getattr(value, "state_dict", None))
 
 
+def state_of(part: Any) -> Mapping[Any, Any]:
+    state = part.state_dict()
+    if not isinstance(state, Mapping):
+        raise CheckpointError(f"The state_dict() of {a_type(part)} gives {a_type(state)}. Have it give a dict.")
+    return state
+
+
 class Parts:
-    """Models, optimizers, other objects with a state dict (schedulers, scalers), and plain values, by name."""
+    """By name: models, optimizers, other objects with a state dict (schedulers, scalers), tensors and plain values."""
 
     def __init__(self, parts: Mapping[str, Any]) -> None:
         if not isinstance(parts, Mapping) or not all(isinstance(name, str) and name for name in parts):
@@ -30,6 +38,7 @@ class Parts:
             for n, part in parts.items()
             if has_state(part) and n not in self.models and n not in self.optimizers
         }
+        self.tensors = {name: adapter for name, adapter in adapters.items() if adapter.owns(parts[name])}
         self.adapters = list({adapter.name: adapter for adapter in adapters.values()}.values())
 
     def optimizer_of(self, scheduler: object) -> str | None:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from xframe_ckpt.checkpoint import tree
-from xframe_ckpt.errors import CheckpointError, MismatchError
+from xframe_ckpt.errors import CheckpointError, LayoutError, MismatchError
 from xframe_ckpt.models.adapter import framework_adapter
 from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.text import some
+from xframe_ckpt.text import a_type, some
+from xframe_ckpt.training.parts import state_of
 from xframe_ckpt.training.translating import number
 
 _GOOD_STEPS = ("_growth_tracker", "incr_count")  # a scaler's count, in torch and in Paddle
@@ -29,7 +30,7 @@ def _scaler_count(state: Mapping[Any, Any]) -> str | None:
 
 def recognizer(part: Any) -> Callable[[Mapping[Any, Any]], bool]:
     """Tells the state of such an object by its keys."""
-    adapter, own = framework_adapter(part), part.state_dict()
+    adapter, own = framework_adapter(part), state_of(part)
     if adapter and adapter.training.is_scheduler(part):
         return lambda node: _scheduler_framework(node) is not None
     if _scaler_count(own):
@@ -40,8 +41,13 @@ def recognizer(part: Any) -> Callable[[Mapping[Any, Any]], bool]:
 class StateLoad:
     """Making one checks what can be checked. `run` can be undone; `finish` comes after the optimizers."""
 
-    def __init__(self, part: Any, saved: Mapping[Any, Any], framework: str, *, strict: bool) -> None:
-        self._part, self._adapter, self._own = part, framework_adapter(part), part.state_dict()
+    def __init__(self, part: Any, saved: Mapping[Any, Any], framework: str, *, strict: bool, crosses: bool) -> None:
+        if crosses and any(isinstance(node, LazyTensor) and node.ndim == 2 for _, node in tree.walk(saved)):
+            raise LayoutError(
+                f"Nothing says whether the matrices of {a_type(part)} need transposing for {framework}. "
+                "Give a model as this part, and copy from that."
+            )
+        self._part, self._adapter, self._own = part, framework_adapter(part), state_of(part)
         self.notes: list[str] = []
         self._state: Any = None
         self._saved = saved

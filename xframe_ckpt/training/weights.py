@@ -33,7 +33,7 @@ class WeightFinder:
 
     def find(self, name: str, select: str | None) -> Weights:
         source, target = self._source, self._parts.models[name].outer
-        place = Place(select) if select is not None else finding.model_place(source, name, target, self._parts.all)
+        place = Place(select) if select is not None else finding.model_place(source, name, target, self._parts.models)
         may_be_list = is_averaged(name) and (place is None or select is not None)
         if may_be_list and (listed := finding.averaged_list(source, name, select)):
             return self._from_list(name, *listed)
@@ -63,9 +63,13 @@ class WeightFinder:
         return Weights(part, place.prefix, str(place))
 
     def _twin(self, name: str) -> str | None:
-        """The part, already found, that has this one's keys."""
+        """The part, already found, that has this one's keys, or if several have, its name."""
         keys = self._parts.models[name].outer.keys()
-        return max(self.by_key, key=lambda other: len(keys & self._parts.models[other].outer.keys()), default=None)
+
+        def likeness(other: str) -> tuple[int, bool]:
+            return len(keys & self._parts.models[other].outer.keys()), finding.mentions(name, other)
+
+        return max(self.by_key, key=likeness, default=None)
 
     def _borrowed(self, name: str) -> Weights:
         """One set of weights may fill both a network and its moving average, but never in the place of a misfit."""
@@ -97,11 +101,7 @@ class WeightFinder:
         first = {tensor: key for key, tensor in reversed(list(raw.items()))}
         distinct = [key for key, tensor in raw.items() if first[tensor] == key]
         trainable = _trainable(self._loads[twin])
-        parameters = [
-            key
-            for key in distinct
-            if trainable.get(raw[key]) is not None and not key.endswith(("_mean", "_var", "_variance"))
-        ]
+        parameters = [key for key in distinct if trainable.get(raw[key]) is not None]
         choices = [list(raw), distinct, parameters, [key for key in parameters if trainable[raw[key]]]]
         note = f"The list has {len(keys)} of {count(len(distinct), 'tensor')}; the rest are those of {twin!r}."
         aligned = finding.aligned_list(self._source, at, keys, raw, choices)
@@ -112,8 +112,8 @@ def _trainable(load: Load) -> dict[object, bool | None]:
     """For each of the source's tensors, whether what it goes into is trained. None if that is no parameter."""
     live, values = load.live, load.inner_values()
     return {
-        node: live.adapter.training.is_trainable(member.tensor)
-        for key, member in live.members.items()
+        node: live.is_trainable(key)
+        for key in live.members
         if live.inner[key] in values
         for node in values[live.inner[key]].nodes()
     }
