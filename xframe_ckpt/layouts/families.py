@@ -1,7 +1,7 @@
 """Model families: data files that say which keys are linear weights, and how they are cut across ranks."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -63,9 +63,14 @@ def recognise(checkpoint: Checkpoint) -> list[Family]:
     return [
         family
         for family in shipped()
-        if family.is_named_by(checkpoint.config)
-        or all(any(map(any_ending([text]).search, keys)) for text in family.data["signature"])
+        if family.is_named_by(checkpoint.config) or all(_has_ending(keys, text) for text in family.data["signature"])
     ]
+
+
+def _has_ending(keys: Sequence[str], text: str) -> bool:
+    literal = re.split(r"[*}]", text)[-1]  # rules most keys out, and most regexes need never be compiled
+    candidates = [key for key in keys if key.endswith(literal)]
+    return bool(candidates) and any(map(any_ending([text]).search, candidates))
 
 
 def word_embedding(checkpoint: Checkpoint) -> str | None:

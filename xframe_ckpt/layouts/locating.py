@@ -89,6 +89,8 @@ def ambiguity(source: Checkpoint, what: str, places: Collection[Place], way: str
 
 def for_model(source: Checkpoint, target: Checkpoint) -> Checkpoint:
     """The part of `source` whose keys are the model's. Most of its keys, or of the model's, must agree."""
+    if source.keys() == target.keys():
+        return source
     found = {
         place: score for place, score in scores(source, target).items() if is_convincing(source, target, place, score)
     }

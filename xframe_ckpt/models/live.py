@@ -60,6 +60,10 @@ class LiveModel:
     def has_rules(self) -> bool:
         return bool(self._stages)
 
+    @cached_property
+    def saves_plainly(self) -> bool:
+        return self.adapter.saves_plainly(self.model)
+
     @property
     def is_spread(self) -> bool:
         return any(isinstance(tensor, Sharded) for tensor in self.inner.values())
@@ -121,7 +125,7 @@ class LiveModel:
     @cached_property
     def outer(self) -> Checkpoint:
         """What the model's own `state_dict` gives, with the roles that can be traced to its layers."""
-        if self.adapter.saves_plainly(self.model):
+        if self.saves_plainly:
             return self.attached
         if self.is_spread:
             raise CheckpointError(

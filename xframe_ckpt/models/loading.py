@@ -30,7 +30,7 @@ class Load:
         offer_unexpected: bool = True,
     ) -> None:
         self.live, self._strict = live, strict
-        self._direct = live.adapter.saves_plainly(live.model) and live.adapter.loads_plainly(live.model)
+        self._direct = live.saves_plainly and live.adapter.loads_plainly(live.model)
         self.fit = fit = fitting.fit(source, live.outer)
         if on_mismatch == "error":
             skip = f"To load the rest, use {option('on_mismatch', 'skip')}."
