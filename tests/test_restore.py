@@ -228,3 +228,21 @@ def test_lone_tensors_are_filled_and_models_without_any_are_passed_by(fw, other,
 def test_a_state_dict_that_is_no_dict_is_refused_when_it_is_saved(tmp_path):
     with pytest.raises(xc.CheckpointError, match="gives a list"):
         xc.CheckpointManager(tmp_path).save(1, {"sampler": Shadow([1, 2])})
+
+
+def test_a_rule_that_matches_only_the_network_does_not_lead_the_average_there(fw):
+    network, average = fw.net(), fw.net()
+    state = {
+        f"{name}.{key}": value
+        for name, model in (("model", network), ("ema", average))
+        for key, value in model.state_dict().items()
+    }
+    parts, drop = {"ema": fw.net()}, xc.Drop("*.version", optional=True)
+    xc.restore({"state_dict": {**state, "model.version": values((1,))}}, parts, rules={"ema": drop})
+    assert_same(snapshot(parts["ema"]), snapshot(average))
+
+
+def test_a_sparse_value_beside_the_model_is_left_in_the_file(torch, tmp_path):
+    model = torch.nn.Linear(4, 4)
+    torch.save({"model": model.state_dict(), "graph": {"edges": torch.eye(3).to_sparse()}}, tmp_path / "a.pt")
+    assert xc.restore(tmp_path / "a.pt", {"model": model}).notes == {"the checkpoint": ["No part took 'graph'."]}

@@ -12,6 +12,7 @@ from xframe_ckpt.interrupts import uninterrupted
 from xframe_ckpt.jobs import load
 from xframe_ckpt.layouts.locating import Place, is_averaged
 from xframe_ckpt.layouts.unsettled import Ways
+from xframe_ckpt.layouts.wrappers import wrapped_like
 from xframe_ckpt.models import writing
 from xframe_ckpt.models.loading import Load
 from xframe_ckpt.models.writing import Write
@@ -59,9 +60,8 @@ class Restore:
         self._optimizers: dict[str, OptimizerLoad] = {}
         self._others: dict[str, StateLoad] = {}
         self._tensors: dict[str, Write] = {}
-        for name in sorted(
-            (name for name, live in parts.models.items() if live.outer or live.outer.extras), key=is_averaged
-        ):
+        with_state = (name for name, live in parts.models.items() if live.outer or live.outer.extras)
+        for name in sorted(with_state, key=is_averaged):
             with _about(name):
                 self._plan_model(name)
         others = dict(parts.others)
@@ -95,26 +95,24 @@ class Restore:
         rules, ways = RuleList(options.rules.get(name, ())), Ways(("layout", "roles"), name)
         steps = Steps(options.layout, options.roles.get(name), rules, ways=ways)
         weights = self._finder.find(name, options.select.get(name))
-        if name not in options.select and weights.prefix.endswith("."):
-            # The rules may be for the keys under the wrapper, and not for those under a longer prefix.
-            wrapper = weights.prefix[: weights.prefix.rfind("/") + 1]
-            if rules and rules.reach(self._source.select(wrapper)) > rules.reach(weights.checkpoint):
-                weights = self._finder.find(name, wrapper)
-        renamed = steps.renamed(weights.checkpoint, live.adapter.name, live.outer, search=bool(rules))
+        wrapper = weights.prefix[: weights.prefix.rfind("/") + 1]
+        inner = "" if name in options.select else weights.prefix.removeprefix(wrapper)
+        if inner and rules and rules.reach(self._source.select(wrapper)) > rules.reach(weights.checkpoint):
+            # The rules name keys with their prefix, so it comes off afterwards, unless they have taken it off.
+            renamed = steps.renamed(self._finder.find(name, wrapper).checkpoint, live.adapter.name, live.outer)
+            if any(key.startswith(inner) for key in renamed):
+                renamed = wrapped_like(renamed.select(inner), live.outer)
+        else:
+            renamed = steps.renamed(weights.checkpoint, live.adapter.name, live.outer)
         self._found(name, weights.prefix, weights.origin)
         self._note(name, weights.notes)
         self._models[name] = load.prepared(live, renamed, steps, options.strict, options.on_mismatch)
 
     def _state(self, name: str, part: Any, looks_right: Any, *, needed: bool) -> tuple[str, Any] | None:
-        parts = self._parts
-        # A Paddle optimizer's state holds its scheduler's.
-        rivals = (
-            other for other in (*parts.optimizers, *parts.others) if other not in (name, parts.optimizer_of(part))
-        )
-        prefixes = {other: self._used.get(other) for other in rivals}
-        found = finding.state_place(
-            self._source, name, looks_right, prefixes, parts.models, self._options.select.get(name)
-        )
+        parts, select = self._parts, self._options.select.get(name)
+        own = (name, parts.optimizer_of(part))  # a Paddle optimizer's state holds its scheduler's
+        rivals = {other: self._used.get(other) for other in (*parts.optimizers, *parts.others) if other not in own}
+        found = finding.state_place(self._source, name, looks_right, rivals, parts.models, select)
         if found is None:
             self._skip(name, needed=needed)
         return found
@@ -175,6 +173,7 @@ class Restore:
 
     def run(self) -> RestoreReport:
         report = self._report
+        report.values, unused = finding.leftovers(self._source, self._used.values())
         with uninterrupted():
             with ExitStack() as undo:  # only their own loaders can tell whether these fit
                 for name, other in self._others.items():
@@ -191,6 +190,5 @@ class Restore:
         for group in (report.results, self._optimizers, self._others):
             for name, done in group.items():
                 self._note(name, done.notes)
-        report.values, unused = finding.leftovers(self._source, self._used.values())
         self._note("the checkpoint", [f"No part took {some(unused)}."] if unused else [])
         return report

@@ -105,12 +105,13 @@ def _with_layout(checkpoint: Checkpoint, layout: str | None, *, has_roles: bool)
     if layout in ("same", checkpoint.layout):
         return checkpoint
     if checkpoint.layout and any(entry.is_linear for entry in checkpoint.entries.values()):
-        known = checkpoint.layout
+        known, how = checkpoint.layout, "is known to be in"
     else:  # a file's format is only a claim, which the user may overrule unless its shapes and names agree with it
         known = layout if has_roles else evidence.with_evidence(replace(checkpoint, layout=None)).layout or layout
+        how = "has the shapes and names of"
     if known != layout:
         raise LayoutError(
-            f"{checkpoint.label} is known to be in the {known} layout, and {option_name('layout')} describes "
+            f"{checkpoint.label} {how} the {known} layout, and {option_name('layout')} describes "
             f"the source, not the result. Leave it out, or overrule single matrices with {option('roles')}."
         )
     if checkpoint.layout:

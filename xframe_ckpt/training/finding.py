@@ -10,6 +10,7 @@ from xframe_ckpt.errors import MismatchError
 from xframe_ckpt.layouts import locating
 from xframe_ckpt.layouts.locating import Place, is_averaged
 from xframe_ckpt.layouts.stock_names import WEIGHT
+from xframe_ckpt.tensors.leaves import Unreadable
 from xframe_ckpt.text import count, some
 from xframe_ckpt.training import saved_optimizer
 
@@ -163,9 +164,11 @@ def leftovers(source: Checkpoint, used: Collection[str]) -> tuple[dict[str, Any]
 
 
 def _is_a_part(source: Checkpoint, node: Any) -> bool:
-    """Whether it is a model's or an optimizer's state, or anything too large to read unasked."""
+    """Whether it is a model's or an optimizer's state, or anything that cannot be read, or is too large to read unasked."""
     tensors = {key: source[key] for key in tree.slot_keys(node)}
     if sum(tensor.nbytes for tensor in tensors.values()) >= _LARGEST_VALUE_BYTES:
+        return True
+    if any(isinstance(tensor, Unreadable) for tensor in tensors.values()):
         return True
     has_weights = any(tensor.ndim > 1 and WEIGHT.search(key) for key, tensor in tensors.items())
     nested = (each for _, each in tree.walk(node, most_depth=1) if isinstance(each, Mapping))

@@ -125,9 +125,7 @@ class OptimizerLoad:
     def _orders(self, by_model: Groups) -> list[Groups]:
         """The orders, likeliest first, in which the file's optimizer may have been given each group's weights."""
         by_source = [self._candidates(group, by_source=True) for group in self._groups]
-        if [[each.key for each in group] for group in by_source] == [
-            [each.key for each in group] for group in by_model
-        ]:
+        if all(a.key == b.key for groups in zip(by_source, by_model) for a, b in zip(*groups)):
             return [by_source]
         # Only in its own framework is the live model the one that was saved, and not a port of it.
         own = [by_model] if self._adapter.name == "torch" else []
