@@ -164,7 +164,7 @@ def leftovers(source: Checkpoint, used: Collection[str]) -> tuple[dict[str, Any]
 
 
 def _is_a_part(source: Checkpoint, node: Any) -> bool:
-    """Whether it is a model's or an optimizer's state, or anything that cannot be read, or is too large to read unasked."""
+    """Whether it is a model's or an optimizer's state, unreadable, or too large to read unasked."""
     tensors = {key: source[key] for key in tree.slot_keys(node)}
     if sum(tensor.nbytes for tensor in tensors.values()) >= _LARGEST_VALUE_BYTES:
         return True
