@@ -48,7 +48,8 @@ def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool) -> Checkpoint:
         else:
             whole[_base_key(name, base)] = entry
     adapted = {module: _adapted_key(module, base) for module in modules}
-    copied = {key for key in whole if lora_config.is_a_copy(key, config)}
+    with parsing(adapter.label):
+        copied = {key for key in whole if lora_config.is_a_copy(key, config)}
     base = _with_ties_settled(base, adapter, set(adapted.values()), whole, copied, untie=untie)
     entries = dict(base.entries)
     for key, entry in whole.items():
