@@ -83,9 +83,10 @@ def _merged_entry(first: Checkpoint, key: str, parts: list[LazyTensor], replicas
     entry = first.entries[key]
     cut = entry.cut or REPLICATED
     if cut.axis is not None:
-        words = configs.number(first.config, ("vocab_size",))
-        if cut.kind == "vocabulary" and not cut.size and words and -(-words // len(parts)) == entry.shape[cut.axis]:
-            cut = replace(cut, size=words)  # no record says what was padding, but the config does
+        if cut.kind == "vocabulary" and not cut.size:
+            words = configs.number(first.config, ("vocab_size",))
+            if words and -(-words // len(parts)) == entry.shape[cut.axis]:
+                cut = replace(cut, size=words)  # no record says what was padding, but the config does
         try:
             return replace(entry, tensor=cutting.whole(parts, cut), cut=replace(cut, size=None))
         except CheckpointError as error:

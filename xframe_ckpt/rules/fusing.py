@@ -187,11 +187,11 @@ class FuseQKV(_Attention):
     INPUTS, OUTPUTS = ("q", "k", "v"), ("to",)
 
     def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
-        how = orders.qkv(self.sizes_of(entries, table), self.order, *self.counts(entries, table), self.tp_size)
-        (fused,) = self.fuse(entries, how, table)
+        sizes, counts = self.sizes_of(entries, table), self.counts(entries, table)
+        (fused,) = self.fuse(entries, orders.qkv(sizes, self.order, *counts, self.tp_size), table)
         if self.tp_size > 1 or not isinstance(self.order, str):
             return [fused]
-        return [replace(fused, cut=Cut(f"qkv_{self.order}", table.axis(fused, self.dim), *self.counts(entries, table)))]
+        return [replace(fused, cut=Cut(f"qkv_{self.order}", table.axis(fused, self.dim), *counts))]
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
         options = self.options()
