@@ -380,3 +380,26 @@ def test_an_optimizer_named_for_one_model_does_not_take_that_of_a_model_left_in_
     state = {"G": first.model.state_dict(), "D": second.model.state_dict(), "opt_G": first.optimizer.state_dict()}
     with pytest.raises(xc.SourceError, match="'opt_D'.*no state"):
         xc.restore(state, {"D": second.model, "opt_D": second.optimizer})
+
+
+@routes
+@pytest.mark.parametrize("order", ["sorted names", "head first"])
+def test_an_optimizer_whose_parameters_are_not_in_the_models_order(fw, other, tmp_path, route, order):
+    def build(framework):
+        run = Run(framework, "adam", unsorted_names)
+        named = list(run.model.named_parameters())
+        named = sorted(named, key=lambda item: item[0]) if order == "sorted names" else [*named[-2:], *named[:-2]]
+        optimizers = framework.module.optim if framework.is_torch else framework.module.optimizer
+        parameters = [parameter for _, parameter in named]
+        run.optimizer = (
+            optimizers.Adam(parameters, 0.01) if framework.is_torch else optimizers.Adam(0.01, parameters=parameters)
+        )
+        return run
+
+    source, run = build(other).train(3), build(fw)
+    if route == "manager":
+        xc.restore(xc.CheckpointManager(tmp_path).save(3, source.parts), run.parts)
+    else:
+        xc.restore(source.save_as_usual(tmp_path), run.parts)
+    run.steps = source.steps
+    assert_same_weights(run.train(5), source.train(5), 1e-5)

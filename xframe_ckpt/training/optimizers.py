@@ -143,7 +143,8 @@ class OptimizerLoad:
             for weight in weights
             for key in weight.sources
         ]
-        if list(weights) == sorted(weights, key=lambda weight: (parts.index(weight.part), weight.place)):
+        places = [(parts.index(weight.part), weight.place) for weight in weights]
+        if places == sorted(places):
             found.sort(key=lambda candidate: candidate.place)
         distinct: dict[object, Candidate] = {}
         for candidate in found:
