@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -176,3 +177,19 @@ def test_a_dry_run_writes_nothing_and_gives_each_fate(tmp_path):
     assert result.exit_code == 0 and not listing(tmp_path)
     assert "transposed (by its bias's length)" in rows["zfc.weight"] and "from bn.running_mean" in rows["bn._mean"]
     assert "dropped" in rows["bn.num_batches_tracked"] and "implied by .pdparams" in rows["layout"]
+
+
+@pytest.mark.parametrize("as_path", [str, Path])
+def test_a_url_is_not_taken_for_a_local_folder(tmp_path, monkeypatch, as_path):
+    monkeypatch.chdir(tmp_path)
+    state, url = {"w": noise((2, 2))}, as_path("nostore://bucket/out")
+    for write in (
+        lambda: xc.save(state, url),
+        lambda: xc.convert(state, url, layout="same"),
+        lambda: xc.reshard(state, url, 1),
+        lambda: xc.CheckpointManager(url).save(1, state),
+        lambda: xc.Rules().write(url),
+    ):
+        with pytest.raises(xc.OutputError, match="URL"):
+            write()
+    assert not listing(tmp_path)

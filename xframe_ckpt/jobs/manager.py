@@ -37,7 +37,7 @@ class CheckpointManager:
     """
 
     def __init__(self, folder: PathLike, *, keep: int | None = None, distributed: bool = False) -> None:
-        self.folder = Path(folder).expanduser()
+        self.folder = staging.local_path(folder)
         self.keep = None if keep is None else whole_number("keep", keep, 1)
         self._distributed = distributed
 

@@ -36,7 +36,7 @@ class Rules(RuleList):
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Save as TOML, replacing any file at `path`."""
-        target = Path(path).expanduser()
+        target = staging.local_path(path)
         writing.write(
             {target.name: FilePlan.of(str(self).encode())}, staging.file_stage(target, overwrite=True), target
         )

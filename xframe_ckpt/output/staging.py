@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import secrets
 import shutil
 import sys
@@ -12,9 +13,19 @@ from typing import NamedTuple
 
 from xframe_ckpt.errors import OutputError
 from xframe_ckpt.interrupts import uninterrupted
-from xframe_ckpt.text import count, option
+from xframe_ckpt.text import a_type, count, option
 
 STAGING_SUFFIX = ".partial"
+
+
+def local_path(path: object) -> Path:
+    """Check where output is to go. Taken as a path, "s3://bucket" would be a local folder named "s3:"."""
+    text = os.fspath(path) if isinstance(path, str | os.PathLike) else ""
+    if not text or "\0" in text:
+        raise OutputError(f"The output must be a local path, not {repr(text) if text else a_type(path)}.")
+    if scheme := re.match(r"[A-Za-z][\w+.:-]+:[/\\]", text):  # pathlib has made one slash of the two
+        raise OutputError(f"The output must be a local path, not a {scheme[0]}/ URL. Write it locally, then upload it.")
+    return Path(text).expanduser()
 
 
 def check_not_sources(taken: Sequence[Path], sources: Sequence[Path]) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.diffs import recorded
 from xframe_ckpt.errors import OutputError, check_choice
-from xframe_ckpt.formats import folders, hub, npz_file, paddle_file, safetensors_file, torch_file
+from xframe_ckpt.formats import folders, npz_file, paddle_file, safetensors_file, torch_file
 from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.formats.reading import Window, read_json
 from xframe_ckpt.output import staging, writing
@@ -56,11 +56,7 @@ class Destination:
         max_shard_size: int | str | None = None,
         is_folder: bool = False,
     ) -> "Destination":
-        given = os.fspath(path) if isinstance(path, str | os.PathLike) else ""
-        if not given or "\0" in given or given.startswith(hub.SCHEME):
-            found = repr(given) if given else type(path).__name__
-            raise OutputError(f"The output, which comes second, must be a local path, not {found}.")
-        path = Path(given).expanduser()
+        path, given = staging.local_path(path), os.fspath(path)
         by_suffix = next((name for name, known in FORMATS.items() if path.name.lower().endswith(known.suffixes)), None)
         has_suffix = path.suffix[1:].isalpha()  # "Llama-3.2-1B" has none
         looks_like_folder = os.path.isdir(path) or given.endswith(("/", os.sep)) or not has_suffix
