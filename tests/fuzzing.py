@@ -81,7 +81,7 @@ def _placed(seed, data, folder):
 def exercise(seed, data, folder):
     """Whether `data`, in the seed's place, opens."""
     import xframe_ckpt as xc
-    from xframe_ckpt.jobs.inspection import inspect
+    from xframe_ckpt.api.inspection import inspect
 
     path = _placed(seed, data, folder)
     opened = False
@@ -117,7 +117,7 @@ def main(seconds, *seeds):
     import atheris
 
     with atheris.instrument_imports(include=["xframe_ckpt"]):
-        import xframe_ckpt.jobs.inspection  # noqa: F401
+        import xframe_ckpt.api.inspection  # noqa: F401
 
     folder = Path(tempfile.mkdtemp())
     (folder / "corpus").mkdir()

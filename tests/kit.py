@@ -136,8 +136,8 @@ class LazyMaker:
         self.folder = folder
 
     def tensor(self, values):
+        from xframe_ckpt.base.storage import SourceFile
         from xframe_ckpt.tensors.leaves import Stored
-        from xframe_ckpt.tensors.storage import SourceFile
 
         path = self.folder / f"raw{next(_seeds)}"
         path.write_bytes(b"odd" + values.tobytes())

@@ -9,7 +9,7 @@ import pytest
 import xframe_ckpt as xc
 from kit import ROOT, SAMPLES
 from training import Run
-from xframe_ckpt.tensors.storage import SourceFile
+from xframe_ckpt.base.storage import SourceFile
 
 LLAMA = ROOT / "examples" / "tiny-llama"
 FILES = [path for path in sorted(SAMPLES.glob("*/*")) if path.name not in ("export", "jit")]

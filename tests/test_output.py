@@ -72,7 +72,7 @@ def test_ctrl_c_on_the_command_line(tmp_path):
     script = """
 import os, signal
 from xframe_ckpt.cli import main
-from xframe_ckpt.tensors.sink import Sink
+from xframe_ckpt.base.sink import Sink
 Sink.reserve = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
 main()"""
     result = run_python("-c", script, "convert", tmp_path / "a.pt", tmp_path / "b.pdparams")

@@ -13,7 +13,7 @@ import pytest
 import xframe_ckpt as xc
 from kit import ROOT, SMOLLM, TOKENS, Framework, array, assert_close, assert_same, cli, needs_transformers, values
 from tiny_models import transformers_model
-from xframe_ckpt.text import folded
+from xframe_ckpt.base.text import folded
 
 SHAPES = ROOT / "tests" / "ecosystem" / "shapes.json"
 # The recipe, the tiny model and the library's class; then a published model, where a small one exists.

@@ -23,12 +23,12 @@ def _parameters(name, function):
 
 def surface():
     """A line for each public name, argument, flag and field of a report, which `--json` prints."""
+    from xframe_ckpt.api.compare import Comparison
+    from xframe_ckpt.api.inspection import Inspection
+    from xframe_ckpt.api.porting.verify import Verification
+    from xframe_ckpt.api.restore_report import RestoreReport
+    from xframe_ckpt.api.write_report import WriteReport
     from xframe_ckpt.cli import commands, reports
-    from xframe_ckpt.jobs.compare import Comparison
-    from xframe_ckpt.jobs.inspection import Inspection
-    from xframe_ckpt.pipeline.reports import WriteReport
-    from xframe_ckpt.porting.verify import Verification
-    from xframe_ckpt.training.report import RestoreReport
 
     for name in xc.__all__:
         yield f"xc.{name}"

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 import xframe_ckpt as xc
 from kit import array, assert_close, assert_same, needs_transformers
 from tiny_models import transformers_model
-from xframe_ckpt.text import folded
+from xframe_ckpt.base.text import folded
 
 LAYER = "transformer.layers.*."
 

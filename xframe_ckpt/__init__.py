@@ -8,22 +8,22 @@ __version__ = "0.1.0"
 # A name is imported when it is first used, so that a quick job starts quickly.
 _PUBLIC = {
     "checkpoint": "Checkpoint",
-    "errors": "CheckpointError DiffError LayoutError MismatchError OutputError RuleError SourceError",
-    "jobs.compare": "compare",
-    "jobs.convert": "convert save",
-    "jobs.diffs": "apply_diff load_diff_checkpoint make_diff",
-    "jobs.load": "load set_state_dict state_dict",
-    "jobs.manager": "CheckpointManager",
-    "jobs.match": "match",
-    "jobs.reshard": "reshard",
-    "jobs.restore": "restore",
-    "jobs.rules": "Rules",
+    "base.errors": "CheckpointError DiffError LayoutError MismatchError OutputError RuleError SourceError",
+    "api.compare": "compare",
+    "api.convert": "convert save",
+    "api.diffs": "apply_diff load_diff_checkpoint make_diff",
+    "api.load": "load set_state_dict state_dict",
+    "api.manager": "CheckpointManager",
+    "api.porting.match": "match",
+    "api.reshard": "reshard",
+    "api.restore": "restore",
+    "api.rules": "Rules",
     "models.attachment": "attach suspended",
     "models.result": "LoadResult",
-    "ops.fusion": "fuse_qkv split_qkv",
-    "ops.shards": "merge split",
-    "pipeline.sources": "open",
-    "porting.verify": "verify",
+    "tensors.fusion": "fuse_qkv split_qkv",
+    "tensors.shards": "merge split",
+    "api.sources": "open",
+    "api.porting.verify": "verify",
     "rules.fusing": "Fuse FuseQKV Rotary Split SplitQKV",
     "rules.single": "Cast Drop Permute Rename Reshape Tie Transpose",
     "tensors.backend": "Backend",
@@ -31,8 +31,18 @@ _PUBLIC = {
 _MODULES = {name: module for module, names in _PUBLIC.items() for name in names.split()}
 
 if TYPE_CHECKING:
-    from xframe_ckpt.checkpoint import Checkpoint
-    from xframe_ckpt.errors import (
+    from xframe_ckpt.api.compare import compare
+    from xframe_ckpt.api.convert import convert, save
+    from xframe_ckpt.api.diffs import apply_diff, load_diff_checkpoint, make_diff
+    from xframe_ckpt.api.load import load, set_state_dict, state_dict
+    from xframe_ckpt.api.manager import CheckpointManager
+    from xframe_ckpt.api.porting.match import match
+    from xframe_ckpt.api.porting.verify import verify
+    from xframe_ckpt.api.reshard import reshard
+    from xframe_ckpt.api.restore import restore
+    from xframe_ckpt.api.rules import Rules
+    from xframe_ckpt.api.sources import open
+    from xframe_ckpt.base.errors import (
         CheckpointError,
         DiffError,
         LayoutError,
@@ -41,24 +51,14 @@ if TYPE_CHECKING:
         RuleError,
         SourceError,
     )
-    from xframe_ckpt.jobs.compare import compare
-    from xframe_ckpt.jobs.convert import convert, save
-    from xframe_ckpt.jobs.diffs import apply_diff, load_diff_checkpoint, make_diff
-    from xframe_ckpt.jobs.load import load, set_state_dict, state_dict
-    from xframe_ckpt.jobs.manager import CheckpointManager
-    from xframe_ckpt.jobs.match import match
-    from xframe_ckpt.jobs.reshard import reshard
-    from xframe_ckpt.jobs.restore import restore
-    from xframe_ckpt.jobs.rules import Rules
+    from xframe_ckpt.checkpoint import Checkpoint
     from xframe_ckpt.models.attachment import attach, suspended
     from xframe_ckpt.models.result import LoadResult
-    from xframe_ckpt.ops.fusion import fuse_qkv, split_qkv
-    from xframe_ckpt.ops.shards import merge, split
-    from xframe_ckpt.pipeline.sources import open
-    from xframe_ckpt.porting.verify import verify
     from xframe_ckpt.rules.fusing import Fuse, FuseQKV, Rotary, Split, SplitQKV
     from xframe_ckpt.rules.single import Cast, Drop, Permute, Rename, Reshape, Tie, Transpose
     from xframe_ckpt.tensors.backend import Backend
+    from xframe_ckpt.tensors.fusion import fuse_qkv, split_qkv
+    from xframe_ckpt.tensors.shards import merge, split
 else:
 
     def __getattr__(name: str) -> Any:

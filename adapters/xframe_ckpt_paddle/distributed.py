@@ -8,9 +8,9 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from xframe_ckpt.errors import CheckpointError
+from xframe_ckpt.base.errors import CheckpointError
+from xframe_ckpt.base.process_group import ALONE, Team
 from xframe_ckpt.models.adapter import Block
-from xframe_ckpt.team import ALONE, Team
 from xframe_ckpt.tensors import blocks
 
 

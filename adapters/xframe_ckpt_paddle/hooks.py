@@ -11,7 +11,7 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from xframe_ckpt.errors import CheckpointError
+from xframe_ckpt.base.errors import CheckpointError
 from xframe_ckpt.formats.paddle_file import with_paddle_dtype
 from xframe_ckpt.models.attachment import Attachment
 from xframe_ckpt.models.live import spliced

@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 from paddle import optimizer as optimizers
 
-from xframe_ckpt.errors import CheckpointError
+from xframe_ckpt.base.errors import CheckpointError
 from xframe_ckpt.models.training_adapter import MASTER, Fill, Group, OptimizerFacts, Slots
 
 

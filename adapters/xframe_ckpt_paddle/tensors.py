@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from xframe_ckpt.errors import CheckpointError
+from xframe_ckpt.base.errors import CheckpointError
 from xframe_ckpt.tensors import dtypes
 from xframe_ckpt.tensors.backend import Memory, from_one_block
 from xframe_ckpt.tensors.dtypes import Array, Shape

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from xframe_ckpt.errors import CheckpointError
+from xframe_ckpt.base.errors import CheckpointError
+from xframe_ckpt.base.process_group import ALONE, Team
 from xframe_ckpt.models.adapter import Block
-from xframe_ckpt.team import ALONE, Team
 
 
 def is_dtensor(tensor: Any) -> bool:

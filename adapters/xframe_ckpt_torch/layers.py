@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from xframe_ckpt.base.process_group import Team
 from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN
 from xframe_ckpt.models.adapter import Block, Member, parallel_cut
 from xframe_ckpt.models.stock_loaders import Loader
-from xframe_ckpt.team import Team
 from xframe_ckpt.tensors.dtypes import Shape
 from xframe_ckpt_torch import distributed, hooks
 from xframe_ckpt_torch.optimizers import TorchTraining

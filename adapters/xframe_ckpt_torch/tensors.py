@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xframe_ckpt.errors import CheckpointError
+from xframe_ckpt.base.errors import CheckpointError
 from xframe_ckpt.tensors import blocks, dtypes
 from xframe_ckpt.tensors.backend import Memory
 from xframe_ckpt.tensors.blocks import Box

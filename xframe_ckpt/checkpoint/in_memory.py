@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from xframe_ckpt.base.errors import SourceError
 from xframe_ckpt.checkpoint import tree
 from xframe_ckpt.checkpoint.entry import LINEAR_ROLE, Entry
 from xframe_ckpt.checkpoint.mapping import Checkpoint
-from xframe_ckpt.errors import SourceError
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.leaves import Held
 from xframe_ckpt.tensors.lookup import as_lazy, find_backend

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from xframe_ckpt.base.errors import CheckpointError, SourceError
+from xframe_ckpt.base.text import byte_size, count, did_you_mean, some
 from xframe_ckpt.checkpoint import tree
 from xframe_ckpt.checkpoint.entry import Entry
 from xframe_ckpt.checkpoint.tree import Slot
-from xframe_ckpt.errors import CheckpointError, SourceError
 from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.text import byte_size, count, did_you_mean, some
 
 
 class MissingKeyError(CheckpointError, KeyError):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from xframe_ckpt.errors import SourceError
+from xframe_ckpt.base.errors import SourceError
 
 Leaf = TypeVar("Leaf")
 

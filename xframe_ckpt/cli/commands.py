@@ -10,10 +10,10 @@ import click
 from click import argument, option
 
 import xframe_ckpt as xc
+from xframe_ckpt.base.text import on_command_line
 from xframe_ckpt.cli import options as shared
 from xframe_ckpt.cli.reports import MatchReport, RecipeList
 from xframe_ckpt.cli.running import Commands
-from xframe_ckpt.text import on_command_line
 
 
 @click.group(
@@ -39,7 +39,7 @@ def inspect(source: str, **options: Any) -> object:
 
     SOURCE is a file, a folder or hf://owner/name.
     """
-    from xframe_ckpt.jobs import inspection
+    from xframe_ckpt.api import inspection
 
     return inspection.inspect(source, **options)
 
@@ -118,7 +118,7 @@ def apply(base: str, diffs: tuple[str, ...], output: str, grow: bool, untie: boo
     A DIFF is one of ours, another tool's additive delta, or a PEFT LoRA folder. The layout stays, unless --to, --like
     or a suffix that only the other framework reads asks for another.
     """
-    from xframe_ckpt.pipeline.destination import Destination
+    from xframe_ckpt.api.destination import Destination
 
     result, arguments = xc.apply_diff(base, *diffs, grow=grow, untie=untie), shared.as_arguments(options)
     reader = Destination.of(output, overwrite=False, format=options["format"]).only_reader
@@ -167,7 +167,7 @@ def match(source: str, model: str, output: Path | None, dry_run: bool, overwrite
     MODEL is package.module:factory, which is called with no arguments, or a checkpoint of the model. The rules go to
     the file OUTPUT, for `convert --rules`, or are printed. Exits with 1 if they leave questions for you.
     """
-    from xframe_ckpt.output.staging import check_free, check_not_sources
+    from xframe_ckpt.base.staging import check_free, check_not_sources
 
     if output is not None:
         check_not_sources([output], [Path(source), Path(model)])
@@ -213,6 +213,6 @@ def _load(model: object, weights: str) -> None:
 @app.command()
 def recipes() -> object:
     """List the shipped recipes, and the architectures of each."""
-    from xframe_ckpt.recipes import catalogue
+    from xframe_ckpt.transforms.recipes import catalogue
 
     return RecipeList(catalogue.architectures())

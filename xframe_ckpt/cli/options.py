@@ -11,7 +11,7 @@ from typing import Any
 from click import option
 
 import xframe_ckpt as xc
-from xframe_ckpt.errors import CheckpointError, SourceError
+from xframe_ckpt.base.errors import CheckpointError, SourceError
 from xframe_ckpt.formats.folders import WEIGHT_SUFFIXES
 
 Decorator = Callable[[Any], Any]

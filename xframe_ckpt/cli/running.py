@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 import click
 
+from xframe_ckpt.base.errors import CheckpointError
+from xframe_ckpt.base.text import on_command_line
 from xframe_ckpt.cli.progress import progress_bar
-from xframe_ckpt.errors import CheckpointError
-from xframe_ckpt.text import on_command_line
 
 DONE, DIFFERENCE, REFUSAL, INTERRUPTED = 0, 1, 2, 130
 

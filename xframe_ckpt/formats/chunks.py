@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from xframe_ckpt.errors import SourceError
+from xframe_ckpt.base.errors import SourceError
 from xframe_ckpt.tensors.dtypes import Shape
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lazy_backend import LAZY

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from xframe_ckpt.base.errors import SourceError
+from xframe_ckpt.base.storage import SourceFile
 from xframe_ckpt.checkpoint import Checkpoint
-from xframe_ckpt.errors import SourceError
 from xframe_ckpt.formats import npz_file, paddle_file, paddle_inference, safetensors_file, torch_file, zip_archive
 from xframe_ckpt.formats.reading import parsing
-from xframe_ckpt.tensors.storage import SourceFile
 
 _HEAD_BYTES = 512
 _UNPACK = "Unpack it first."

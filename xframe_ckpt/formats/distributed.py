@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from xframe_ckpt.base.errors import SourceError
+from xframe_ckpt.base.storage import SourceFile
 from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
-from xframe_ckpt.errors import SourceError
 from xframe_ckpt.formats import folders, torch_file, zip_archive
 from xframe_ckpt.formats.chunks import Chunk, assembled
 from xframe_ckpt.formats.pickles import resolver
@@ -17,7 +18,6 @@ from xframe_ckpt.formats.reading import Window, parsing, whole_numbers
 from xframe_ckpt.tensors.dtypes import Shape
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lazy_backend import LAZY
-from xframe_ckpt.tensors.storage import SourceFile
 
 _PADDLE_METADATA = re.compile(r"(\d{1,9})\.metadata")
 _STALE = "The data and the metadata are of two saves."

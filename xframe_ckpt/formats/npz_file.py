@@ -6,8 +6,9 @@ import zlib
 
 import numpy as np
 
+from xframe_ckpt.base.errors import OutputError
+from xframe_ckpt.base.storage import SourceFile
 from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
-from xframe_ckpt.errors import OutputError
 from xframe_ckpt.formats import record, zip_archive
 from xframe_ckpt.formats.pickles.resolver import NUMPY_CODES
 from xframe_ckpt.formats.plan import FilePlan, check_dtypes
@@ -15,7 +16,6 @@ from xframe_ckpt.formats.reading import MOST_HEADER_BYTES, Window
 from xframe_ckpt.tensors import dtypes
 from xframe_ckpt.tensors.arithmetic import Adjusted
 from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.storage import SourceFile
 
 _LABEL = f"{record.NAME}:".encode()
 _LONGEST_COMMENT = 0xFFFF

@@ -6,8 +6,10 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from xframe_ckpt.base.errors import OutputError
+from xframe_ckpt.base.storage import SourceFile
+from xframe_ckpt.base.text import a_type, option
 from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
-from xframe_ckpt.errors import OutputError
 from xframe_ckpt.formats import record
 from xframe_ckpt.formats.pickles import resolver
 from xframe_ckpt.formats.pickles.pickler import Pickler
@@ -15,8 +17,6 @@ from xframe_ckpt.formats.plan import ALIGNMENT, FilePlan, check_dtypes
 from xframe_ckpt.formats.reading import whole_numbers
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lazy_backend import LAZY
-from xframe_ckpt.tensors.storage import SourceFile
-from xframe_ckpt.text import a_type, option
 
 _NAME_TABLE, _SLICE_TABLE = "StructuredToParameterName@@", "UnpackBigParamInfor@@"
 # Our record is a string that the pickle pushes and pops before anything else.

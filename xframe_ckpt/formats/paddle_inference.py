@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from xframe_ckpt.base.errors import SourceError
+from xframe_ckpt.base.storage import SourceFile
 from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN, Checkpoint, Entry
-from xframe_ckpt.errors import SourceError
 from xframe_ckpt.formats import protobuf
 from xframe_ckpt.formats.pickles import resolver
 from xframe_ckpt.formats.reading import Window, parsing, read_json, whole_numbers
 from xframe_ckpt.tensors.dtypes import Shape
 from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.storage import SourceFile
 
 _HEADER = struct.Struct("<IQIi")  # version, levels of detail, version, the descriptor's length
 _DTYPES = {

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
+from xframe_ckpt.base.errors import OutputError
+from xframe_ckpt.base.sink import Sink
+from xframe_ckpt.base.text import option, some
 from xframe_ckpt.checkpoint import Checkpoint
-from xframe_ckpt.errors import OutputError
 from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.sink import Sink
-from xframe_ckpt.text import option, some
 
 ALIGNMENT = 64
 

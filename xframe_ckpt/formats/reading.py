@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from xframe_ckpt.errors import SourceError
+from xframe_ckpt.base.errors import SourceError
+from xframe_ckpt.base.storage import SourceFile, Storage
+from xframe_ckpt.base.text import a_type
 from xframe_ckpt.tensors import blocks, dtypes
 from xframe_ckpt.tensors.dtypes import Shape
 from xframe_ckpt.tensors.leaves import Stored
-from xframe_ckpt.tensors.storage import SourceFile, Storage
-from xframe_ckpt.text import a_type
 
 MOST_AXES = 32
 MOST_HEADER_BYTES = 256 << 20

@@ -4,9 +4,9 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from xframe_ckpt.base.errors import SourceError
 from xframe_ckpt.checkpoint import ROLES, Checkpoint, Entry, tree
 from xframe_ckpt.checkpoint.entry import CUT_KINDS, LINEAR_ROLE, Cut
-from xframe_ckpt.errors import SourceError
 from xframe_ckpt.formats import values
 from xframe_ckpt.formats.reading import whole_numbers
 

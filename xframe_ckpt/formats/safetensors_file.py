@@ -6,15 +6,15 @@ import os
 import struct
 from typing import Any
 
+from xframe_ckpt.base.errors import OutputError, SourceError
+from xframe_ckpt.base.storage import SourceFile
 from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
-from xframe_ckpt.errors import OutputError, SourceError
 from xframe_ckpt.formats import record
 from xframe_ckpt.formats.plan import ALIGNMENT, FilePlan, check_dtypes
 from xframe_ckpt.formats.reading import Window, whole_numbers
 from xframe_ckpt.tensors import dtypes
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.leaves import Unreadable
-from xframe_ckpt.tensors.storage import SourceFile
 
 MOST_HEADER_BYTES = 100_000_000
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from xframe_ckpt.base.storage import SourceFile
 from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
 from xframe_ckpt.formats import record, zip_archive
 from xframe_ckpt.formats.pickles import resolver
@@ -18,7 +19,6 @@ from xframe_ckpt.tensors import blocks, dtypes
 from xframe_ckpt.tensors.arithmetic import Adjusted
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.leaves import Unreadable
-from xframe_ckpt.tensors.storage import SourceFile
 
 LEGACY_MAGIC = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 

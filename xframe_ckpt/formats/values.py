@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from xframe_ckpt.base.errors import OutputError
+from xframe_ckpt.base.text import a_type
 from xframe_ckpt.checkpoint import tree
 from xframe_ckpt.checkpoint.tree import Placeholder, Slot
-from xframe_ckpt.errors import OutputError
-from xframe_ckpt.text import a_type
 
 _SCALARS: tuple[Any, ...] = (int, float, complex, bytes)
 _MAPPINGS = {"counter": Counter, "ordered": OrderedDict, "dict": dict}

@@ -6,14 +6,14 @@ import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from xframe_ckpt.errors import SourceError
+from xframe_ckpt.base.errors import SourceError
+from xframe_ckpt.base.sink import Sink
+from xframe_ckpt.base.storage import Decoded, SourceFile
 from xframe_ckpt.formats.plan import ALIGNMENT, FilePlan
 from xframe_ckpt.formats.reading import Window
 from xframe_ckpt.tensors import executor
 from xframe_ckpt.tensors.blocks import BAND_BYTES
 from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.sink import Sink
-from xframe_ckpt.tensors.storage import Decoded, SourceFile
 
 MAGIC = b"PK\x03\x04"
 MOST_INFLATION = 200  # weights deflate by about 1.1; an all-zero tensor by 1,030

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, cast
 
+from xframe_ckpt.base.errors import CheckpointError
+from xframe_ckpt.base.process_group import Team
+from xframe_ckpt.base.text import a_type
 from xframe_ckpt.checkpoint.entry import Cut
-from xframe_ckpt.errors import CheckpointError
 from xframe_ckpt.models.training_adapter import TrainingAdapter
-from xframe_ckpt.team import Team
 from xframe_ckpt.tensors.backend import Backend
 from xframe_ckpt.tensors.blocks import Box
 from xframe_ckpt.tensors.dtypes import Shape
 from xframe_ckpt.tensors.lookup import backend_named, framework_of
-from xframe_ckpt.text import a_type
 
 _WEIGHT_CUTS = {
     "RowParallelLinear": Cut("row"),

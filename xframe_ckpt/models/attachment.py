@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from xframe_ckpt.base.errors import RuleError
 from xframe_ckpt.checkpoint import Checkpoint, in_memory
-from xframe_ckpt.errors import RuleError
 from xframe_ckpt.models.adapter import adapter_of
 from xframe_ckpt.models.live import ATTACHMENT, LiveModel, spliced
 from xframe_ckpt.rules.sequence import RuleList, RuleSource

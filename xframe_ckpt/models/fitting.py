@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from xframe_ckpt.base.errors import MismatchError
+from xframe_ckpt.base.text import count, folded_table, nearest, option, some
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Was, tree
-from xframe_ckpt.errors import MismatchError
-from xframe_ckpt.layouts.stock_names import EXTRA_STATE
-from xframe_ckpt.layouts.wrappers import unwrapped
 from xframe_ckpt.models.result import LoadResult
+from xframe_ckpt.rules.wrappers import unwrapped
 from xframe_ckpt.tensors import dtypes, measures
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lazy_backend import LAZY
 from xframe_ckpt.tensors.leaves import Unshaped
-from xframe_ckpt.text import count, folded_table, nearest, option, some
+from xframe_ckpt.transforms.roles.names import EXTRA_STATE
 
 _MOST_ROWS = 12
 

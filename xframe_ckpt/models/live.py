@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from xframe_ckpt.base.errors import CheckpointError, LayoutError, check_choice
 from xframe_ckpt.checkpoint import KEEP, ROLES, Checkpoint, Entry, in_memory
-from xframe_ckpt.errors import CheckpointError, LayoutError, check_choice
 from xframe_ckpt.models.adapter import Adapter, Member, adapter_of
 from xframe_ckpt.rules.sequence import RuleList
 from xframe_ckpt.rules.single import RESHAPED_KERNEL

@@ -2,18 +2,18 @@
 
 from typing import Any
 
+from xframe_ckpt.base.errors import warned
+from xframe_ckpt.base.text import option
 from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
-from xframe_ckpt.errors import warned
-from xframe_ckpt.layouts import wrappers
-from xframe_ckpt.layouts.stock_names import EXTRA_STATE
 from xframe_ckpt.models import fitting, writing
 from xframe_ckpt.models.live import LiveModel
 from xframe_ckpt.models.result import LoadResult
 from xframe_ckpt.models.writing import Write, native
+from xframe_ckpt.rules import wrappers
 from xframe_ckpt.tensors.arithmetic import overflow_notes
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.leaves import Held, Stored
-from xframe_ckpt.text import option
+from xframe_ckpt.transforms.roles.names import EXTRA_STATE
 
 
 class Load:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from xframe_ckpt.text import count, printable, some, table
+from xframe_ckpt.base.text import count, printable, some, table
 
 
 class _Keys(NamedTuple):

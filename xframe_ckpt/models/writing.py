@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from xframe_ckpt.interrupts import uninterrupted
+from xframe_ckpt.base.signals import uninterrupted
 from xframe_ckpt.models.adapter import Adapter
 from xframe_ckpt.tensors import dtypes, executor
 from xframe_ckpt.tensors.arithmetic import Combined

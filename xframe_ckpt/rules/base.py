@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any, ClassVar, NamedTuple
 
+from xframe_ckpt.base.errors import CheckpointError, RuleError
+from xframe_ckpt.base.text import on_command_line
 from xframe_ckpt.checkpoint import Entry
-from xframe_ckpt.errors import CheckpointError, RuleError
 from xframe_ckpt.rules.patterns import Captures, escape, pattern
 from xframe_ckpt.rules.table import Edit, Table
-from xframe_ckpt.text import on_command_line
 
 Entries = Sequence[Entry]
 

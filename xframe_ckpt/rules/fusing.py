@@ -4,18 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
+from xframe_ckpt.base.errors import RuleError, check_choice
 from xframe_ckpt.checkpoint import Entry, Was
 from xframe_ckpt.checkpoint.entry import Cut
-from xframe_ckpt.errors import RuleError, check_choice
-from xframe_ckpt.ops import fusion, orders
-from xframe_ckpt.ops.orders import Fusion, Order
-from xframe_ckpt.ops.shards import share, whole_number
 from xframe_ckpt.rules.base import Entries, Match, Rule, whole_numbers
 from xframe_ckpt.rules.patterns import Captures, pattern
 from xframe_ckpt.rules.table import Table
+from xframe_ckpt.tensors import fusion, orders
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lazy_backend import LAZY
 from xframe_ckpt.tensors.leaves import Constant
+from xframe_ckpt.tensors.orders import Fusion, Order
+from xframe_ckpt.tensors.shards import share, whole_number
 
 
 def _bias_of(weight: str) -> str:

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Union, overload
 
+from xframe_ckpt.base.errors import CheckpointError, RuleError
+from xframe_ckpt.base.text import a_type, count, did_you_mean, on_command_line, some
 from xframe_ckpt.checkpoint import Checkpoint, Entry
-from xframe_ckpt.errors import CheckpointError, RuleError
 from xframe_ckpt.rules import toml_form
 from xframe_ckpt.rules.base import Match, Rule
 from xframe_ckpt.rules.patterns import pattern
 from xframe_ckpt.rules.table import Table
-from xframe_ckpt.text import a_type, count, did_you_mean, on_command_line, some
 
 RuleSource = Union[Rule, str, "os.PathLike[str]", Iterable["RuleSource"]]
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
+from xframe_ckpt.base.errors import RuleError
 from xframe_ckpt.checkpoint import OUT_IN, Entry, Was
-from xframe_ckpt.errors import RuleError
-from xframe_ckpt.ops.copies import agreed
 from xframe_ckpt.rules.base import Entries, Rule, whole_numbers
 from xframe_ckpt.rules.patterns import pattern
 from xframe_ckpt.rules.table import Table
 from xframe_ckpt.tensors import dtypes
 from xframe_ckpt.tensors.blocks import inverse_permutation
+from xframe_ckpt.tensors.copies import agreed
 from xframe_ckpt.tensors.lazy_backend import LAZY
 
 RESHAPED_LINEAR = "a reshape, which lost its role"

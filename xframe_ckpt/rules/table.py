@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from xframe_ckpt.base.errors import LayoutError, RuleError
+from xframe_ckpt.base.text import option
 from xframe_ckpt.checkpoint import IN_OUT, Checkpoint, Entry
 from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
-from xframe_ckpt.errors import LayoutError, RuleError
-from xframe_ckpt.ops.shards import axis_of
 from xframe_ckpt.rules.heads import Heads, from_config, has_parts
 from xframe_ckpt.rules.patterns import Captures, escape, pattern
-from xframe_ckpt.text import option
+from xframe_ckpt.tensors.shards import axis_of
 
 
 class Edit(NamedTuple):

@@ -6,12 +6,12 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
-from xframe_ckpt.errors import CheckpointError, RuleError, check_choice
-from xframe_ckpt.formats.toml_files import VERSION, read_toml
-from xframe_ckpt.ops.orders import ORDERS
+from xframe_ckpt.base.errors import CheckpointError, RuleError, check_choice
+from xframe_ckpt.base.toml_files import VERSION, read_toml
 from xframe_ckpt.rules.base import Rule
 from xframe_ckpt.rules.fusing import Fuse, FuseQKV, Rotary, Split, SplitQKV
 from xframe_ckpt.rules.single import Cast, Drop, Permute, Rename, Reshape, Tie, Transpose, Untie
+from xframe_ckpt.tensors.orders import ORDERS
 
 _KINDS: dict[str, type[Rule]] = {
     **{kind.__name__.lower(): kind for kind in (Rename, Transpose, Permute, Reshape, Cast, Drop, Tie, Untie)},

@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from xframe_ckpt.base.text import some
 from xframe_ckpt.tensors import blocks, dtypes, kernels
 from xframe_ckpt.tensors.backend import Backend
 from xframe_ckpt.tensors.blocks import BAND_BYTES, Box
 from xframe_ckpt.tensors.dtypes import Array, Shape
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.leaves import Held
-from xframe_ckpt.text import some
 
 
 @dataclass(frozen=True, repr=False)

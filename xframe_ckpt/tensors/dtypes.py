@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from xframe_ckpt.errors import CheckpointError, check_choice
+from xframe_ckpt.base.errors import CheckpointError, check_choice
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]

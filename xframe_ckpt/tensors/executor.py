@@ -12,11 +12,11 @@ from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from xframe_ckpt.interrupts import interruptions_into
+from xframe_ckpt.base.signals import interruptions_into
+from xframe_ckpt.base.sink import Sink
 from xframe_ckpt.tensors import blocks, dtypes
 from xframe_ckpt.tensors.blocks import BAND_BYTES, Box
 from xframe_ckpt.tensors.dtypes import Array
-from xframe_ckpt.tensors.sink import Sink
 
 if TYPE_CHECKING:
     from xframe_ckpt.tensors.lazy import LazyTensor

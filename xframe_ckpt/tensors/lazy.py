@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from xframe_ckpt.base.storage import SourceFile
 from xframe_ckpt.tensors import dtypes, executor
 from xframe_ckpt.tensors.backend import Backend
 from xframe_ckpt.tensors.blocks import Box
 from xframe_ckpt.tensors.dtypes import Array, Shape
-from xframe_ckpt.tensors.storage import SourceFile
 
 
 @dataclass(frozen=True, repr=False)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from xframe_ckpt.errors import CheckpointError
+from xframe_ckpt.base.errors import CheckpointError
 from xframe_ckpt.tensors import blocks, dtypes, kernels
 from xframe_ckpt.tensors.arithmetic import Combined, Converted, Elementwise
 from xframe_ckpt.tensors.backend import Memory, from_one_block

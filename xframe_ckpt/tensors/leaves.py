@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from xframe_ckpt.errors import SourceError
+from xframe_ckpt.base.errors import SourceError
+from xframe_ckpt.base.storage import SourceFile, Storage
 from xframe_ckpt.tensors import blocks, dtypes, kernels
 from xframe_ckpt.tensors.backend import Backend, Memory
 from xframe_ckpt.tensors.blocks import BAND_BYTES, Box
 from xframe_ckpt.tensors.dtypes import Array, Shape
 from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.storage import SourceFile, Storage
 
 _LEAVE_OUT = "Save it as an ordinary tensor, or leave it out with a Drop rule."
 _PAGE_BYTES = 4096  # the system reads whole pages, so skipping a smaller gap saves nothing

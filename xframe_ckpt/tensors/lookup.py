@@ -5,13 +5,13 @@ import sys
 from functools import cache
 from typing import Any
 
-from xframe_ckpt.errors import CheckpointError, check_choice
+from xframe_ckpt.base.errors import CheckpointError, check_choice
+from xframe_ckpt.base.text import a_type
 from xframe_ckpt.tensors.backend import Backend
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lazy_backend import LAZY
 from xframe_ckpt.tensors.leaves import Held
 from xframe_ckpt.tensors.numpy_backend import NUMPY
-from xframe_ckpt.text import a_type
 
 # By the name of the framework's top-level module.
 _SHIPPED = {"torch": "xframe_ckpt_torch:ADAPTER", "paddle": "xframe_ckpt_paddle:ADAPTER"}

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 
-from xframe_ckpt.errors import SourceError
+from xframe_ckpt.base.errors import SourceError
 from xframe_ckpt.tensors import blocks
 from xframe_ckpt.tensors.arithmetic import Converted
 from xframe_ckpt.tensors.blocks import Box

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from xframe_ckpt.base.errors import SourceError
+from xframe_ckpt.base.storage import Decoded, SourceFile
 from xframe_ckpt.checkpoint.tree import MOST_DEPTH, Placeholder
-from xframe_ckpt.errors import SourceError
 from xframe_ckpt.formats.pickles.unpickler import EncodedText, Global, Instance, Unpickler, hashable
 from xframe_ckpt.formats.reading import Window, whole_numbers
 from xframe_ckpt.tensors import dtypes
 from xframe_ckpt.tensors.arithmetic import Adjusted
 from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.storage import Decoded, SourceFile
 
 MOST_VALUES = 20_000_000  # with every shared reference counted each time it appears
 

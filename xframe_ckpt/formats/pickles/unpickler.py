@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from xframe_ckpt.errors import SourceError
+from xframe_ckpt.base.errors import SourceError
 from xframe_ckpt.formats.reading import Window
 
 MOST_OPCODES = 50_000_000

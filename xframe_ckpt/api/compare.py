@@ -1,0 +1,88 @@
+"""Comparing two sources, key by key."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from xframe_ckpt.api import sources
+from xframe_ckpt.api.sources import Source
+from xframe_ckpt.base.errors import check_tolerance
+from xframe_ckpt.base.text import count, folded_table, printable
+from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.tensors import executor, measures
+from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.lazy_backend import LAZY
+
+_MOST_ROWS = 30
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`different` says for each key how it differs."""
+
+    a: str
+    b: str
+    equal: list[str]
+    different: dict[str, str]
+    only_in_a: list[str]
+    only_in_b: list[str]
+    notes: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return not (self.different or self.only_in_a or self.only_in_b)
+
+    def __str__(self) -> str:
+        if self.ok:
+            return "\n".join([f"The same: {count(len(self.equal), 'tensor')}.", *self.notes])
+        alone = [
+            (key, f"only in {label}")
+            for label, keys in ((self.a, self.only_in_a), (self.b, self.only_in_b))
+            for key in keys
+        ]
+        rows = folded_table([*alone, *self.different.items()]).split("\n")
+        more = [f"and {len(rows) - _MOST_ROWS:,} more"] if len(rows) > _MOST_ROWS else []
+        totals = f"{len(self.equal):,} the same, {len(self.different):,} different, {len(alone):,} on one side only."
+        return "\n".join([*rows[:_MOST_ROWS], *more, totals, *map(printable, self.notes)])
+
+
+def compare(a: Source, b: Source, *, tolerance: float | None = None) -> Comparison:
+    """Whether two sources have the same tensors under the same keys, as they are stored: there is no layout step.
+
+    The bits must be the same. With `tolerance`, dtypes may differ, and values by that much.
+    """
+    if tolerance is not None:
+        check_tolerance(tolerance)
+    left, right = sources.open(a), sources.open(b)
+    shared = [key for key in left if key in right]
+    for side in (left, right):
+        side.only(shared).check()
+    found = executor.each(
+        [(partial(_difference, left[key], right[key], tolerance), left[key].nbytes) for key in shared]
+    )
+    different = {key: difference for key, difference in zip(shared, found) if difference}
+    equal = [key for key in shared if key not in different]
+    alone = [key for key in left if key not in right], [key for key in right if key not in left]
+    labels = (left.label, right.label) if left.label != right.label else ("the first", "the second")
+    return Comparison(*labels, equal, different, *alone, _notes(left, right, bool(different)))
+
+
+def _notes(left: Checkpoint, right: Checkpoint, differ: bool) -> list[str]:
+    if differ and left.layout and right.layout and left.layout != right.layout:
+        return [
+            f"One is in the {left.layout} layout and one in the {right.layout} layout. Convert one to compare them."
+        ]
+    return []
+
+
+def _difference(a: LazyTensor, b: LazyTensor, tolerance: float | None) -> str | None:
+    if measures.same_bits(a, b):
+        return None
+    if a.ndim == b.ndim == 2 and measures.same_bits(a, LAZY.permute(b, (1, 0))):
+        return "transposed"
+    if a.shape != b.shape:
+        return f"shapes {list(a.shape)} and {list(b.shape)}"
+    gap = measures.gap(a, b, tolerance)
+    values = f"{count(gap.values, 'value')} off by up to {gap.largest:.3g}" if gap.values else "the same values"
+    if a.dtype != b.dtype and tolerance is None:
+        return f"{a.dtype} and {b.dtype}, {values}"
+    return values if gap.values else None

@@ -1,0 +1,166 @@
+"""Where a job writes: the format that a path implies, and the files that a checkpoint becomes there."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from xframe_ckpt.base import staging
+from xframe_ckpt.base.errors import OutputError, check_choice
+from xframe_ckpt.base.process_group import Team
+from xframe_ckpt.base.storage import SourceFile
+from xframe_ckpt.base.text import did_you_mean, option, option_name, some
+from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.formats import folders, npz_file, paddle_file, safetensors_file, torch_file, writing
+from xframe_ckpt.formats.plan import FilePlan
+from xframe_ckpt.formats.reading import Window, read_json
+from xframe_ckpt.transforms.diffs import recorded
+from xframe_ckpt.transforms.parallel.rank_folders import is_rank_file
+
+PathLike = str | os.PathLike[str]
+
+
+class Format(NamedTuple):
+    suffixes: tuple[str, ...]
+    layout: str | None  # what a file of this format is taken to be for
+    plan: Callable[..., FilePlan]
+
+
+FORMATS = {
+    "safetensors": Format((".safetensors",), "torch", safetensors_file.plan),
+    "pdparams": Format((".pdparams", ".pdopt", ".pdtensor"), "paddle", paddle_file.plan),
+    "torch": Format((".pt", ".pth", ".bin", ".ckpt", ".pth.tar"), "torch", torch_file.plan),
+    "npz": Format((".npz",), None, npz_file.plan),
+}
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?")
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: Path
+    format: str | None  # None for a folder whose format follows from the layout
+    is_folder: bool
+    overwrite: bool
+    shard_bytes: int | None = None
+
+    @classmethod
+    def of(
+        cls,
+        path: PathLike,
+        *,
+        overwrite: bool,
+        format: str | None = None,
+        max_shard_size: int | str | None = None,
+        is_folder: bool = False,
+    ) -> "Destination":
+        path, given = staging.local_path(path), os.fspath(path)
+        by_suffix = next((name for name, known in FORMATS.items() if path.name.lower().endswith(known.suffixes)), None)
+        has_suffix = path.suffix[1:].isalpha()  # "Llama-3.2-1B" has none
+        looks_like_folder = os.path.isdir(path) or given.endswith(("/", os.sep)) or not has_suffix
+        if is_folder and by_suffix and not looks_like_folder:
+            raise OutputError(f"The output is a folder, but {path} is a file's name. Leave out its suffix.")
+        is_folder = is_folder or looks_like_folder
+        if format is not None:
+            check_choice(option_name("format"), format, folders.USUAL_NAMES if is_folder else FORMATS, OutputError)
+        if not is_folder and by_suffix and format not in (None, by_suffix):
+            raise OutputError(f"{option('format', format)} contradicts the suffix of {path}. Leave it out.")
+        if is_folder and os.path.lexists(path) and not os.path.isdir(path):
+            raise OutputError(f"{path} is a file, but its name is a folder's. Give it a suffix, such as .safetensors.")
+        if not is_folder and not (format or by_suffix):
+            known = [suffix for known in FORMATS.values() for suffix in known.suffixes]
+            raise OutputError(
+                f"The suffix of {path} names no format.{did_you_mean(path.suffix, known)} "
+                f"Use one of {' '.join(known)}, or end the path with / for a folder."
+            )
+        if max_shard_size is not None and not is_folder:
+            raise OutputError(f"{option('max_shard_size')} needs a folder to write to, and {path} is a file's name.")
+        return cls(path, format or (None if is_folder else by_suffix), is_folder, overwrite, _bytes(max_shard_size))
+
+    @property
+    def implied_layout(self) -> str | None:
+        return None if self.is_folder or self.format is None else FORMATS[self.format].layout
+
+    @property
+    def only_reader(self) -> str | None:
+        """The layout of the one framework that reads this file, if only one does."""
+        return None if self.format == "safetensors" else self.implied_layout
+
+    def plan(self, checkpoint: Checkpoint, default_format: str = "safetensors") -> dict[str, FilePlan]:
+        """The files by name, the one that readers start from last."""
+        format = self.format or default_format
+        if recorded.mode_of(checkpoint) == "exact" and format != "safetensors":
+            raise OutputError(
+                "An exact diff goes in a .safetensors file. "
+                f"For other formats, use {option('mode', 'add', call='make_diff')}."
+            )
+        if not self.is_folder:
+            return {self.path.name: FORMATS[format].plan(checkpoint)}
+        shards = folders.plan_shards(checkpoint, folders.USUAL_NAMES[format], FORMATS[format].plan, self.shard_bytes)
+        return companions(checkpoint) | shards
+
+    def write(self, plans: Mapping[str, FilePlan], source: Checkpoint, *, dry_run: bool, team: Team) -> list[str]:
+        """In a folder, the output takes the place of its own namesakes and of any other checkpoint by a usual name.
+
+        Returns the names of those others.
+        """
+
+        def replaced() -> list[Path]:
+            ours = {self.path / name for name in plans}
+            parents = filter(os.path.isdir, {path.parent for path in ours})
+            there = [parent / name for parent in parents for name in folders.file_names(parent)]
+            old = [path for path in there if path in ours or folders.is_weights(path.name) or is_rank_file(path.name)]
+            return sorted(old, key=lambda path: not path.name.endswith(folders.INDEX_SUFFIX))  # readers lose that first
+
+        def checked() -> list[str]:
+            old = replaced() if self.is_folder else [self.path]
+            staging.check_not_sources(old, source.files)
+            others = [
+                path.name for path in old if self.is_folder and path.relative_to(self.path).as_posix() not in plans
+            ]
+            if others and not self.overwrite:
+                raise OutputError(
+                    f"A checkpoint already exists in {self.path}. Write somewhere else, or have "
+                    f"{option('overwrite', True)} delete {some(others, 3)}."
+                )
+            staging.check_free(old, self.overwrite)
+            return others
+
+        deleted = team.lead(checked)
+        if self.is_folder:
+            stage = staging.folder_stage(self.path, list(plans), replaced, overwrite=self.overwrite)
+        else:
+            stage = staging.file_stage(self.path, overwrite=self.overwrite)
+        if not dry_run:
+            writing.write(plans, stage, self.path, team)
+        return deleted
+
+
+def _bytes(size: int | str | None) -> int | None:
+    if size is None:
+        return None
+    parts = _SIZE.fullmatch(str(size).strip().upper())
+    scale = (1024 if parts[3] else 1000) ** " KMGT".index(parts[2] or " ") if parts else 0
+    if not parts or float(parts[1]) * scale < 1:
+        raise OutputError(f"{option('max_shard_size', size)} is no size. Write it as 500MB, 2GiB or a number of bytes.")
+    return int(float(parts[1]) * scale)
+
+
+def companions(checkpoint: Checkpoint) -> dict[str, FilePlan]:
+    """The config and tokenizer files of a source that was a folder, with the config brought up to date."""
+    folder, config_name = checkpoint.folder, checkpoint.config_name
+    if folder is None:
+        return {}
+    names = [name for name in folders.file_names(folder) if folders.is_companion(name)]
+    if config_name not in names:  # a recipe has replaced one library's config with another's
+        names = [name for name in names if name not in folders.CONFIG_NAMES]
+    plans = {}
+    for name in names:
+        file = SourceFile(folder / name)
+        plans[name] = FilePlan()
+        plans[name].add(Window.of(file).array("uint8", [file.size]))
+    if checkpoint.config and (config_name not in plans or read_json(folder / config_name) != checkpoint.config):
+        plans[config_name] = folders.json_file(checkpoint.config)
+    return plans

@@ -1,0 +1,114 @@
+"""Describing a source, and checking its bytes."""
+
+import math
+import reprlib
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from xframe_ckpt.api.paths import open_address
+from xframe_ckpt.base.errors import CheckpointError
+from xframe_ckpt.base.text import byte_size, count, folded_table, table
+from xframe_ckpt.checkpoint import Checkpoint, tree
+from xframe_ckpt.tensors import executor, measures
+from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.leaves import Unreadable
+from xframe_ckpt.transforms.parallel.plans import Plan
+from xframe_ckpt.transforms.roles import families
+from xframe_ckpt.transforms.roles import inference as evidence
+
+_MOST_VALUES = 20
+
+
+@dataclass(frozen=True)
+class Inspection:
+    source: str
+    format: str
+    layout: str | None
+    families: list[str]
+    elements: int
+    nbytes: int
+    tensors: dict[str, dict[str, Any]]
+    values: dict[str, str]
+    placeholders: list[str]
+    faults: dict[str, str] | None  # None unless the data was read
+    every_key: bool = field(repr=False)
+
+    @property
+    def ok(self) -> bool:
+        return not self.faults
+
+    def __str__(self) -> str:
+        fold = not self.every_key
+        rows = [(key, facts["dtype"], facts["shape"], facts["role"] or "") for key, facts in self.tensors.items()]
+        summary = {
+            "source": self.source,
+            "format": self.format,
+            "layout": self.layout or "not known",
+            "family": ", ".join(self.families),
+            "size": f"{count(len(rows), 'tensor')}, {count(self.elements, 'element')}, {byte_size(self.nbytes)}",
+            "placeholders": ", ".join(self.placeholders),
+            "check": "" if self.faults is None else count(len(self.faults), "fault"),
+        }
+        values = list(self.values.items())
+        more = [("...", f"{len(values) - _MOST_VALUES:,} more")] if fold and len(values) > _MOST_VALUES else []
+        parts = [
+            (folded_table if fold else table)(rows, ("key", "dtype", "shape", "role")) if rows else "",
+            table([*values[: _MOST_VALUES if fold else None], *more], ("value", "")) if values else "",
+            table(self.faults.items(), ("fault", "")) if self.faults else "",
+            table(row for row in summary.items() if row[1]),
+        ]
+        return "\n\n".join(filter(None, parts))
+
+
+def inspect(
+    source: Checkpoint | str, *, select: str | None = None, check: bool = False, every_key: bool = False
+) -> Inspection:
+    opened = source if isinstance(source, Checkpoint) else open_address(source, Plan(), "error")
+    checkpoint = evidence.with_evidence(opened.select(select or ""))
+    tensors = {}
+    for key, entry in checkpoint.entries.items():
+        role = (entry.role or "unknown") if evidence.is_matrix(key, entry) else None
+        role = "unreadable" if isinstance(entry.tensor, Unreadable) else role
+        tensors[key] = {
+            "dtype": entry.tensor.dtype,
+            "shape": list(entry.shape),
+            "role": role,
+            "reason": entry.reason or None,
+        }
+    nodes = (node for _, node in tree.walk(checkpoint.skeleton))
+    return Inspection(
+        checkpoint.label,
+        checkpoint.format + (f", {len(checkpoint.files)} files" if len(checkpoint.files) > 1 else ""),
+        checkpoint.layout,
+        [family.name for family in families.recognise(checkpoint)],
+        sum(math.prod(tensor.shape) for tensor in checkpoint.values()),
+        checkpoint.nbytes,
+        tensors,
+        {key: _brief(value) for key, value in checkpoint.extras.items()},
+        sorted({node.name for node in nodes if isinstance(node, tree.Placeholder)}),
+        _faults(checkpoint) if check else None,
+        every_key,
+    )
+
+
+def _brief(value: object) -> str:
+    brief = reprlib.Repr()
+    brief.maxlevel, brief.maxother, brief.maxstring = 2, 80, 60
+    return brief.repr(value)
+
+
+def _faults(checkpoint: Checkpoint) -> dict[str, str]:
+    readable = {key: tensor for key, tensor in checkpoint.items() if not isinstance(tensor, Unreadable)}
+    found = executor.each([(partial(_fault, tensor), tensor.nbytes) for tensor in readable.values()])
+    faults = {key: fault for key, fault in zip(readable, found) if fault}
+    return faults | {member: "fails its CRC" for check in checkpoint.checksums if (member := check())}
+
+
+def _fault(tensor: LazyTensor) -> str | None:
+    try:
+        tensor.check()
+        counts = zip(measures.count_non_finite(tensor), ("NaN", "Inf"))
+    except CheckpointError as error:
+        return str(error)
+    return ", ".join(f"{number:,} {name}" for number, name in counts if number) or None

@@ -1,0 +1,63 @@
+"""Opening a file, a folder or a model on the hub. It imports nothing of live models, so `inspect` starts quickly."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from xframe_ckpt.base.errors import SourceError
+from xframe_ckpt.base.text import did_you_mean
+from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.formats import distributed, folders, hub
+from xframe_ckpt.formats.detect import read_file
+from xframe_ckpt.formats.reading import read_json
+from xframe_ckpt.transforms.parallel import rank_folders
+from xframe_ckpt.transforms.parallel.plans import Plan
+
+
+def open_address(address: str | os.PathLike[str], plan: Plan, replicas: str) -> Checkpoint:
+    if isinstance(address, str) and address.startswith(hub.SCHEME):
+        return replace(_open_path(hub.download(address, rank_folders.is_rank_file), plan, replicas), label=address)
+    if isinstance(address, str) and re.match(r"[a-z][a-z0-9]+://", address):
+        raise SourceError(f"Download {address} first. For a model on Hugging Face, write {hub.SCHEME}owner/name.")
+    return _open_path(Path(address).expanduser(), plan, replicas)
+
+
+def _open_path(path: Path, plan: Plan, replicas: str) -> Checkpoint:
+    if os.path.isdir(path):
+        return _as_adapter(_open_folder(path, plan, replicas), path)
+    if not os.path.exists(path):
+        raise _not_found(path)
+    if path.name.endswith(folders.INDEX_SUFFIX):
+        return folders.read_index(path)
+    checkpoint = _as_adapter(folders.with_nearby_config(read_file(path), path.parent), path.parent)
+    note = f"{path} is one rank's share. Its folder is the whole model."
+    return checkpoint.noting(note) if rank_folders.is_share(checkpoint) else checkpoint
+
+
+def _open_folder(folder: Path, plan: Plan, replicas: str) -> Checkpoint:
+    names = folders.file_names(folder)
+    found = distributed.read_folder(folder, names)
+    if found is None:
+        found = rank_folders.read(folder, names, plan, replicas)
+    return folders.read_folder(folder) if found is None else found
+
+
+def _as_adapter(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
+    """PEFT's weights, with the config that says how to scale them."""
+    if not (checkpoint.files and checkpoint.files[0].name.startswith("adapter_model.")):
+        return checkpoint
+    return replace(
+        checkpoint, layout="torch", sections={folders.ADAPTER_SECTION: read_json(folder / "adapter_config.json")}
+    )
+
+
+def _not_found(path: Path) -> SourceError:
+    if os.path.islink(path):
+        return SourceError(f"{path} is a link to a file that is gone.")
+    if os.path.isdir(path.parent):
+        return SourceError(f"{path} does not exist.{did_you_mean(path.name, folders.file_names(path.parent))}")
+    on_hub = (
+        f" For a model on Hugging Face, write {hub.SCHEME}{path}." if len(path.parts) == 2 and not path.anchor else ""
+    )
+    return SourceError(f"{path} does not exist.{on_hub}")

@@ -1,0 +1,57 @@
+"""The public `Rules`: a rule list that takes any source."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from xframe_ckpt.api import sources
+from xframe_ckpt.base import staging
+from xframe_ckpt.checkpoint import Checkpoint, in_memory
+from xframe_ckpt.formats import writing
+from xframe_ckpt.formats.plan import FilePlan
+from xframe_ckpt.rules.sequence import RuleList
+from xframe_ckpt.transforms.roles.inference import with_evidence
+
+
+class Rules(RuleList):
+    """Rules that run one after another. Takes rules, other `Rules` and the paths of rule files, in any nesting.
+
+    >>> import numpy as np, xframe_ckpt as xc
+    >>> rules = xc.Rules([xc.Transpose("fc.weight", to="head.weight")])
+    >>> stored = rules.apply({"fc.weight": np.zeros((2, 3))})
+    >>> stored["head.weight"].shape, list(rules.inverse().apply(stored))
+    ((3, 2), ['fc.weight'])
+    """
+
+    @property
+    def ok(self) -> bool:
+        """Whether no question is open."""
+        return not self.questions
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> Rules:
+        return cls(Path(path))
+
+    def write(self, path: str | os.PathLike[str]) -> None:
+        """Save as TOML, replacing any file at `path`."""
+        target = staging.local_path(path)
+        writing.write(
+            {target.name: FilePlan.of(str(self).encode())}, staging.file_stage(target, overwrite=True), target
+        )
+
+    def apply(self, mapping: Mapping[Any, Any]) -> Any:
+        """A new dict from a dict of live tensors, or a new Checkpoint from a Checkpoint.
+
+        Tensors that no rule changes are the same objects. The rest are new, on their inputs' device.
+        """
+        result = self.run(with_evidence(sources.open(mapping)))
+        return result if isinstance(mapping, Checkpoint) else in_memory.to_mapping(result)
+
+    def inverse(self, like: sources.Source = None) -> Rules:
+        """The rules that undo these. Sizes, shapes and dtypes that they lack come from `like`, their source."""
+        if like is None:
+            return Rules(self.reversed_rules(), questions=self.questions)
+        return Rules(self.inverse_on(with_evidence(sources.open(like))))

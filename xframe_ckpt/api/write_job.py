@@ -1,0 +1,72 @@
+"""The last two steps of every job that writes: plan the files, then write them and report."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from xframe_ckpt.api.destination import FORMATS, Destination
+from xframe_ckpt.api.write_report import WriteReport
+from xframe_ckpt.base.errors import warned
+from xframe_ckpt.base.process_group import Team
+from xframe_ckpt.base.text import some
+from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.formats import storing
+from xframe_ckpt.formats.plan import FilePlan
+from xframe_ckpt.tensors.arithmetic import overflow_notes
+
+
+def _ready(checkpoint: Checkpoint, dry_run: bool) -> Checkpoint:
+    if not dry_run:
+        checkpoint.check()
+    return storing.storable(checkpoint, share=not dry_run)
+
+
+@dataclass(frozen=True)
+class Output:
+    out: Destination
+    source: Checkpoint
+    shown: Checkpoint  # what the report describes
+    written: Sequence[Checkpoint]
+    plans: Mapping[str, FilePlan]
+    dry_run: bool
+    summary: Mapping[str, str] | None
+
+    @classmethod
+    def of(
+        cls,
+        out: Destination,
+        source: Checkpoint,
+        result: Checkpoint,
+        default_format: str,
+        dry_run: bool,
+        summary: Mapping[str, str] | None = None,
+    ) -> "Output":
+        result = _ready(result, dry_run)
+        return cls(out, source, result, [result], out.plan(result, default_format), dry_run, summary)
+
+    @classmethod
+    def of_parts(
+        cls,
+        out: Destination,
+        source: Checkpoint,
+        shown: Checkpoint,
+        parts: Mapping[str, Checkpoint],
+        companions: Mapping[str, FilePlan],
+        file_format: str,
+        dry_run: bool,
+        summary: Mapping[str, str],
+    ) -> "Output":
+        """One file for each of `parts`."""
+        ready = {name: _ready(part, dry_run) for name, part in parts.items()}
+        plans = {**companions, **{name: FORMATS[file_format].plan(part) for name, part in ready.items()}}
+        return cls(out, source, shown, list(ready.values()), plans, dry_run, summary)
+
+    def write(self, team: Team) -> WriteReport:
+        deleted = self.out.write(self.plans, self.source, dry_run=self.dry_run, team=team)
+        by_rank = team.gather(lambda: [note for part in self.written for note in overflow_notes(part)])
+        overflows = warned(list(dict.fromkeys(note for notes in by_rank for note in notes)))
+        notes = [*dict.fromkeys(note for part in self.written for note in part.notes), *overflows]
+        if deleted:
+            notes.append(f"{'Would delete' if self.dry_run else 'Deleted'} the older checkpoint: {some(deleted)}.")
+        return WriteReport.of(
+            self.source, replace(self.shown, notes=tuple(notes)), self.out.path, self.plans, self.dry_run, self.summary
+        )

@@ -1,0 +1,1 @@
+"""What every other package needs: errors, text, signals, process groups, files and staged output."""

@@ -1,0 +1,53 @@
+"""Processes that do one job together. The frameworks supply the transport."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from xframe_ckpt.base.errors import CheckpointError
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+    all_gather: Callable[[Any], list[Any]] = lambda value: [value]
+
+    def gather(self, step: Callable[[], Result]) -> list[Result]:
+        """Every rank's result of `step`. If it fails on any, all raise the same error, so that none is left waiting."""
+        if self.size == 1:
+            return [step()]
+        own: BaseException | None = None
+        try:
+            outcome: tuple[Any, Any] = (None, step())
+        except CheckpointError as error:
+            own, outcome = error, (type(error), str(error))
+        except BaseException as error:
+            own, outcome = error, (CheckpointError, f"{type(error).__name__}: {error}")
+        try:
+            outcomes = self.all_gather(outcome)
+        except Exception as error:  # each transport has its own
+            raise CheckpointError(f"Lost contact with another rank: {str(error)[:200]}") from own or error
+        if isinstance(own, KeyboardInterrupt):
+            raise own
+        for rank, (kind, message) in enumerate(outcomes):
+            if kind is not None:
+                raise kind(f"On rank {rank}: {message}") from own
+        return [result for _, result in outcomes]
+
+    def agree(self, step: Callable[[], Result]) -> Result:
+        """This rank's own result, once `step` has succeeded on all of them."""
+        results = []
+        self.gather(lambda: results.append(step()))
+        return results[0]
+
+    def lead(self, step: Callable[[], Result]) -> Result:
+        """Rank 0 takes the step, and all get its result."""
+        results: list[Any] = self.gather(lambda: None if self.rank else step())
+        first: Result = results[0]
+        return first
+
+
+ALONE = Team()

@@ -1,0 +1,118 @@
+"""Bytes on disk, read by position from any thread.
+
+Files are never mapped: a mapped file that someone overwrites kills the process.
+"""
+
+import os
+import stat
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+from xframe_ckpt.base.errors import SourceError
+
+_DECODED_KEPT = 2
+
+
+class Storage(Protocol):
+    size: int
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        """Fill `buffer` from `offset`."""
+
+    def check(self) -> None:
+        """Raise unless every byte can be read as it was when the file was opened."""
+
+
+class SourceFile:
+    """A file that stays open while any tensor refers to it, so that renaming over it changes nothing."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise SourceError(f"{path} is not a regular file. Save it to one first.")
+            self._file = path.open("rb", buffering=0)
+        except OSError as error:
+            raise SourceError(f"Cannot read {path}: {error.strerror}.") from error
+        weakref.finalize(self, self._file.close)
+        self.descriptor = self._file.fileno()
+        self.status = os.fstat(self.descriptor)
+        self.size = self.status.st_size
+        self.lock = threading.RLock()
+        self.decoded: dict[object, bytes] = {}  # the last few `Decoded` storages' bytes
+
+    def read(self, offset: int, length: int) -> bytes:
+        self.check_extent(offset, length)
+        buffer = bytearray(length)
+        self.read_into(memoryview(buffer), offset)
+        return bytes(buffer)
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        while buffer.nbytes:
+            try:
+                done = self._read_some(buffer[: 1 << 30], offset)
+            except OSError as error:
+                raise SourceError(f"Cannot read {self.path}: {error.strerror}.") from error
+            if not done:
+                raise self._changed()
+            buffer, offset = buffer[done:], offset + done
+
+    def _read_some(self, buffer: memoryview, offset: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self.descriptor, [buffer], offset)
+        with self.lock:
+            self._file.seek(offset)
+            return self._file.readinto(buffer) or 0
+
+    def check_extent(self, offset: int, length: int) -> None:
+        if offset < 0 or length < 0 or offset + length > self.size:
+            raise self.truncated()
+
+    def check(self) -> None:
+        now = os.fstat(self.descriptor)
+        if (now.st_size, now.st_mtime_ns) != (self.size, self.status.st_mtime_ns):
+            raise self._changed()
+
+    def truncated(self) -> SourceError:
+        return SourceError(
+            f"{self.path} is truncated: it ends after {self.size:,} bytes, in the middle of its contents. "
+            "Download or copy it again."
+        )
+
+    def damaged(self, cause: str) -> SourceError:
+        return SourceError(f"{self.path} is damaged: {cause}. Download or save it again.")
+
+    def _changed(self) -> SourceError:
+        return SourceError(f"{self.path} changed while it was open. Wait for its writer, then try again.")
+
+
+class Decoded:
+    """Bytes that can only be had all at once: a deflated zip member, or an array in pickle protocol 2."""
+
+    def __init__(self, file: SourceFile, size: int, decode: Callable[[], bytes]) -> None:
+        self.size = size
+        self._file, self._decode, self._token = file, decode, object()
+        self._checked = False
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        buffer[:] = memoryview(self._bytes())[offset : offset + buffer.nbytes]
+
+    def check(self) -> None:
+        self._file.check()
+        if not self._checked:
+            self._bytes()
+
+    def _bytes(self) -> bytes:
+        kept = self._file.decoded
+        with self._file.lock:
+            if self._token not in kept:
+                while len(kept) >= _DECODED_KEPT:
+                    del kept[next(iter(kept))]
+                data = self._decode()
+                if len(data) != self.size:
+                    raise self._file.damaged(f"a tensor of {self.size:,} bytes has {len(data):,}")
+                kept[self._token], self._checked = data, True
+            return kept[self._token]

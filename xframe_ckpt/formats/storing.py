@@ -1,0 +1,44 @@
+"""Getting a checkpoint ready for a writer: its ties, and the values that are not tensors."""
+
+from collections import Counter
+from dataclasses import replace
+
+from xframe_ckpt.base.errors import warned
+from xframe_ckpt.base.text import some
+from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
+from xframe_ckpt.formats import values
+from xframe_ckpt.tensors import measures
+from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.sharded import is_spread
+
+
+def with_tie_labels(checkpoint: Checkpoint) -> Checkpoint:
+    """Label what is tied now, so that the tie is remembered if only one of a pair is transposed."""
+    first: dict[LazyTensor, str] = {}
+    labels = {key: first.setdefault(entry.tensor, entry.tie or key) for key, entry in checkpoint.entries.items()}
+    return checkpoint.with_entries({key: _labelled(entry, labels[key]) for key, entry in checkpoint.entries.items()})
+
+
+def _labelled(entry: Entry, label: str | None) -> Entry:
+    return entry if entry.tie == label else replace(entry, tie=label)
+
+
+def storable(checkpoint: Checkpoint, *, share: bool = True) -> Checkpoint:
+    """The checkpoint as a writer takes it: plain values only, and ties that hold made into one tensor."""
+    sizes = Counter(entry.tie for entry in checkpoint.entries.values())
+    first: dict[str, LazyTensor] = {}
+    entries = {}
+    for key, entry in checkpoint.entries.items():
+        if entry.tie is None or sizes[entry.tie] == 1:
+            entry = _labelled(entry, None)
+        elif (
+            share
+            and not is_spread(entry.tensor)
+            and measures.same_bits(first.setdefault(entry.tie, entry.tensor), entry.tensor)
+        ):
+            entry = replace(entry, tensor=first[entry.tie])
+        entries[key] = entry
+    left_out: list[str] = []
+    skeleton = values.storable(tree.fitted(checkpoint.skeleton, entries), left_out)
+    notes = [f"Left out objects that only their own classes could rebuild: {some(left_out)}."] if left_out else []
+    return checkpoint.with_entries(entries, skeleton=skeleton).noting(*warned(notes))

@@ -1,0 +1,114 @@
+"""Carrying out file plans, alone or as a team on a shared file system."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+
+from xframe_ckpt.base.errors import OutputError
+from xframe_ckpt.base.process_group import ALONE, Team
+from xframe_ckpt.base.sink import Sink
+from xframe_ckpt.base.staging import Stage, explained
+from xframe_ckpt.formats.plan import FilePlan
+from xframe_ckpt.tensors import executor
+from xframe_ckpt.tensors.blocks import Box, whole
+from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.leaves import Held
+from xframe_ckpt.tensors.sharded import is_spread, owned_boxes
+
+_FILES_AT_ONCE = 64  # well under any system's limit on open files
+
+_Places = dict[str, list[tuple[int, tuple[int, ...], str]]]  # by file: each tensor's offset, shape and dtype
+
+
+def write(
+    plans: Mapping[str, FilePlan], staging: AbstractContextManager[Stage], target: Path, team: Team = ALONE
+) -> None:
+    """Rank 0 makes the files and has the last word on all but the tensors, which the ranks divide among them."""
+    with ExitStack() as stack:
+        stages: list[Stage] = []
+
+        def begin() -> tuple[Path, bool, _Places]:
+            with explained(target):
+                stage = stack.enter_context(staging)
+                stages.append(stage)
+                for name, plan in plans.items():
+                    (stage.folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    with _opened(stage.folder / name, "xb+") as sink:
+                        sink.reserve(plan.size)
+            return stage.folder.absolute(), stage.sync, _places(plans)
+
+        def finish() -> None:
+            with explained(target):
+                for name, plan in plans.items():
+                    with _opened(folder / name, "rb+") as sink:
+                        _complete(plan, sink, sync)
+                stages[0].commit()
+
+        def fill() -> None:
+            with explained(target):
+                _write_share(plans, folder, places, team, sync=sync or team.size > 1)
+
+        folder, sync, places = team.lead(begin)
+        team.agree(fill)
+        team.lead(finish)
+
+
+@contextmanager
+def _opened(path: Path, mode: str) -> Iterator[Sink]:
+    with open(path, mode, buffering=0) as file:
+        yield Sink(file)  # type: ignore[arg-type]
+
+
+def _places(plans: Mapping[str, FilePlan]) -> _Places:
+    return {name: [(offset, t.shape, t.dtype) for offset, t in plan.tensors] for name, plan in plans.items()}
+
+
+def _write_share(plans: Mapping[str, FilePlan], folder: Path, places: _Places, team: Team, *, sync: bool) -> None:
+    own = _places(plans)
+    if own.keys() != places.keys() or any([p[1:] for p in own[name]] != [p[1:] for p in places[name]] for name in own):
+        raise OutputError("This rank has other tensors than rank 0. All must make the same call.")
+    if not folder.is_dir():
+        raise OutputError(f"This rank cannot see {folder.parent}, which must be on a file system that all ranks share.")
+    share = list(_share(plans, places, team).items())
+    for first in range(0, len(share), _FILES_AT_ONCE):
+        with ExitStack() as stack:
+            batch = [
+                (stack.enter_context(_opened(folder / name, "rb+")), parts)
+                for name, parts in share[first:][:_FILES_AT_ONCE]
+            ]
+            executor.write_tensors(
+                [(tensor, box, sink, offset) for sink, parts in batch for tensor, box, offset in parts]
+            )
+            for sink, _ in batch if sync else ():
+                sink.sync()
+    for _, parts in share:
+        for tensor, _, _ in parts:
+            tensor.check()  # a source that changed meanwhile would have given a mixture
+
+
+def _share(plans: Mapping[str, FilePlan], places: _Places, team: Team) -> dict[str, list[tuple[LazyTensor, Box, int]]]:
+    """Live tensors go by who holds them. The rest go by whole files if there are enough, to the rank with least."""
+    by_file = sum(len(plan.tensors) > 1 for plan in plans.values()) >= team.size
+    loads = [0] * team.size
+    share: dict[str, list[tuple[LazyTensor, Box, int]]] = {}
+    for name, plan in plans.items():
+        writer = loads.index(min(loads))
+        for (_, tensor), (offset, _, _) in zip(plan.tensors, places[name]):
+            if any(isinstance(node, Held) for node in tensor.nodes()) or is_spread(tensor):
+                boxes = list(owned_boxes(tensor, leads=team.rank == 0))
+            else:
+                writer = writer if by_file else loads.index(min(loads))
+                loads[writer] += tensor.nbytes
+                boxes = [whole(tensor.shape)] if writer == team.rank else []
+            for box in boxes:
+                share.setdefault(name, []).append((tensor, box, offset))
+    return share
+
+
+def _complete(plan: FilePlan, sink: Sink, sync: bool) -> None:
+    for offset, data in plan.literals:
+        sink.write(data, offset)
+    if plan.finish:
+        plan.finish(sink)
+    if sync:
+        sink.sync()

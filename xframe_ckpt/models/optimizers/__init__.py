@@ -1,0 +1,1 @@
+"""Optimizer state: matching it to weights, and moving it between frameworks."""

@@ -1,0 +1,201 @@
+"""An optimizer's state as a file has it, with its slots put under the keys of their weights."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from xframe_ckpt.base.errors import MismatchError, SourceError
+from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.models.training_adapter import MASTER
+from xframe_ckpt.rules.wrappers import unwrapped
+from xframe_ckpt.tensors.dtypes import Shape
+from xframe_ckpt.tensors.lazy import LazyTensor
+
+MARK, VERSION = "xframe_optimizer", 1
+POWERS = ("beta1_pow_acc", "beta2_pow_acc")
+SCALAR_SLOTS = ("step", *POWERS)
+
+_PADDLE_SLOT = re.compile(r"(_fp32_master_\d+)?_(?P<slot>_?[a-z][a-z0-9_]*)_\d+")
+
+
+@dataclass(frozen=True)
+class SavedOptimizer:
+    framework: str
+    name: str | None  # its class, where the file says
+    kind: str | None
+    slots: Mapping[str, Mapping[str, Any]]  # by the source's keys
+    groups: Sequence[tuple[Mapping[str, Any], Sequence[str]]]  # settings and keys; Paddle's files have none
+    matched_by: str
+    has_state: bool  # even if none of it found a weight
+
+    @property
+    def description(self) -> str:
+        names = sorted({slot for slots in self.slots.values() for slot in slots})
+        return self.name or f"a {self.framework} optimizer with the slots {', '.join(names) or 'none'}"
+
+
+class Candidate(NamedTuple):
+    """A source's weight that a live optimizer's group trains, or could."""
+
+    key: str
+    is_trainable: bool
+    place: tuple[int, int]  # among the parts, and in its own
+
+
+Groups = Sequence[Sequence[Candidate]]
+
+
+def looks_like_one(node: Mapping[Any, Any]) -> bool:
+    is_paddles = any(isinstance(key, str) and re.search(r"\.[wb]_\d+__?[a-z].*_\d+\Z", key) for key in node)
+    return MARK in node or {"state", "param_groups"} <= node.keys() or "LR_Scheduler" in node or is_paddles
+
+
+def is_stock_torch(node: Mapping[Any, Any]) -> bool:
+    return "param_groups" in node
+
+
+def read(node: Mapping[Any, Any], weights: Checkpoint, groups: Groups, orders: Sequence[Groups]) -> SavedOptimizer:
+    """`weights` are the source's, and `groups` those that each of the live optimizer's groups is made from.
+
+    `orders` are the same groups, in each order that a file without names may have them in.
+    """
+    if MARK in node:
+        if node[MARK] > VERSION:
+            raise SourceError(f"it has optimizer state of version {node[MARK]}. Upgrade xframe_ckpt to read it.")
+        listed = [
+            ({name: v for name, v in group.items() if name != "params"}, group["params"]) for group in node["groups"]
+        ]
+        return SavedOptimizer(
+            node["framework"], node["class"], node["kind"], node["slots"], listed, "key", bool(node["slots"])
+        )
+    return _from_torch(node, weights, groups, orders) if is_stock_torch(node) else _from_paddle(node, weights, groups)
+
+
+def _from_paddle(node: Mapping[Any, Any], weights: Checkpoint, groups: Groups) -> SavedOptimizer:
+    """Its keys hold the names that one process generated, and only the weights' file says whose they were."""
+    preferred_last = [*weights, *(candidate.key for group in groups for candidate in group)]
+    keys = {name: key for key in preferred_last if (name := weights.entries[key].name) and "_fp32_master_" not in name}
+    slots: dict[str, dict[str, Any]] = {}
+    for label, value in node.items():
+        if not isinstance(value, LazyTensor):
+            continue
+        cuts = (at for at in range(len(label) - 1, 0, -1) if label[at] == "_" and label[:at] in keys)
+        at = next((at for at in cuts if _PADDLE_SLOT.fullmatch(label, at)), None)
+        found = _PADDLE_SLOT.fullmatch(label, at) if at else None
+        if found is None:
+            raise MismatchError(
+                f"Its slot {label!r} is for no weight that was loaded. A .pdopt needs the .pdparams that paddle.save "
+                "wrote from the same live model, for the names in it."
+            )
+        slots.setdefault(keys[label[:at]], {})[found["slot"]] = value
+    for name, value in node.get("master_weights", {}).items():
+        if name in keys:
+            slots.setdefault(keys[name], {})[MASTER] = value
+    names = {slot for state in slots.values() for slot in state} - {MASTER, "moment2_max"}
+    kind = "sgd" if names <= {"velocity"} else "adam" if names == {"moment1", "moment2", *POWERS} else None
+    return SavedOptimizer("paddle", None, kind, slots, [], "the names in the weights' file", bool(slots))
+
+
+def _from_torch(
+    node: Mapping[Any, Any], weights: Checkpoint, groups: Groups, orders: Sequence[Groups]
+) -> SavedOptimizer:
+    # torch.distributed.checkpoint makes text of the state's indices, and its helpers put names in their place.
+    state = {str(index): slots for index, slots in node["state"].items()}
+    saved = [{**group, "params": list(map(str, group["params"]))} for group in node["param_groups"]]
+    if not all(index.isdigit() for group in saved for index in group["params"]):
+        saved = [{**group, "param_names": group["params"]} for group in saved]
+
+    def shape_of(index: str) -> Shape | None:
+        slots = {} if "history_size" in saved[0] else state.get(index, {})  # LBFGS's are for all weights at once
+        shapes = (
+            value.shape for slot, value in slots.items() if isinstance(value, LazyTensor) and slot not in SCALAR_SLOTS
+        )
+        return max(shapes, key=math.prod, default=None)
+
+    keys, matched_by = _by_name(saved, groups), "name"
+    for order in orders:
+        if keys is None:
+            keys = _by_position(saved, order, lambda index, key: _can_be(shape_of(index), weights[key].shape))
+            matched_by = "order and shape"
+    if keys is None and not orders:
+        raise MismatchError(
+            "It knows its weights only by their order, which safetensors files and distributed folders lose. "
+            "Restore it in torch, and save it from there with CheckpointManager."
+        )
+    if keys is None:
+        keys, matched_by = _by_shape(saved, orders[0], weights, shape_of), "shape"
+    listed = [
+        (
+            {name: value for name, value in group.items() if name not in ("params", "param_names")},
+            [keys[index] for index in group["params"] if index in keys],
+        )
+        for group in saved
+    ]
+    kind = "adam" if "amsgrad" in saved[0] else "sgd" if "nesterov" in saved[0] and "dampening" in saved[0] else None
+    found = {keys[index]: slots for index, slots in state.items() if index in keys}
+    return SavedOptimizer("torch", None, kind, found, listed, matched_by, any(state.values()))
+
+
+def _can_be(slot: Sequence[int] | None, weight: Sequence[int]) -> bool:
+    """A slot has its weight's shape, or like Adafactor's, that shape summed over some axes."""
+    return slot is None or (len(slot) == len(weight) and all(size in (1, full) for size, full in zip(slot, weight)))
+
+
+def _by_name(saved: Sequence[Any], groups: Groups) -> dict[Any, str] | None:
+    if not all("param_names" in group for group in saved):
+        return None
+    endings: dict[str, list[str]] = {}
+    for key in dict.fromkeys(candidate.key for group in groups for candidate in group):
+        segments = re.split(r"[./]", unwrapped(key))
+        for start in range(len(segments)):
+            endings.setdefault(".".join(segments[start:]), []).append(key)
+    named = {
+        index: endings.get(unwrapped(name), [])
+        for group in saved
+        for index, name in zip(group["params"], group["param_names"])
+    }
+    # "0.weight" ends "block.0.weight" too, and then the key with nothing more is meant.
+    keys = {index: min(found, key=len) for index, found in named.items() if found}
+    return keys if keys and len(set(keys.values())) == len(keys) else None
+
+
+def _by_position(saved: Sequence[Any], groups: Groups, fits: Callable[[Any, str], bool]) -> dict[Any, str] | None:
+    keys: dict[Any, str] = {}
+    for group, candidates in zip(saved, groups):
+        choices = ([each.key for each in candidates], [each.key for each in candidates if each.is_trainable])
+        choice = next(
+            (c for c in choices if len(c) == len(group["params"]) and all(map(fits, group["params"], c))), None
+        )
+        if choice is None:
+            return None
+        keys.update(zip(group["params"], choice))
+    return keys if len(saved) == len(groups) else None
+
+
+def _by_shape(
+    saved: Sequence[Any], groups: Groups, weights: Checkpoint, shape_of: Callable[[Any], Any]
+) -> dict[Any, str]:
+    """Where the groups were formed otherwise, order still tells, as long as each shape keeps to one group."""
+    live: dict[Any, list[tuple[int, str]]] = {}
+    stored: dict[Any, list[tuple[int, Any]]] = {}
+    for number, candidates in enumerate(groups):
+        for key in (each.key for each in candidates if each.is_trainable):
+            live.setdefault(weights[key].shape, []).append((number, key))
+    for number, group in enumerate(saved):
+        for index in (index for index in group["params"] if shape_of(index) is not None):
+            stored.setdefault(shape_of(index), []).append((number, index))
+    counts = [{shape: len(members) for shape, members in side.items()} for side in (live, stored)]
+    keys = {index: key for shape in stored for (_, index), (_, key) in zip(stored[shape], live.get(shape, ()))}
+    places = {each.key: each.place for candidates in groups for each in candidates}
+    runs = ([places[keys[index]] for index in group["params"] if index in keys] for group in saved)
+    is_scattered = any(len(dict(members)) > 1 for side in (live, stored) for members in side.values())
+    has_twins = any(len(members) > 1 for members in stored.values())
+    if counts[0] != counts[1] or is_scattered or (has_twins and any(run != sorted(run) for run in runs)):
+        raise MismatchError(
+            f"Its groups of {[len(group['params']) for group in saved]} parameters do not line up with the live "
+            f"optimizer's of {[len(group) for group in groups]}, and it has no names. Build the same groups, "
+            "in the same order."
+        )
+    return keys

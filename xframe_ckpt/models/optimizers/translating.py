@@ -1,0 +1,70 @@
+"""SGD's and Adam's slots in the other framework's terms. torch counts steps; Paddle keeps each beta to the step + 1."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from xframe_ckpt.base.errors import CheckpointError
+from xframe_ckpt.models.optimizers.saved import POWERS
+from xframe_ckpt.tensors.dtypes import Array
+from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.lazy_backend import LAZY
+
+_PADDLE_NAMES = {
+    "momentum_buffer": "velocity",
+    "exp_avg": "moment1",
+    "exp_avg_sq": "moment2",
+    "max_exp_avg_sq": "moment2_max",
+}
+_TORCH_NAMES = {paddle: torch for torch, paddle in _PADDLE_NAMES.items()}
+_SMALLEST_POWER = 1e-37  # below this a float32 loses digits, and soon stops moving
+_MOST_STEPS = 10_000_000
+
+
+def number(value: Any) -> float:
+    return float(LAZY.cast(value, "float64").numpy().item() if isinstance(value, LazyTensor) else value)
+
+
+@lru_cache(maxsize=8)
+def _powers(beta: float) -> Array:
+    """What Paddle holds after each step, rounded as it rounds them, for as long as they differ."""
+    steps = min(_MOST_STEPS, np.log(_SMALLEST_POWER) / np.log(beta)) if 0 < beta < 1 else 1
+    return np.multiply.accumulate(np.full(max(1, int(steps)), beta, np.float32))
+
+
+def _step_of(power: float, beta: float) -> int | None:
+    powers = _powers(beta)
+    nearest = min(int(np.searchsorted(-powers, -np.float32(power * (1 + (1 - beta) / 2)))), len(powers) - 1)
+    return nearest if power > 0 and abs(powers[nearest] / power - 1) < (1 - beta) / 4 else None
+
+
+def _recovered_step(slots: Mapping[str, Any], betas: tuple[float, float]) -> int:
+    moving = [
+        (power, beta) for name, beta in zip(POWERS, betas) if (power := number(slots[name])) > 2 * _SMALLEST_POWER
+    ]
+    steps = {_step_of(power, beta) for power, beta in moving}
+    step = steps.pop() if len(steps) == 1 else None
+    if step is None:
+        cause = f"are no powers of the live optimizer's betas {betas}" if moving else "have run down to nothing"
+        raise CheckpointError(f"Paddle stores no step count, and its beta powers {cause}. Give optimizer_step=.")
+    return step
+
+
+def to_torch(slots: Mapping[str, Any], settings: Mapping[str, Any], step: int | None) -> dict[str, Any]:
+    found = {_TORCH_NAMES[name]: value for name, value in slots.items() if name in _TORCH_NAMES}
+    if POWERS[0] in slots:
+        count = _recovered_step(slots, tuple(settings["betas"])) if step is None else step
+        found["step"] = LAZY.from_host(np.array(count, np.float32), "float32")
+    return found
+
+
+def to_paddle(slots: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    found = {_PADDLE_NAMES[name]: value for name, value in slots.items() if name in _PADDLE_NAMES and value is not None}
+    if "exp_avg" in slots:
+        step = int(number(slots["step"]))
+        for name, beta in zip(POWERS, settings["betas"]):
+            power = _powers(beta)[step] if step < len(_powers(beta)) else beta ** (step + 1)
+            found[name] = LAZY.from_host(np.array([power], np.float32), "float32")
+    return found

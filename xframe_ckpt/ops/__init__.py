@@ -1,1 +1,0 @@
-"""Operations on tensors of any backend, each written once over the protocol."""

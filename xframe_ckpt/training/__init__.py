@@ -1,1 +1,0 @@
-"""Training state: finding each part in a checkpoint, and carrying optimizers between frameworks."""

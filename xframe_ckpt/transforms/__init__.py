@@ -1,0 +1,1 @@
+"""From one checkpoint to another. `pipeline.transform` lists the stages."""

@@ -1,0 +1,111 @@
+"""Chains: a base, then diffs that change it and full checkpoints that override it."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from xframe_ckpt.base.errors import DiffError, LayoutError
+from xframe_ckpt.base.text import on_command_line, option, some
+from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.rules import wrappers
+from xframe_ckpt.tensors import measures
+from xframe_ckpt.tensors.lazy_backend import LAZY
+from xframe_ckpt.transforms.diffs import additive, lora, recorded
+from xframe_ckpt.transforms.layouts.conversion import layout_step
+from xframe_ckpt.transforms.locate import without_wrapper
+from xframe_ckpt.transforms.parallel.rank_folders import ACCESSORY_DIFF, ACCESSORY_PREFIX, has_accessory_prefix
+from xframe_ckpt.transforms.roles.inference import with_evidence
+from xframe_ckpt.transforms.roles.unknown import UnsettledError
+from xframe_ckpt.transforms.target import Aim
+
+
+def is_diff(checkpoint: Checkpoint) -> bool:
+    """Whether its record, its folder or its keys say so."""
+    by_format = checkpoint.format.startswith(ACCESSORY_DIFF) or checkpoint.label.endswith(".model-diff.pth")
+    marked = recorded.SECTION in checkpoint.sections or any(key.endswith("::xor") for key in checkpoint)
+    return marked or by_format or lora.is_adapter(checkpoint)
+
+
+def check_not_diff(checkpoint: Checkpoint) -> Checkpoint:
+    if is_diff(checkpoint):
+        way = "xframe-ckpt apply BASE DIFF OUT" if on_command_line.get() else "give the list [base, diff] as the source"
+        raise DiffError(f"{checkpoint.label} is a diff, not a model. It needs its base first: {way}.")
+    return checkpoint
+
+
+def chain(
+    links: Sequence[Checkpoint], *, all_diffs: bool = False, grow: bool = False, untie: bool = False
+) -> Checkpoint:
+    """With `all_diffs`, a link that does not say what it is adds; otherwise it overrides."""
+    if not links:
+        raise DiffError("A chain needs at least one checkpoint.")
+    result = check_not_diff(links[0])
+    for link in links[1:]:
+        if not any(key in result for key in _keys(link)):  # one of them may be a whole training checkpoint
+            result, link = without_wrapper(result), link if recorded.mode_of(link) else without_wrapper(link)
+        base = aligned(result, link)
+        if lora.is_adapter(link):
+            result = lora.apply(with_evidence(base), link, untie=untie)
+            if not untie:
+                result = _with_ties_kept(base, result, [key for key in base if result[key] != base[key]])
+        else:
+            result = _with_ties_kept(base, _applied(base, link, all_diffs, grow), _keys(link))
+        if base.folder and (grown := [key for key in result if key in base and result[key].shape != base[key].shape]):
+            result = result.noting(f"{some(grown, 3)} changed shape, so the base's config and tokenizer may not fit.")
+        links_so_far = base.links if is_diff(link) else {**base.links, link.label: list(link)}
+        result = replace(
+            result, label=f"{base.label} + {link.label}", files=(*base.files, *link.files), links=links_so_far
+        )
+    return result
+
+
+def _applied(base: Checkpoint, link: Checkpoint, all_diffs: bool, grow: bool) -> Checkpoint:
+    if recorded.mode_of(link):
+        return recorded.apply(base, link)
+    if any(key.endswith("::xor") for key in link):
+        raise DiffError(f"{link.label} is an exact diff that has lost its record. Use the file as it was written.")
+    if not any(key in base for key in link):
+        lora.check_not_lone_adapter(link, base)
+    return additive.apply(base, link, grow=grow) if all_diffs or is_diff(link) else base.updated(link.entries)
+
+
+def _with_ties_kept(base: Checkpoint, result: Checkpoint, listed: Collection[str]) -> Checkpoint:
+    """A link may name one of two tied keys, as a file that transformers saved does. The other follows it."""
+    changed = [key for key in listed if key in base and key in result and result[key] != base[key]]
+    leaders: dict[object, str] = {mark: key for key in changed for mark in (base[key], base.entries[key].tie) if mark}
+    followers = {}
+    for key, entry in base.entries.items():
+        if key in listed or (leader := leaders.get(entry.tensor, leaders.get(entry.tie))) is None:
+            continue
+        old, new = base[leader], result[leader]
+        if measures.same_bits(entry.tensor, old):
+            followers[key] = entry.after(f"tied to {leader}", new)
+        elif old.ndim == new.ndim == 2 and measures.same_bits(entry.tensor, LAZY.permute(old, (1, 0))):
+            followers[key] = entry.after(f"tied to {leader}", LAZY.permute(new, (1, 0)))  # a head in Paddle's layout
+    notes = [f"Being tied to what it changed, {some(followers, 3)} changed with it."] if followers else []
+    return result.updated(followers).noting(*notes)
+
+
+def _keys(link: Checkpoint) -> Collection[str]:
+    """Those of the base that the link is about."""
+    section = link.sections.get(recorded.SECTION)
+    listed = section.get("tensors") if isinstance(section, dict) else None
+    return listed if isinstance(listed, dict) else link
+
+
+def aligned(base: Checkpoint, link: Checkpoint) -> Checkpoint:
+    """`base` in the link's layout, and with its keys wrapped as the link's are."""
+    if has_accessory_prefix(link) and not has_accessory_prefix(base):
+        base = base.with_entries({ACCESSORY_PREFIX + key: entry for key, entry in base.entries.items()})
+    if not lora.is_adapter(link):
+        base = wrappers.wrapped_like(base, _keys(link))
+    layout = link.layout or (None if recorded.mode_of(link) else with_evidence(link).layout)
+    if layout is None or layout == base.layout:
+        return base
+    base = with_evidence(base)
+    try:
+        return base if base.layout in (None, layout) else layout_step(base, Aim(layout))
+    except UnsettledError:
+        raise LayoutError(
+            f"{link.label} is in the {layout} layout, and nothing says how {base.label}, in the {base.layout} layout, "
+            f"stores its matrices. Convert that first: {option('to', layout, call='convert', command='convert')}."
+        ) from None

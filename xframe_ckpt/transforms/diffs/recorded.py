@@ -1,0 +1,151 @@
+"""Our own diffs, whose record says what to do with each tensor and holds its fingerprints before and after."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from xframe_ckpt.base.errors import DiffError
+from xframe_ckpt.base.text import count, some
+from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
+from xframe_ckpt.formats import values
+from xframe_ckpt.formats.reading import parsing
+from xframe_ckpt.tensors import dtypes, executor, measures
+from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.lazy_backend import LAZY
+
+SECTION = "diff"
+MODES = ("exact", "add")
+
+
+class Change(NamedTuple):
+    operation: str  # "same", "xor", "add", "set" or "remove"
+    base: str | None  # the fingerprints; None where there is no such tensor
+    result: str | None
+    dtype: str | None = None  # the result's
+
+
+def mode_of(checkpoint: Checkpoint) -> str | None:
+    section = checkpoint.sections.get(SECTION)
+    return str(section.get("mode")) if isinstance(section, dict) else None
+
+
+def fingerprints(tensors: Mapping[str, LazyTensor]) -> dict[str, str]:
+    """Each says the dtype and shape too."""
+    distinct = list(dict.fromkeys(tensors.values()))
+    digests = dict(zip(distinct, executor.each([(partial(measures.fingerprint, t), t.nbytes) for t in distinct])))
+    return {key: f"{tensor.dtype}{list(tensor.shape)}:{digests[tensor]}" for key, tensor in tensors.items()}
+
+
+def _stored_key(key: str, operation: str, mode: str) -> str:
+    """An exact diff has no key that another tool could add to a model's by mistake."""
+    return f"{key}::{operation}" if mode == "exact" else key
+
+
+def _result(base: LazyTensor | None, stored: LazyTensor, change: Change) -> LazyTensor:
+    if base is None or change.operation == "set":
+        return stored
+    if change.operation == "xor":
+        return LAZY.xor(base, LAZY.view(stored, base.dtype))
+    if change.dtype == base.dtype:
+        return LAZY.add(base, stored)
+    return LAZY.cast(LAZY.add(LAZY.cast(base, dtypes.accumulator(base.dtype, stored.dtype)), stored), str(change.dtype))
+
+
+def _difference(base: LazyTensor | None, tuned: LazyTensor, mode: str) -> tuple[str, LazyTensor]:
+    if base is None or base.shape != tuned.shape:
+        return "set", tuned
+    if mode == "exact" and base.dtype == tuned.dtype != "complex128":
+        return "xor", LAZY.view(LAZY.xor(tuned, base), dtypes.same_width_integer(tuned.dtype))
+    if mode == "add" and dtypes.kind(base.dtype) == dtypes.kind(tuned.dtype) != "bool":
+        return "add", LAZY.subtract(tuned, base)
+    return "set", tuned
+
+
+def make(base: Checkpoint, tuned: Checkpoint, mode: str) -> Checkpoint:
+    for side in (base, tuned):
+        side.check()
+    before, after = fingerprints(base), fingerprints(tuned)
+    changes, entries, sums = {}, {}, {}
+    for key, entry in tuned.entries.items():
+        if before.get(key) == after[key]:
+            changes[key] = Change("same", before[key], after[key])
+            continue
+        operation, stored = _difference(base.get(key), entry.tensor, mode)
+        changes[key] = Change(operation, before.get(key), after[key], entry.tensor.dtype)
+        entries[_stored_key(key, operation, mode)] = entry.without_history().after(operation, stored)
+        if operation == "add":
+            sums[key] = _result(base[key], stored, changes[key])
+    changes |= {key: changes[key]._replace(result=actual) for key, actual in fingerprints(sums).items()}
+    changes |= {key: Change("remove", before[key], None) for key in base if key not in tuned}
+    inexact = [key for key in sums if changes[key].result != after[key]]
+    gaps = executor.each([(partial(measures.gap, sums[key], tuned[key]), sums[key].nbytes) for key in inexact])
+    lost = sum(gap.values for gap in gaps)
+    section: dict[str, Any] = {"mode": mode, "tensors": changes, "inexact_values": lost}
+    if not tree.is_flat(skeleton := tree.fitted(tuned.skeleton, tuned)):
+        section["structure"] = values.to_json(values.storable(skeleton, []))
+    new, removed = len(tuned.keys() - base.keys()), len(base.keys() - tuned.keys())
+    notes = [
+        f"{len(entries) - new:,} changed, {len(tuned) - len(entries):,} unchanged, {new:,} new, {removed:,} removed."
+    ]
+    if lost:
+        notes.append(f"Adding this diff will not restore {count(lost, 'value')} exactly. The exact mode would.")
+    label, files = f"the diff from {base.label} to {tuned.label}", (*base.files, *tuned.files)
+    diff = Checkpoint(entries, {}, tuned.layout or base.layout, label, files=files, sections={SECTION: section})
+    return diff.noting(*notes)
+
+
+def apply(base: Checkpoint, diff: Checkpoint) -> Checkpoint:
+    """Reads all of `base` once, to be sure that it is the right one."""
+    section, mode = diff.sections[SECTION], str(mode_of(diff))
+    with parsing(diff.label):
+        changes = {key: Change(*fields) for key, fields in section["tensors"].items()}
+        skeleton = values.from_json(section["structure"]) if "structure" in section else {}
+    _check_base(base, diff, changes)
+    entries: dict[str, Entry] = {}
+    for key, change in changes.items():
+        if change.operation == "same":
+            entries[key] = base.entries[key]
+        elif change.operation != "remove":
+            with parsing(diff.label):
+                stored, old = diff.entries[_stored_key(key, change.operation, mode)], base.entries.get(key)
+                _check_fit(key, change, old, stored.tensor)
+            tensor = _result(old.tensor if old else None, stored.tensor, change)
+            known = old if old and change.operation != "set" and (old.role or not stored.role) else stored
+            entries[key] = known.after("changed by a diff", tensor, sources=())
+    others = {key: entry for key, entry in base.entries.items() if key not in changes}
+    return base.with_entries(entries | others, skeleton=skeleton)
+
+
+def _check_fit(key: str, change: Change, old: Entry | None, stored: LazyTensor) -> None:
+    if change.operation == "set":
+        return
+    fits = old is not None and old.shape == stored.shape and change.dtype in dtypes.NAMES
+    is_xor = change.operation == "xor" and old is not None and old.tensor.nbytes == stored.nbytes
+    if not (fits and (is_xor or change.operation == "add")):
+        raise ValueError(f"its tensor for {key!r} is not what its record says")
+
+
+def _check_base(base: Checkpoint, diff: Checkpoint, changes: Mapping[str, Change]) -> None:
+    # What the diff removes or replaces whole need not be there: a model, for one, has no place for it.
+    present = base.only(key for key in changes if key in base)
+    present.check()
+    found = fingerprints(present)
+    needed = {
+        key: change for key, change in changes.items() if key in found or change.operation not in ("set", "remove")
+    }
+    wrong = [key for key, change in needed.items() if found.get(key) != change.base]
+    if not wrong:
+        return
+    if all(found.get(key) == change.result for key, change in changes.items()):
+        raise DiffError(f"{diff.label} has already been applied to {base.label}: its tensors are the diff's result.")
+    first, expected = wrong[0], changes[wrong[0]].base
+    kinds = [str(mark).partition(":")[0] for mark in (found.get(first), expected)]
+    if first not in found:
+        fault = "is absent"
+    else:
+        fault = "has other values" if kinds[0] == kinds[1] else f"is {kinds[0]}, not {kinds[1]}"
+    raise DiffError(
+        f"{base.label} is not the base that {diff.label} was made from. "
+        f"{len(wrong):,} of {count(len(needed), 'tensor')} differ ({some(wrong, 3)}); the first {fault}. "
+        "Give the model, and the revision of it, that the diff's author started from."
+    )

@@ -1,0 +1,1 @@
+"""Converting between PyTorch's and Paddle's ways of storing a layer."""

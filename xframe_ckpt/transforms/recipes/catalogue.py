@@ -1,0 +1,172 @@
+"""The recipes in data/. Each file is one architecture of one library; docs/extending.md has the fields."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from xframe_ckpt.base import toml_files
+from xframe_ckpt.base.errors import RuleError, check_choice, warned
+from xframe_ckpt.base.text import option, option_name
+from xframe_ckpt.checkpoint import KEEP, OUT_IN, Checkpoint
+from xframe_ckpt.rules import heads
+from xframe_ckpt.rules.base import Rule
+from xframe_ckpt.rules.patterns import any_ending
+from xframe_ckpt.rules.sequence import RuleList
+from xframe_ckpt.rules.table import Table
+from xframe_ckpt.rules.toml_form import from_table
+from xframe_ckpt.transforms.recipes import trtllm
+from xframe_ckpt.transforms.roles.inference import is_matrix, with_evidence
+
+
+@dataclass(frozen=True)
+class Recipe:
+    data: Mapping[str, Any]
+
+    @property
+    def name(self) -> str:
+        return str(self.data["recipe"])
+
+    def fits(self, checkpoint: Checkpoint, side: str) -> bool:
+        """Whether the checkpoint has the keys of that side, "ours" (Hugging Face's) or "theirs"."""
+        model_type, known = checkpoint.config.get("model_type"), self.data[side].get("model_types")
+        if known and (model_type is not None or self.data[side].get("needs_config")) and model_type not in known:
+            return False
+        return all(_has(checkpoint, text) for text in self.data[side]["signature"])
+
+    def forward(self, checkpoint: Checkpoint) -> Checkpoint:
+        tidy = _run(self.data["ours"].get("tidy", ()), checkpoint)
+        renamed = self._rules().run(tidy)
+        homes = {}
+        for key, entry in renamed.entries.items():
+            if role := self._role(key, renamed):
+                # An embedding that serves as an output head is that Linear's weight, [out, in].
+                own = OUT_IN if entry.role == KEEP != role else entry.role
+                homes[key] = replace(entry, role=own, home={"role": role})  # the layout step aims at its home role
+        return self._configured(renamed.updated(homes), "theirs")
+
+    def backward(self, checkpoint: Checkpoint) -> Checkpoint:
+        reason = f"the {self.name} recipe"
+        known = {
+            key: replace(entry, role=role, reason=reason)
+            for key, entry in checkpoint.entries.items()
+            if not entry.role and (role := self._role(key, checkpoint))
+        }
+        if checkpoint.layout == self.data["layout"]:
+            checkpoint = checkpoint.updated(known)
+        tidy = _run(self.data["theirs"].get("tidy", ()), checkpoint)
+        renamed = RuleList(self._rules().reversed_rules()).run(tidy)
+        return self._configured(renamed, "ours")
+
+    def _rules(self) -> RuleList:
+        return RuleList([_rule(table) for table in self.data.get("rules", ())])
+
+    def _role(self, key: str, checkpoint: Checkpoint) -> str | None:
+        """How their library stores that matrix."""
+        roles = self.data["theirs"].get("roles", {}).items() if is_matrix(key, checkpoint.entries[key]) else ()
+        return next((role for role, patterns in roles if any_ending(patterns).search(key)), None)
+
+    def _configured(self, checkpoint: Checkpoint, side: str) -> Checkpoint:
+        """The config as that side's library wants it."""
+        wanted, old = self.data[side].get("config", {}), checkpoint.config
+        if not old:
+            return checkpoint
+        config = dict(old) if wanted.get("keep", True) else {}
+        for name in wanted.get("drop", ()):
+            config.pop(name, None)
+        for name, places in wanted.get("copy", {}).items():
+            if (value := next((found for place in places if (found := _at(old, place)) is not None), None)) is not None:
+                config[name] = value
+        table = Table(with_evidence(checkpoint))
+        for name, (key, dim) in wanted.get("measure", {}).items():
+            if entry := table.entries.get(key):
+                config[name] = entry.shape[table.axis(entry, dim)]
+        config |= wanted.get("set", {})
+        odd = [name for name, value in wanted.get("needs", {}).items() if old.get(name, value) != value]
+        odd += ["head_dim"] if heads.from_config(config).size != heads.from_config(old).size else []
+        if odd:
+            raise RuleError(
+                f"The {self.name} recipe cannot express the {odd[0]} of {checkpoint.label}, {old.get(odd[0])!r}."
+            )
+        lost = [place for place in wanted.get("warn", ()) if _at(old, place) not in (None, False, "default")]
+        notes = [f"The config's {place} has no twin in the other library. Set it there yourself." for place in lost]
+        return replace(checkpoint, config=config, config_name=wanted.get("file", "config.json")).noting(*notes)
+
+
+def _at(config: Any, place: str) -> Any:
+    for name in place.split("."):
+        config = config.get(name) if isinstance(config, Mapping) else None
+    return config
+
+
+def _has(checkpoint: Checkpoint, text: str) -> bool:
+    """Whether a key ends with the pattern; after "^", is the pattern; after "!", whether none does."""
+    if text.startswith("!"):
+        return not _has(checkpoint, text[1:])
+    regex = any_ending([text.removeprefix("^")])
+    return any(map(regex.match if text.startswith("^") else regex.search, checkpoint))
+
+
+def _rule(table: Mapping[str, Any]) -> Rule:
+    return from_table({"optional": True, **{name: value for name, value in table.items() if name != "when"}})
+
+
+def _run(tables: Any, checkpoint: Checkpoint) -> Checkpoint:
+    for table in tables:
+        if all(_has(checkpoint, text) for text in table.get("when", ())):
+            checkpoint = RuleList(_rule(table)).run(checkpoint)
+    return checkpoint
+
+
+def _extended(base: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for name, value in more.items():
+        if isinstance(value, dict):
+            merged[name] = _extended(base.get(name, {}), value)
+        else:
+            merged[name] = [*base.get(name, ()), *value] if name == "rules" else value
+    return merged
+
+
+@cache
+def shipped() -> list[Recipe]:
+    files = toml_files.shipped(Path(__file__).with_name("data"))
+    return [Recipe(_extended(files[data["extends"]], data) if "extends" in data else data) for data in files.values()]
+
+
+def architectures() -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for recipe in shipped():
+        found.setdefault(recipe.name, []).append(recipe.data["architecture"])
+    return found | {trtllm.NAME: list(trtllm.TYPES)}
+
+
+def hint(checkpoint: Checkpoint) -> str:
+    """For keys that did not fit: the recipe for them, if they are a known library's and not Hugging Face's."""
+    names = (r.name for r in shipped() if r.fits(checkpoint, "theirs") and not r.fits(checkpoint, "ours"))
+    name = next(names, None)
+    return f"\nIts keys look like those that {option('recipe', name)} turns into Hugging Face's." if name else ""
+
+
+def applied(name: str, checkpoint: Checkpoint, to: str | None) -> Checkpoint:
+    """Runs toward the recipe's library, or back from it if the keys are that library's."""
+    check_choice(option_name("recipe"), name, architectures(), RuleError)
+    if name == trtllm.NAME:
+        raise RuleError(f"{option('recipe', name)} writes one file a rank, so it goes with reshard.")
+    library = name.removesuffix("-fused")
+    for recipe in (recipe for recipe in shipped() if recipe.name.removesuffix("-fused") == library):
+        theirs = recipe.fits(checkpoint, "theirs")
+        ours = recipe.name == name and recipe.fits(checkpoint, "ours")
+        if theirs and (not ours or (to != recipe.data["layout"] and to is not None)):
+            return recipe.backward(checkpoint)
+        if ours and to in (None, recipe.data["layout"]):
+            return recipe.forward(checkpoint)
+        if ours:
+            note = f"It got {name}'s names in the {to} layout, but that library reads {recipe.data['layout']}'s."
+            return recipe.forward(checkpoint).noting(*warned([note]))
+    model_type = checkpoint.config.get("model_type")
+    raise RuleError(
+        f"The {name} recipe knows {', '.join(architectures()[name])}, and {checkpoint.label} is none of them"
+        f"{f' (its config says {model_type!r})' if model_type else ''}. `xframe-ckpt match` can work out rules for it."
+    )

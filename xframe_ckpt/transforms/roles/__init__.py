@@ -1,0 +1,1 @@
+"""Finding out how a source stores each weight."""

@@ -1,0 +1,82 @@
+"""Model families: data files that say which keys are linear weights, and how they are cut across ranks."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from xframe_ckpt.base import toml_files
+from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN, Checkpoint
+from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
+from xframe_ckpt.rules.patterns import any_ending
+from xframe_ckpt.tensors.dtypes import Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """A pattern here matches the end of a key, so any prefix will do. docs/extending.md has the fields."""
+
+    data: Mapping[str, Any]
+
+    @property
+    def name(self) -> str:
+        return str(self.data["name"])
+
+    @cached_property
+    def _kinds(self) -> dict[str, re.Pattern[str]]:
+        return {kind: any_ending(patterns) for kind, patterns in self.data["roles"].items()}
+
+    def kind(self, key: str) -> str | None:
+        return next((kind for kind, regex in self._kinds.items() if regex.search(key)), None)
+
+    def role(self, kind: str, layout: str | None) -> str | None:
+        """How this family stores that kind of matrix in that layout."""
+        if kind == "keep":
+            return KEEP
+        return IN_OUT if self.data.get("in_out") and kind != "heads" else LINEAR_ROLE.get(layout or "")
+
+    def widths(self, checkpoint: Checkpoint) -> set[int]:
+        regex = any_ending(self.data.get("width", ()))
+        return {tensor.shape[0] for key, tensor in checkpoint.items() if tensor.ndim == 1 and regex.search(key)}
+
+    def is_named_by(self, config: Mapping[str, Any]) -> bool:
+        return config.get("model_type") in self.data.get("model_types", ())
+
+
+def role_by_width(kind: str, shape: Shape, widths: set[int]) -> str | None:
+    """How a matrix is stored, if just one of its sides is the model's width."""
+    if kind not in ("reads_width", "writes_width", "heads") or (shape[0] in widths) == (shape[1] in widths):
+        return None
+    return IN_OUT if (shape[0] in widths) == (kind != "writes_width") else OUT_IN
+
+
+@cache
+def shipped() -> list[Family]:
+    return [Family(data) for data in toml_files.shipped(Path(__file__).with_name("family_data")).values()]
+
+
+def recognise(checkpoint: Checkpoint) -> list[Family]:
+    """The families that the config names or whose keys are there. A multimodal model has several."""
+    keys = [key for key, tensor in checkpoint.items() if tensor.ndim > 1]
+    return [
+        family
+        for family in shipped()
+        if family.is_named_by(checkpoint.config) or all(_has_ending(keys, text) for text in family.data["signature"])
+    ]
+
+
+def _has_ending(keys: Sequence[str], text: str) -> bool:
+    literal = re.split(r"[*}]", text)[-1]  # rules most keys out, and most regexes need never be compiled
+    candidates = [key for key in keys if key.endswith(literal)]
+    return bool(candidates) and any(map(any_ending([text]).search, candidates))
+
+
+def word_embedding(checkpoint: Checkpoint) -> str | None:
+    """The key of the table that a language model's output head may be tied to."""
+    regex = any_ending(
+        text for family in recognise(checkpoint) for text in family.data.get("parallel", {}).get("vocabulary", ())
+    )
+    kept = (key for family in recognise(checkpoint) for key in checkpoint if family.kind(key) == "keep")
+    return next(filter(regex.search, kept), None)
