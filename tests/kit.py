@@ -137,11 +137,11 @@ class LazyMaker:
 
     def tensor(self, values):
         from xframe_ckpt.base.storage import SourceFile
-        from xframe_ckpt.tensors.leaves import Stored
+        from xframe_ckpt.tensors.leaves import FileTensor
 
         path = self.folder / f"raw{next(_seeds)}"
         path.write_bytes(b"odd" + values.tobytes())
-        return Stored.dense(values.shape, values.dtype.name, SourceFile(path), 3)
+        return FileTensor.dense(values.shape, values.dtype.name, SourceFile(path), 3)
 
 
 class Framework:

@@ -1,11 +1,9 @@
 """A refusal's way on is one that the refused call has, and it works."""
 
-import ast
 import inspect
 import json
 import pickle
 import re
-import shlex
 import shutil
 from pathlib import Path
 
@@ -19,8 +17,11 @@ LLAMA = ROOT / "examples" / "tiny-llama"
 SQUARE = values((4, 4))
 
 
-def offers(message):
-    return [line.strip().partition("  (")[0] for line in message.partition("go on with one of:\n")[2].splitlines()]
+def offered_flags(*arguments):
+    """The flags of each fix that the refused command offers, if they are complete."""
+    refused = cli(*arguments, "--json")
+    assert refused.exit_code == 2
+    return [fix["flags"] for fix in json.loads(refused.stdout)["error"]["fixes"] if not fix["needs_value"]]
 
 
 @pytest.fixture
@@ -41,11 +42,10 @@ def unknown(tmp_path, monkeypatch):
     ],
 )
 def test_each_flag_offered_for_unsettled_matrices_works(unknown, command):
-    refused = cli(*command.split())
-    ways = [way for way in offers(refused.stderr) if "factory" not in way]
-    assert refused.exit_code == 2 and len(ways) == 2
+    ways = offered_flags(*command.split())
+    assert len(ways) == 2
     for way in ways:
-        assert cli(*command.split(), *shlex.split(way), "--overwrite").exit_code == 0
+        assert cli(*command.split(), *way, "--overwrite").exit_code == 0
         assert_same(xc.open("b" if "reshard" in command else "b.pdparams"), {"mixer.weight": SQUARE.T})
 
 
@@ -65,23 +65,27 @@ def test_each_argument_offered_for_unsettled_matrices_works(torch, paddle, tmp_p
     }[name]
     with pytest.raises(xc.LayoutError) as refusal:
         function(*arguments(custom("paddle", SQUARE * 0)))
-    assert offers(str(refusal.value))
-    for option, _, value in (way.partition("=") for way in offers(str(refusal.value))):
-        assert option in inspect.signature(function).parameters
+    assert refusal.value.fixes
+    for fix in refusal.value.fixes:
+        assert fix.options.keys() <= inspect.signature(function).parameters.keys()
+        if ... in fix.options.values() or fix.options.get("select") == {"network": ...}:
+            continue
         model = custom("paddle", SQUARE * 0)
-        function(*arguments(model), **{option: ast.literal_eval(value)})
+        function(*arguments(model), **fix.options)
         assert_same(model.mixer.weight, SQUARE.T)
 
 
 def test_a_diff_between_layouts_says_to_convert_first(unknown):
     assert cli("convert", "a.pt", "b.pdparams", "--guess").exit_code == 0
-    assert "`xframe-ckpt convert ... --to paddle`" in cli("diff", "a.pt", "b.pdparams", "diff.safetensors").stderr
+    assert (
+        "paddle layout first, run xframe-ckpt convert" in cli("diff", "a.pt", "b.pdparams", "diff.safetensors").stderr
+    )
 
 
 def test_ranks_that_no_family_knows_name_the_command_that_takes_a_plan(tmp_path):
     for rank in range(2):
         save_file({"w": SQUARE}, tmp_path / f"rank{rank}.safetensors")
-    assert "`xframe-ckpt reshard --tp 1 ... --plan`" in cli("inspect", tmp_path).stderr
+    assert "xframe-ckpt reshard --tp 1 ... --plan" in cli("inspect", tmp_path).stderr
     with pytest.raises(xc.MismatchError, match=re.escape("xc.open(..., plan=...)")):
         xc.compare(tmp_path, tmp_path)
 
@@ -99,17 +103,17 @@ def test_verify_wants_factories_and_a_sensible_tolerance():
 @pytest.mark.parametrize(
     ("command", "words"),
     [
-        ("convert L out.pdparams --layout paddle", "--layout describes the source, not the result"),
-        ("convert L out.pdparams --like L", "insist with --to torch"),
+        ("convert L out.pdparams --layout paddle", "--layout torch"),
+        ("convert L out.pdparams --like L", "--to torch"),
         ("convert L out.pdparams --format torch", "contradicts the suffix"),
-        ("convert L out --to torch --format npz", "--format is 'npz', but must be one of safetensors, pdparams, torch"),
-        ("convert L out.pt --to pytorch", "--to is 'pytorch'"),
+        ("convert L out --to torch --format npz", "'npz', but must be one of safetensors, pdparams, torch"),
+        ("convert L out.pt --to pytorch", "Did you mean 'torch'"),
         ("convert L out.pt --dtype half16", "must be one of float8"),
         ("convert L out.pt --drop *", "drop every tensor"),
         ("convert L out.pt --drop head", "A pattern matches whole keys"),
         ("convert L out.pt --like package.models.resnet", "write package.models:resnet"),
         ("convert absent.pdparams L", "absent.pdparams does not exist"),
-        ("convert ranks L --to paddle", "have --overwrite delete 'model.safetensors'"),
+        ("convert ranks L --to paddle", "delete 'model.safetensors', pass --overwrite"),
         ("reshard ranks/rank0.safetensors out --tp 2", "Give the folder of all the ranks"),
         ("reshard L out.safetensors --tp 2", "Leave out its suffix"),
         ("inspect https://example.invalid/owner/name", "hf://owner/name"),
@@ -153,7 +157,7 @@ def test_set_state_dict_does_not_take_the_other_frameworks_square_weights_in_sil
         xc.set_state_dict(model, xc.open(tmp_path / "a.pt"))
     with pytest.warns(UserWarning, match="xc.load does"):
         xc.set_state_dict(model, state)
-    with pytest.raises(xc.MismatchError, match="xc.load can change layouts"):
+    with pytest.raises(xc.MismatchError, match="use xc.load"):
         xc.set_state_dict(paddle.nn.Linear(4, 2), torch.nn.Linear(4, 2).state_dict())
 
 

@@ -70,7 +70,7 @@ REFUSED = {
     "expands to over": doubling(50),
     "nested over": b"\x80\x04" + b"]" * 5000 + b"a" * 4999 + b".",
     "very large tuple": b"\x80\x04}K\x01" + b"2\x86" * 60 + b"Ns.",
-    "Upgrade xframe_ckpt": safetensors({"__metadata__": {"xframe_ckpt": '{"version": 2}'}}),
+    "Upgrade xframe_ckpt": safetensors({"__metadata__": {"xframe_ckpt": '{"version": 99}'}}),
 }
 
 

@@ -45,7 +45,7 @@ def test_json_reports(tmp_path):
     ("arguments", "words"),
     [
         (["a.pdparam"], "Did you mean '.pdparams'"),
-        (["folder"], "--to torch or --to paddle"),
+        (["folder"], "--to paddle"),
         (["a.pt", "--role", "x"], "PATTERN=ROLE"),
         (["a.pt", "--reverse"], "needs --rules"),
         (["a.pt", "--rules", "absent.toml"], "Cannot read absent.toml"),
@@ -98,7 +98,7 @@ def test_apply_keeps_the_layout_unless_only_the_other_framework_reads_the_suffix
 def test_match_never_writes_over_its_source(tmp_path):
     xc.save(MODEL, tmp_path / "a.pt")
     result = cli("match", tmp_path / "a.pt", MODEL, tmp_path / "a.pt", "--overwrite")
-    assert "also the source" in result.stderr and xc.compare(tmp_path / "a.pt", MODEL).ok
+    assert "also an input" in result.stderr and xc.compare(tmp_path / "a.pt", MODEL).ok
 
 
 def test_inspect_imports_nothing_slow():

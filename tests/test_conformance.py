@@ -30,7 +30,7 @@ def test_description_and_host_round_trip(maker, dtype):
         assert (backend.name, backend.device(tensor)) == (maker.name, maker.device)
         assert (backend.shape(tensor), backend.dtype(tensor)) == (expected.shape, dtype)
         bits = backend.to_host(tensor)
-        assert_same(bits, expected.view(dtypes.carrier(dtype)))
+        assert_same(bits, expected.view(dtypes.storage_dtype(dtype)))
         assert_same(backend.from_host(bits, dtype, maker.device), expected)
 
 

@@ -47,7 +47,7 @@ def test_unsettled_matrices_are_refused_with_flags_that_work(square_file, tmp_pa
     refusal = cli(*arguments)
     assert refusal.exit_code == 2 and not (tmp_path / "b.pdparams").exists()
     assert all(words in refusal.stderr for words in ("4 matrices", "layers.*.attn.weight", "--like", "--guess"))
-    flags = shlex.split(next(line for line in refusal.stderr.splitlines() if "--role" in line))
+    flags = shlex.split(next(line for line in refusal.stderr.splitlines() if "--role" in line).partition("pass ")[2])
     expected = {key: value if "emb" in key else value.T for key, value in state.items()}
     for way in (flags, ["--guess"]):
         assert cli(*arguments, *way, "--overwrite").exit_code == 0

@@ -134,7 +134,7 @@ def test_load_result_is_a_pair_with_attributes_that_survive(fw):
 
 def test_a_square_weight_of_unknown_layout_is_refused(fw):
     model, state = fw.linear(3, 3, bias=False), {"weight": values((3, 3))}
-    with pytest.raises(xc.LayoutError, match="layout='torch' or layout='paddle'"):
+    with pytest.raises(xc.LayoutError, match="layout='torch'"):
         xc.load(model, state)
     xc.load(model, state, layout="torch")
     assert_same(fw.out_in(model.weight), state["weight"])
@@ -257,7 +257,7 @@ def test_meta_layers_that_refer_to_their_own_weights(torch, kind):
 
 
 def test_a_lazy_layer_does_not_settle_an_unknown_layout(torch):
-    with pytest.raises(xc.LayoutError, match="say who wrote it"):
+    with pytest.raises(xc.LayoutError, match="layout='paddle'"):
         xc.load(torch.nn.LazyLinear(4), {"weight": values((4, 4)), "bias": values((4,))})
 
 

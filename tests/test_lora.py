@@ -77,7 +77,7 @@ def test_a_lora_on_one_of_a_tied_pair(torch, tmp_path, target, option):
     without_config = dict(xc.open(tmp_path / "base"))
     with pytest.raises((xc.DiffError, xc.MismatchError), match="tied|one tensor"):
         xc.load(tied, [without_config, tmp_path / "lora"])
-    with pytest.raises(xc.DiffError, match="tied.*untie=True"):
+    with pytest.raises(xc.DiffError, match="untie=True"):
         xc.apply_diff(tmp_path / "base", tmp_path / "lora")
     xc.save(xc.apply_diff(tmp_path / "base", tmp_path / "lora", untie=True), tmp_path / "merged")
     tokens = torch.tensor(TOKENS)

@@ -114,7 +114,7 @@ def test_a_step_that_cannot_be_recovered_must_be_given(torch, paddle, tmp_path):
             value.set_value(np.zeros(1, "f"))
     run, path = Run(Framework("torch"), "adam"), source.save_as_usual(tmp_path)
     before = snapshot(run.model)
-    with pytest.raises(xc.CheckpointError, match="run down to nothing.*optimizer_step"):
+    with pytest.raises(xc.CheckpointError, match="optimizer_step"):
         xc.restore(path, run.parts)
     assert_same(snapshot(run.model), before)
     xc.restore(path.with_suffix(".pdopt"), run.parts, optimizer_step=200_000)

@@ -39,7 +39,7 @@ def midway(action):
 def test_nothing_is_replaced_without_overwrite(tmp_path, name):
     save(OLD, tmp_path / name)
     before = listing(tmp_path)
-    with pytest.raises(xc.OutputError, match="already exists.*overwrite=True"):
+    with pytest.raises(xc.OutputError, match="overwrite=True"):
         save(NEW, tmp_path / name)
     assert listing(tmp_path) == before
     save(NEW, tmp_path / name, overwrite=True)
@@ -122,7 +122,7 @@ def test_a_source_is_never_its_own_output(tmp_path, name):
     before = listing(tmp_path / name if name == "folder" else tmp_path)
     spellings = [tmp_path / name, tmp_path / "link" / name, tmp_path / name.upper()]
     for source in (spellings[0], *map(xc.open, filter(os.path.exists, spellings))):
-        with pytest.raises(xc.OutputError, match="also the source"):
+        with pytest.raises(xc.OutputError, match="also an input"):
             xc.save(source, tmp_path / name, overwrite=True)
     assert listing(tmp_path / name if name == "folder" else tmp_path) == before
 

@@ -64,7 +64,7 @@ PLAN = {
     "concat.weight": {"cut": "qkv_concat", "heads": 12, "kv_heads": 1},
     "grouped.weight": {"cut": "qkv_per_group", "heads": 12, "kv_heads": 1},
     "by_head.weight": {"cut": "qkv_per_head", "heads": 12},
-    "experts": {"cut": "column", "dim": -2},
+    "table": {"cut": "column", "dim": -2},
 }
 
 
@@ -86,7 +86,7 @@ def test_any_chain_of_reshards_restores_every_bit(tmp_path_factory, chain):
         "grouped": (28, 5),
         "by_head": (72, 5),
     }
-    state = {"words": values((7, 5)), "experts": values((2, 12, 3)), "norm": values((5,))}
+    state = {"words": values((7, 5)), "table": values((2, 12, 3)), "norm": values((5,))}
     for seed, (name, shape) in enumerate(shapes.items()):
         state |= {
             f"{name}.weight": values(shape, "bfloat16", seed),

@@ -80,7 +80,7 @@ def test_a_list_of_the_trainable_parameters(fw, other, tmp_path):
     report = xc.restore(path, parts)
     other.stock_load(ema, {key: value for key, value in net.state_dict().items() if key not in trainable})
     assert_close(fw.run(parts["ema"]), other.run(ema))
-    assert "the rest are those of 'network'" in report.notes["ema"][0]
+    assert "The rest are its network's" in report.notes["ema"][0]
     parts = {"network": fw.net(), "ema": fw.net()}
     before = snapshot(parts["network"])
     with pytest.raises(xc.MismatchError, match="lines up with none"):
@@ -91,7 +91,7 @@ def test_a_list_of_the_trainable_parameters(fw, other, tmp_path):
 def test_two_equally_good_prefixes_demand_a_choice(fw, other):
     teacher, student, model = other.net(), other.net(), fw.net()
     state = prefixed("Teacher.", teacher) | prefixed("Student.", student)
-    with pytest.raises(xc.MismatchError, match="'Teacher.' and under 'Student.'.*select={'network': 'Teacher.'}"):
+    with pytest.raises(xc.MismatchError, match="select={'network': 'Teacher.'}"):
         xc.restore(state, {"network": model})
     with pytest.raises(xc.MismatchError, match="select='Teacher.'"):
         xc.load(model, state)

@@ -18,7 +18,7 @@ _PUBLIC = {
     "api.reshard": "reshard",
     "api.restore": "restore",
     "api.rules": "Rules",
-    "models.attachment": "attach suspended",
+    "models.attachment": "attach rules_disabled suspended",
     "models.result": "LoadResult",
     "tensors.fusion": "fuse_qkv split_qkv",
     "tensors.shards": "merge split",
@@ -52,7 +52,7 @@ if TYPE_CHECKING:
         SourceError,
     )
     from xframe_ckpt.checkpoint import Checkpoint
-    from xframe_ckpt.models.attachment import attach, suspended
+    from xframe_ckpt.models.attachment import attach, rules_disabled, suspended
     from xframe_ckpt.models.result import LoadResult
     from xframe_ckpt.rules.fusing import Fuse, FuseQKV, Rotary, Split, SplitQKV
     from xframe_ckpt.rules.single import Cast, Drop, Permute, Rename, Reshape, Tie, Transpose
@@ -108,6 +108,7 @@ __all__ = [
     "open",
     "reshard",
     "restore",
+    "rules_disabled",
     "save",
     "set_state_dict",
     "split",

@@ -8,10 +8,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from xframe_ckpt.base.errors import CheckpointError
-from xframe_ckpt.base.process_group import ALONE, Team
-from xframe_ckpt.models.adapter import Block
-from xframe_ckpt.tensors import blocks
+from xframe_ckpt.adapter import Block, CheckpointError, ProcessGroup, blocks
 
 
 def block_of(tensor: Any, layer: Any) -> Block | None:
@@ -46,11 +43,11 @@ def _auto_parallel_block(tensor: Any) -> Block:
     return Block(shape, box, is_owner)
 
 
-def team(start: bool) -> Team:
+def process_group(start: bool) -> ProcessGroup | None:
     if start and not dist.is_initialized():
         os.environ.setdefault("PADDLE_DISTRI_BACKEND", "gloo")
         dist.init_parallel_env()
-    return Team(dist.get_rank(), dist.get_world_size(), _all_gather) if dist.is_initialized() else ALONE
+    return ProcessGroup(dist.get_rank(), dist.get_world_size(), _all_gather) if dist.is_initialized() else None
 
 
 def _all_gather(value: Any) -> list[Any]:

@@ -4,20 +4,16 @@ A parent asks each child for its tensors through `_state_dict_impl`, to save and
 replaced on the instance. Loaders ask with `use_hook=False`, and get stand-ins whose `set_value` undoes the rules.
 """
 
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, partial
 from inspect import signature
 from typing import Any
 
 import paddle
 from paddle import nn
 
-from xframe_ckpt.base.errors import CheckpointError
-from xframe_ckpt.formats.paddle_file import with_paddle_dtype
-from xframe_ckpt.models.attachment import Attachment
-from xframe_ckpt.models.live import spliced
-from xframe_ckpt.models.stock_loaders import Loader, Translation
-from xframe_ckpt.models.writing import native
-from xframe_ckpt.tensors.lookup import as_lazy
+from xframe_ckpt.adapter import LAZY, Attachment, CheckpointError, Loader, Translation, as_lazy, native, spliced
+from xframe_ckpt_paddle import linked
 
 _COLLECTOR = "_state_dict_impl"
 _LOADERS = ("set_state_dict", "set_dict", "load_dict", "load_state_dict")
@@ -42,6 +38,8 @@ def _parent_merges_answer() -> bool:
 class Hooks:
     """Installs the hooks. Calling it removes them."""
 
+    _flushing: Sequence[tuple[nn.Layer, int]] = ()  # a model pickled with version 0.1.0 has none
+
     def __init__(self, layer: nn.Layer, attachment: Attachment) -> None:
         if not _collector_is_known():
             raise CheckpointError(
@@ -52,11 +50,15 @@ class Hooks:
             raise CheckpointError("Attach rules to the layer itself, before DataParallel wraps it.")
         vars(layer)[_COLLECTOR] = _Collector(layer, attachment)
         self._loaders = [Loader(layer, name) for name in _LOADERS if hasattr(layer, name)]
+        owners = [each for each in layer.sublayers(include_self=True) if each is layer or each._parameters]
+        self._flushing = [(each, each.register_forward_pre_hook(linked.flush)._hook_id) for each in owners]
 
     def __call__(self, layer: nn.Layer) -> None:
         del vars(layer)[_COLLECTOR]
         for loader in self._loaders:
             loader.remove()
+        for owner, number in self._flushing:
+            owner._forward_pre_hooks.pop(number, None)
 
 
 class _Collector:
@@ -89,7 +91,7 @@ class _Collector:
 
     def _rewrite(self, state: dict[str, Any], prefix: str, use_hook: bool) -> None:
         if use_hook:
-            self._attachment.store(self._layer, state, prefix)
+            self._attachment.store(self._layer, state, prefix, partial(linked.linked, self._layer))
         else:
             self._offer_stand_ins(state, prefix)
 
@@ -111,7 +113,8 @@ class _StandIn:
         self.name = translation.outer.entries[key].name or key
 
     def set_value(self, value: Any) -> None:
-        self._translation.write(self._key, with_paddle_dtype(as_lazy(value)))
+        lazy = as_lazy(value)  # Paddle gives bfloat16 to numpy as uint16
+        self._translation.write(self._key, LAZY.view(lazy, "bfloat16") if lazy.dtype == "uint16" else lazy)
 
     def __getattr__(self, name: str) -> Any:
         """For whoever asked with `use_hook=False` in order to read."""

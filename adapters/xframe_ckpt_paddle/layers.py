@@ -7,13 +7,20 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from xframe_ckpt.base.process_group import Team
-from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN
-from xframe_ckpt.models.adapter import Block, Member, parallel_cut
-from xframe_ckpt.models.stock_loaders import Loader
-from xframe_ckpt.tensors import dtypes
-from xframe_ckpt.tensors.dtypes import Shape
-from xframe_ckpt_paddle import distributed, hooks
+from xframe_ckpt.adapter import (
+    IN_OUT,
+    KEEP,
+    OUT_IN,
+    Axes,
+    Block,
+    Loader,
+    Member,
+    ProcessGroup,
+    Shape,
+    dtypes,
+    parallel_cut,
+)
+from xframe_ckpt_paddle import distributed, hooks, linked
 from xframe_ckpt_paddle.optimizers import PaddleTraining
 from xframe_ckpt_paddle.probes import PaddleProbe
 from xframe_ckpt_paddle.tensors import PaddleBackend
@@ -41,19 +48,19 @@ _KINDS = {
 }
 
 
-def _stock_base(layer: nn.Layer) -> type | None:
+def _builtin_base(layer: nn.Layer) -> type | None:
     stock = (base for base in type(layer).__mro__ if base.__module__.startswith("paddle."))
     return next((base for base in stock if base.__name__ in _KINDS), None)
 
 
 def _kind(layer: nn.Layer | None) -> str | None:
-    base = None if layer is None else _stock_base(layer)
+    base = None if layer is None else _builtin_base(layer)
     return _KINDS[base.__name__] if base else None
 
 
-def _role(layer: nn.Layer, kind: str | None, name: str) -> str | None:
+def _axes(layer: nn.Layer, kind: str | None, name: str) -> Axes | None:
     if kind == "linear":
-        like_torch = str(getattr(_stock_base(layer), "__module__", "")).startswith("paddle.compat")
+        like_torch = str(getattr(_builtin_base(layer), "__module__", "")).startswith("paddle.compat")
         return (OUT_IN if like_torch else IN_OUT) if name in ("weight", "weight_v", "weight_orig") else None
     if kind == "attention":
         return OUT_IN if name.endswith("_proj_weight") else None
@@ -107,23 +114,15 @@ class PaddleAdapter(PaddleBackend):
 
     def members(self, model: nn.Layer) -> Iterator[Member]:
         layers = dict(self.layers(model))
+        linked.flush()
         for prefix, layer in layers.items():
             buffers = [(n, b) for n, b in layer._buffers.items() if n not in layer._non_persistable_buffer_names_set]
             kind = _kind(layer)
             outer_kind = self._attention_kind(layers, prefix) or kind
             for name, tensor in (*layer._parameters.items(), *buffers):
                 if tensor is not None:
-                    role, full_shape = _role(layer, kind, name), _full_shape(layer, kind, name)
-                    yield Member(
-                        prefix + name,
-                        tensor,
-                        layer,
-                        outer_kind,
-                        role,
-                        full_shape,
-                        tensor.name,
-                        cut=parallel_cut(layer, name),
-                    )
+                    facts = outer_kind, _axes(layer, kind, name), _full_shape(layer, kind, name), tensor.name
+                    yield Member(prefix + name, tensor, layer, *facts, cut=parallel_cut(layer, name))
 
     def _attention_kind(self, layers: Mapping[str, nn.Layer], prefix: str) -> str | None:
         prefix = _parent(prefix) if prefix.endswith("_proj.") else prefix
@@ -132,12 +131,12 @@ class PaddleAdapter(PaddleBackend):
         in_decoder = isinstance(layers[_parent(prefix)], nn.TransformerDecoderLayer)
         return "cross_attention" if in_decoder and prefix.endswith("cross_attn.") else "attention"
 
-    def saves_plainly(self, model: nn.Layer) -> bool:
+    def has_default_state_dict(self, model: nn.Layer) -> bool:
         """Paddle calls only the root's overrides, but every layer's hooks."""
         hooked = any(layer._state_dict_hooks for _, layer in self.layers(model))
         return not (hooked or _overrides(_root(model), "state_dict"))
 
-    def loads_plainly(self, model: nn.Layer) -> bool:
+    def has_default_loader(self, model: nn.Layer) -> bool:
         return not any(_overrides(_root(model), name) for name in ("set_state_dict", "load_state_dict"))
 
     def state_dict(self, model: nn.Layer) -> dict[str, Any]:
@@ -160,7 +159,7 @@ class PaddleAdapter(PaddleBackend):
             tensor.initialize()
             return
         dtype = self.dtype(tensor)
-        empty = self.from_host(np.empty(shape, dtypes.carrier(dtype)), dtype, paddle.get_device())
+        empty = self.from_host(np.empty(shape, dtypes.storage_dtype(dtype)), dtype, paddle.get_device())
         empty._share_underline_tensor_to(tensor)
 
     def mark_changed(self, tensor: paddle.Tensor) -> None:
@@ -172,8 +171,8 @@ class PaddleAdapter(PaddleBackend):
     def local(self, tensor: Any) -> Any:
         return tensor._local_value() if tensor.is_dist() and tensor._is_initialized() else tensor
 
-    def team(self, start: bool = False) -> Team:
-        return distributed.team(start)
+    def process_group(self, start: bool = False) -> ProcessGroup | None:
+        return distributed.process_group(start)
 
     def hook(self, layer: nn.Layer, attachment: Any) -> Callable[[Any], None]:
         return hooks.Hooks(layer, attachment)

@@ -4,13 +4,13 @@
 """
 
 from collections.abc import Mapping, Sequence, Set
+from contextlib import ExitStack
 from typing import Any
 
 import paddle
 from paddle import optimizer as optimizers
 
-from xframe_ckpt.base.errors import CheckpointError
-from xframe_ckpt.models.training_adapter import MASTER, Fill, Group, OptimizerFacts, Slots
+from xframe_ckpt.adapter import MASTER, CheckpointError, Fill, Group, OptimizerFacts, Slots
 
 
 def _inner(optimizer: Any) -> Any:
@@ -52,6 +52,8 @@ def _settings(optimizer: Any, group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class PaddleTraining:
+    has_master_weights, saves_settings = True, False
+
     def is_optimizer(self, value: object) -> bool:
         return isinstance(_inner(value), optimizers.Optimizer)
 
@@ -106,7 +108,7 @@ class PaddleTraining:
                 if name in slots:
                     fill(parameter, tensor, slots[name])
 
-    def move_to(self, scheduler: Any, epoch: int) -> float:
+    def move_to(self, scheduler: Any, epoch: int, undo: ExitStack) -> float:
         for _ in range(epoch - scheduler.last_epoch):
             scheduler.step()
         return float(scheduler())

@@ -23,9 +23,3 @@ class PaddleProbe:
         if isinstance(own.get("_momentum"), float):
             found["momentum"] = round(1 - own["_momentum"], 9)  # Paddle's is the old value's share
         return {**found, "dropout": layer.p} if isinstance(layer, paddle.nn.Dropout) else found
-
-    def model_for(self, config: Mapping[str, Any]) -> Any:
-        return None
-
-    def saved_names(self, model: Any) -> Mapping[str, str]:
-        return {}

@@ -8,12 +8,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from xframe_ckpt.base.errors import CheckpointError
-from xframe_ckpt.tensors import dtypes
-from xframe_ckpt.tensors.backend import Memory, from_one_block
-from xframe_ckpt.tensors.dtypes import Array, Shape
-from xframe_ckpt.tensors.numpy_backend import NUMPY
-from xframe_ckpt.tensors.sharded import SPREAD
+from xframe_ckpt.adapter import SHARDED_MESSAGE, Adapter, Array, CheckpointError, Memory, Shape, dtypes
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -41,7 +36,7 @@ def _integers(tensor: Tensor) -> Tensor:
 
 
 def _or_on_host(method: Method) -> Method:
-    """Fall back on numpy's twin of a method, and put its result where the first tensor is."""
+    """Fall back on the base class, which has numpy do the work."""
 
     @wraps(method)
     def attempt(self: "PaddleBackend", *arguments: Any) -> Tensor:
@@ -50,24 +45,13 @@ def _or_on_host(method: Method) -> Method:
         except (_NoKernelError, RuntimeError) as error:
             if isinstance(error, RuntimeError) and "kernel" not in str(error):
                 raise
-        devices = []
-
-        def on_host(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return type(value)(map(on_host, value))
-            if not self.owns(value):
-                return value
-            devices.append(self.device(value))
-            return NUMPY.from_host(self.to_host(value), _name(value))
-
-        result = getattr(NUMPY, method.__name__)(*map(on_host, arguments))
-        return self.from_host(NUMPY.to_host(result).copy(), NUMPY.dtype(result), devices[0])
+        return getattr(Adapter, method.__name__)(self, *arguments)
 
     return cast(Method, attempt)
 
 
-class PaddleBackend:
-    name = "paddle"
+class PaddleBackend(Adapter):
+    name = layout = "paddle"
 
     def owns(self, value: object) -> bool:
         return isinstance(value, Tensor)
@@ -159,10 +143,10 @@ class PaddleBackend:
 
     def to_host(self, tensor: Tensor) -> Array:
         if tensor.is_dist():
-            raise CheckpointError(SPREAD)
+            raise CheckpointError(SHARDED_MESSAGE)
         view = self.host_view(tensor)
         bits: Array = tensor.detach().numpy() if view is None else view
-        return bits.view(dtypes.carrier(self.dtype(tensor))).reshape(tensor.shape)
+        return bits.view(dtypes.storage_dtype(self.dtype(tensor))).reshape(tensor.shape)
 
     def from_host(self, bits: Array, dtype: str, device: str | None = None) -> Tensor:
         if not hasattr(paddle, dtype):
@@ -180,8 +164,6 @@ class PaddleBackend:
             return tensor if device in (None, "cpu") else tensor.to(str(device).replace("cuda", "gpu"))
         except (ValueError, RuntimeError) as error:
             raise CheckpointError(f"Paddle cannot put a tensor on {device!r}: {error}") from error
-
-    from_blocks = from_one_block
 
     def from_dlpack(self, tensor: Any) -> Tensor:
         return paddle.from_dlpack(tensor)
@@ -203,5 +185,5 @@ class _Exported:
             "data": (memory.address, False),
             "shape": tuple(tensor.shape),
             "strides": memory.strides,
-            "typestr": dtypes.carrier(_name(tensor)).str,
+            "typestr": dtypes.storage_dtype(_name(tensor)).str,
         }

@@ -6,9 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from xframe_ckpt.base.errors import CheckpointError
-from xframe_ckpt.base.process_group import ALONE, Team
-from xframe_ckpt.models.adapter import Block
+from xframe_ckpt.adapter import Block, CheckpointError, ProcessGroup
 
 
 def is_dtensor(tensor: Any) -> bool:
@@ -36,16 +34,16 @@ def block_of(tensor: Any) -> Block | None:
     return Block(tuple(tensor.shape), tuple(range(start, start + size) for start, size in zip(offset, shape)), is_owner)
 
 
-def team(start: bool) -> Team:
+def process_group(start: bool) -> ProcessGroup | None:
     if start and not dist.is_initialized():
         dist.init_process_group("gloo")
         atexit.register(dist.destroy_process_group)
     if not (dist.is_available() and dist.is_initialized()):
-        return ALONE
+        return None
 
     def all_gather(value: Any) -> list[Any]:
         values = [None] * dist.get_world_size()
         dist.all_gather_object(values, value)
         return values
 
-    return Team(dist.get_rank(), dist.get_world_size(), all_gather)
+    return ProcessGroup(dist.get_rank(), dist.get_world_size(), all_gather)

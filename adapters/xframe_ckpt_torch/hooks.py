@@ -1,19 +1,24 @@
 """Attached rules in torch: a hook after `state_dict`, and one before each layer's part of a load."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from xframe_ckpt.models.adapter import adapter_named
-from xframe_ckpt.models.attachment import Attachment
-from xframe_ckpt.models.live import ATTACHMENT
-from xframe_ckpt.models.stock_loaders import Loader, Translation
-from xframe_ckpt.models.writing import native
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.leaves import Held
-from xframe_ckpt.tensors.lookup import as_lazy
+from xframe_ckpt.adapter import (
+    ATTACHMENT,
+    Attachment,
+    LazyTensor,
+    LiveTensor,
+    Loader,
+    Translation,
+    adapter_named,
+    as_lazy,
+    native,
+)
+from xframe_ckpt_torch.linked import linked
 
 
 class Hooks:
@@ -52,7 +57,7 @@ class _Deferred(torch.Tensor):  # type: ignore[misc]
 
 
 def _after_state_dict(layer: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    vars(layer)[ATTACHMENT].store(layer, state, prefix)
+    vars(layer)[ATTACHMENT].store(layer, state, prefix, partial(linked, layer))
 
 
 def _before_load(
@@ -88,9 +93,9 @@ def _before_load(
         state.pop(prefix + key, None)
     unexpected += [prefix + key for key in translation.changed_inner if prefix + key in state]
     # Whoever might keep a tensor, rather than copy from it, gets a real one.
-    can_wait = not metadata.get("assign_to_params_buffers") and adapter.loads_plainly(layer)
+    can_wait = not metadata.get("assign_to_params_buffers") and adapter.has_default_loader(layer)
     for key, value in translation.to_inner(given).items():
-        if isinstance(value, Held):
+        if isinstance(value, LiveTensor):
             state[prefix + key] = value.tensor
         else:
             state[prefix + key] = _Deferred.of(value) if can_wait else native(adapter, value)

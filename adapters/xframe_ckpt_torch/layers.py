@@ -1,18 +1,26 @@
 """What torch's modules hold, and what each tensor is to its layer."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from xframe_ckpt.base.process_group import Team
-from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN
-from xframe_ckpt.models.adapter import Block, Member, parallel_cut
-from xframe_ckpt.models.stock_loaders import Loader
-from xframe_ckpt.tensors.dtypes import Shape
-from xframe_ckpt_torch import distributed, hooks
+from xframe_ckpt.adapter import (
+    IN_OUT,
+    KEEP,
+    OUT_IN,
+    Axes,
+    Block,
+    Entry,
+    Loader,
+    Member,
+    ProcessGroup,
+    Shape,
+    parallel_cut,
+)
+from xframe_ckpt_torch import classes, distributed, hooks, unsaved
 from xframe_ckpt_torch.optimizers import TorchTraining
 from xframe_ckpt_torch.probes import TorchProbe
 from xframe_ckpt_torch.tensors import TorchBackend
@@ -45,8 +53,8 @@ _LOADING = (
 
 
 def _kind(module: nn.Module) -> str | None:
-    for classes, kind in _KINDS:
-        if isinstance(module, classes):
+    for types, kind in _KINDS:
+        if isinstance(module, types):
             return kind
     for base in type(module).__mro__:
         if base.__name__ == "Conv1D" and base.__module__.startswith("transformers."):
@@ -56,7 +64,7 @@ def _kind(module: nn.Module) -> str | None:
     return None
 
 
-def _role(kind: str | None, name: str) -> str | None:
+def _axes(kind: str | None, name: str) -> Axes | None:
     if kind in ("linear", "linear_in_out"):
         if name in _WEIGHT_NAMES:
             return OUT_IN if kind == "linear" else IN_OUT
@@ -66,7 +74,7 @@ def _role(kind: str | None, name: str) -> str | None:
     return KEEP if kind and name.startswith(("weight", "bias", "original")) else None
 
 
-def _is_stock(function: Any) -> bool:
+def _is_builtin(function: Any) -> bool:
     """Whether torch's own layers, or we, supply this method or hook."""
     if isinstance(function, Loader):
         return function.replaced is None
@@ -109,7 +117,7 @@ class TorchAdapter(TorchBackend):
                         tensor,
                         owner,
                         layer,
-                        _role(kind, name),
+                        _axes(kind, name),
                         has_shape=has_shape,
                         cut=parallel_cut(owner, name),
                     )
@@ -121,10 +129,10 @@ class TorchAdapter(TorchBackend):
         in_decoder = isinstance(modules.get(_parent(prefix)), nn.TransformerDecoderLayer)
         return "cross_attention" if in_decoder and prefix.endswith("multihead_attn.") else "attention"
 
-    def saves_plainly(self, model: nn.Module) -> bool:
+    def has_default_state_dict(self, model: nn.Module) -> bool:
         return self._all_stock(model, *_SAVING)
 
-    def loads_plainly(self, model: nn.Module) -> bool:
+    def has_default_loader(self, model: nn.Module) -> bool:
         return self._all_stock(model, *_LOADING)
 
     def _all_stock(self, model: nn.Module, methods: tuple[str, ...], hook_tables: tuple[str, ...]) -> bool:
@@ -135,7 +143,7 @@ class TorchAdapter(TorchBackend):
                 found for name in names for found in (vars(module).get(name), getattr(type(module), name)) if found
             ]
             functions += [hook for table in hook_tables for hook in vars(module).get(table, {}).values()]
-            if not all(map(_is_stock, functions)):
+            if not all(map(_is_builtin, functions)):
                 return False
         return True
 
@@ -162,11 +170,17 @@ class TorchAdapter(TorchBackend):
             vars(fresh).update(vars(tensor))
             torch.utils.swap_tensors(tensor, fresh)
             return
-        device = torch.get_default_device()
+
         with torch.inference_mode(False):  # or the model could never be trained
-            fresh = torch.empty(shape, dtype=tensor.dtype, device="cpu" if device.type == "meta" else device)
+            fresh = torch.empty(shape, dtype=tensor.dtype, device=unsaved.default_device())
             # `swap_tensors` refuses a tensor that an RNN refers to weakly, or that a weight norm has computed with.
             torch._C._swap_tensor_impl(tensor, fresh.requires_grad_(tensor.requires_grad))
+
+    def fill_unsaved(self, model: nn.Module) -> list[str]:
+        return unsaved.fill_unsaved(model)
+
+    def describe_class(self, config: Mapping[str, Any], keys: Iterable[str]) -> tuple[str, dict[str, Entry]] | None:
+        return classes.describe(config, keys)
 
     def mark_changed(self, tensor: torch.Tensor) -> None:
         if not tensor.is_inference():
@@ -178,8 +192,8 @@ class TorchAdapter(TorchBackend):
     def local(self, tensor: Any) -> Any:
         return tensor._local_tensor if distributed.is_dtensor(tensor) else tensor
 
-    def team(self, start: bool = False) -> Team:
-        return distributed.team(start)
+    def process_group(self, start: bool = False) -> ProcessGroup | None:
+        return distributed.process_group(start)
 
     def hook(self, layer: nn.Module, attachment: Any) -> Callable[[Any], None]:
         return hooks.Hooks(layer, attachment)

@@ -4,14 +4,12 @@ import copy
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 
-from xframe_ckpt.checkpoint import tree
-from xframe_ckpt.models.training_adapter import Fill, Group, OptimizerFacts, Slots
-from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.adapter import Fill, Group, LazyTensor, OptimizerFacts, Slots, tree
 
 _PARAMETERS = ("params", "param_names")
 
@@ -33,6 +31,8 @@ def _slots_after_a_step(optimizer: Any, settings: Mapping[str, Any], shape: tupl
 
 
 class TorchTraining:
+    has_master_weights, saves_settings = False, True
+
     def is_optimizer(self, value: object) -> bool:
         return isinstance(value, torch.optim.Optimizer)
 
@@ -86,7 +86,11 @@ class TorchTraining:
         groups = [{**group, **_real(saved)} for group, saved in zip(groups, settings or [{}] * len(groups))]
         optimizer.load_state_dict({"state": new, "param_groups": groups})
 
-    def move_to(self, scheduler: Any, epoch: int) -> float:
+    def move_to(self, scheduler: Any, epoch: int, undo: ExitStack) -> float:
+        for group in scheduler.optimizer.param_groups:
+            undo.callback(
+                group.update, {name: copy.copy(value) for name, value in group.items() if name not in _PARAMETERS}
+            )
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # it objects to steps that no optimizer step went before
             for _ in range(epoch - scheduler.last_epoch):  # most schedulers have no closed form

@@ -10,12 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xframe_ckpt.base.errors import CheckpointError
-from xframe_ckpt.tensors import blocks, dtypes
-from xframe_ckpt.tensors.backend import Memory
-from xframe_ckpt.tensors.blocks import Box
-from xframe_ckpt.tensors.dtypes import Array, Shape
-from xframe_ckpt.tensors.sharded import SPREAD
+from xframe_ckpt.adapter import SHARDED_MESSAGE, Adapter, Array, Box, CheckpointError, Memory, Shape, blocks, dtypes
 from xframe_ckpt_torch.distributed import is_dtensor
 
 _STAGING_BYTES = 16 << 20
@@ -64,8 +59,8 @@ def _name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-class TorchBackend:
-    name = "torch"
+class TorchBackend(Adapter):
+    name = layout = "torch"
 
     def owns(self, value: object) -> bool:
         return isinstance(value, Tensor)
@@ -136,11 +131,11 @@ class TorchBackend:
 
     def to_host(self, tensor: Tensor) -> Array:
         if is_dtensor(tensor):
-            raise CheckpointError(SPREAD)
-        carrier = dtypes.carrier(self.dtype(tensor))
+            raise CheckpointError(SHARDED_MESSAGE)
+        storage_dtype = dtypes.storage_dtype(self.dtype(tensor))
         host = _values(tensor).cpu()
         bits: Array = (host if host.is_complex() else _integers(host)).numpy()
-        return bits.view(carrier)
+        return bits.view(storage_dtype)
 
     def from_host(self, bits: Array, dtype: str, device: str | None = None) -> Tensor:
         if not hasattr(torch, dtype):
@@ -160,7 +155,7 @@ class TorchBackend:
             turn = _staging.next(pinned=out.is_cuda)
             size = math.prod(blocks.extent(box)) * out.element_size()
             buffer = turn[0][:size]
-            fill(box, buffer.numpy().view(dtypes.carrier(dtype)).reshape(blocks.extent(box)))
+            fill(box, buffer.numpy().view(dtypes.storage_dtype(dtype)).reshape(blocks.extent(box)))
             flat[done : done + size].copy_(buffer, non_blocking=True)
             turn[1] = torch.cuda.current_stream(out.device).record_event() if out.is_cuda else None
             done += size

@@ -3,14 +3,12 @@
 from dataclasses import dataclass
 from functools import partial
 
-from xframe_ckpt.api import sources
-from xframe_ckpt.api.sources import Source
+from xframe_ckpt.api.boundary import public
+from xframe_ckpt.api.sources import Source, open_source
+from xframe_ckpt.base import count, folded_table, printable
 from xframe_ckpt.base.errors import check_tolerance
-from xframe_ckpt.base.text import count, folded_table, printable
 from xframe_ckpt.checkpoint import Checkpoint
-from xframe_ckpt.tensors import executor, measures
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.lazy_backend import LAZY
+from xframe_ckpt.tensors import LAZY, LazyTensor, executor, measures
 
 _MOST_ROWS = 30
 
@@ -45,14 +43,15 @@ class Comparison:
         return "\n".join([*rows[:_MOST_ROWS], *more, totals, *map(printable, self.notes)])
 
 
+@public
 def compare(a: Source, b: Source, *, tolerance: float | None = None) -> Comparison:
-    """Whether two sources have the same tensors under the same keys, as they are stored: there is no layout step.
+    """Whether two sources have the same tensors under the same keys, as they are stored, with no change of layout.
 
     The bits must be the same. With `tolerance`, dtypes may differ, and values by that much.
     """
     if tolerance is not None:
         check_tolerance(tolerance)
-    left, right = sources.open(a), sources.open(b)
+    left, right = open_source(a), open_source(b)
     shared = [key for key in left if key in right]
     for side in (left, right):
         side.only(shared).check()

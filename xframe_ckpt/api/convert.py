@@ -2,24 +2,26 @@
 
 from collections.abc import Mapping
 
-from xframe_ckpt.api import processes as teams
-from xframe_ckpt.api import sources
+from xframe_ckpt.api.boundary import public
 from xframe_ckpt.api.destination import Destination, PathLike
-from xframe_ckpt.api.sources import Source
-from xframe_ckpt.api.write_job import Output
+from xframe_ckpt.api.processes import process_group_for
+from xframe_ckpt.api.sources import Source, open_source, open_target, open_weights
+from xframe_ckpt.api.write_job import WriteJob, write_with
 from xframe_ckpt.api.write_report import WriteReport
-from xframe_ckpt.base.errors import LayoutError, RuleError, SourceError, check_choice, warned
-from xframe_ckpt.base.text import option, option_name, some
-from xframe_ckpt.checkpoint import Checkpoint
-from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
+from xframe_ckpt.base import Fix, LayoutError, SourceError, check_choice, some, warn
+from xframe_ckpt.checkpoint import LINEAR_AXES, Checkpoint
 from xframe_ckpt.formats import storing
-from xframe_ckpt.models import fitting
+from xframe_ckpt.models.fitting import match_keys
 from xframe_ckpt.rules.sequence import RuleList, RuleSource
 from xframe_ckpt.transforms.diffs.chain import check_not_diff
-from xframe_ckpt.transforms.parallel.plans import Plan
-from xframe_ckpt.transforms.pipeline import Steps, with_floats_as
+from xframe_ckpt.transforms.locating.models import locate
+from xframe_ckpt.transforms.locating.places import Location
+from xframe_ckpt.transforms.parallel.plans import ShardingPlan
+from xframe_ckpt.transforms.pipeline import Options, transform, with_location_noted
+from xframe_ckpt.transforms.target import Target
 
 
+@public
 def save(
     source: Source,
     path: PathLike,
@@ -31,24 +33,23 @@ def save(
     dry_run: bool = False,
     distributed: bool = False,
 ) -> WriteReport:
-    """Write `source` as it is, with no layout step. The suffix picks the format; a path without one is a folder.
+    """Write `source` as it is, in its own layout. The suffix picks the format; a path without one is a folder.
 
-    A dict may hold models and optimizers as well as tensors. If a model is spread over processes, or with
+    A dict may hold models and optimizers as well as tensors. If a model is sharded across processes, or with
     `distributed`, all of them must make the call, and each writes its share.
     """
-    team = teams.for_source(source, distributed)
 
-    def planned() -> Output:
+    def plan() -> WriteJob:
         out = Destination.of(path, overwrite=overwrite, format=format, max_shard_size=max_shard_size)
-        checkpoint = opened = storing.with_tie_labels(sources.open(source))
+        checkpoint = opened = storing.with_tie_labels(open_source(source))
         if (rule_list := RuleList(rules)) or rule_list.questions:
-            checkpoint = Steps("same", rules=rule_list).run(check_not_diff(opened), None)
-        checkpoint = _with_suffix_noted(checkpoint, out)
-        return Output.of(out, opened, checkpoint, "safetensors", dry_run)
+            checkpoint = transform(check_not_diff(opened), Location(), Target(), Options(rules=rule_list))
+        return WriteJob.of(out, opened, _with_suffix_noted(checkpoint, out), "safetensors", dry_run)
 
-    return team.agree(planned).write(team)
+    return write_with(process_group_for(source, distributed), plan)
 
 
+@public
 def convert(
     source: Source,
     path: PathLike,
@@ -70,65 +71,71 @@ def convert(
 ) -> WriteReport:
     """Write `source` in the layout `to` ("torch" or "paddle"), which the suffix of `path` implies.
 
-    `layout` says what the source is, where it does not say so itself; "same" turns the layout step off.
+    `layout` says what the source is, where it does not say so itself; "same" changes no layout.
     `roles` maps key patterns to "linear_out_in", "linear_in_out" or "keep". `recipe` names shipped rules.
     `like` is the model that will load the result, and settles the roles on its side. A matrix whose role is still
     unknown is refused, unless `guess`.
     """
-    team, steps = teams.for_source(source, distributed), Steps(layout, roles, rules, guess, recipe)
 
-    def planned() -> Output:
+    def plan() -> WriteJob:
         out = Destination.of(path, overwrite=overwrite, format=format, max_shard_size=max_shard_size)
-        target = None if like is None else sources.open_target(like)
-        opened = check_not_diff(sources.open_planned(source, Plan(like=target))).select(select or "")
-        if not opened:
-            raise SourceError(f"{opened.label} holds no tensors.")
-        aim, why = _layout_to_write(to, target, out, layout)
-        opened, renamed = steps.located(storing.with_tie_labels(opened), aim, target, search=select is None)
-        if not renamed:
-            raise RuleError(f"The rules drop every tensor of {opened.label}. Narrow their patterns.")
-        checkpoint = _with_suffix_noted(steps.laid_out(renamed, aim, target), out)
-        checkpoint = with_floats_as(checkpoint if target is None else _checked_against(checkpoint, target), dtype)
-        summary = {"layout": "unchanged" if layout == "same" or aim is None else f"{aim}{why}"}
-        return Output.of(out, opened, checkpoint, "pdparams" if aim == "paddle" else "safetensors", dry_run, summary)
+        options, model = Options(layout, roles, RuleList(rules), recipe, select, guess, dtype), open_target(like)
+        opened = storing.with_tie_labels(open_weights(source, ShardingPlan(like=model)))
+        new_layout, why = _layout_to_write(to, model, out, layout)
+        target = Target(new_layout, model)
+        location = locate_for_file(opened, target, options)
+        result = transform(with_location_noted(opened, location, options), location, target, options)
+        result = _with_suffix_noted(result if model is None else _checked_against(result, model), out)
+        summary = {"layout": "unchanged" if layout == "same" or new_layout is None else f"{new_layout}{why}"}
+        default_format = "pdparams" if new_layout == "paddle" else "safetensors"
+        return WriteJob.of(out, opened.select(location.scope), result, default_format, dry_run, summary)
 
-    return team.agree(planned).write(team)
+    return write_with(process_group_for(source, distributed), plan)
+
+
+def locate_for_file(source: Checkpoint, target: Target, options: Options) -> Location:
+    """A training checkpoint stays whole, unless the job is one that only a model's weights can go through."""
+    if not source:
+        raise SourceError(f"{source.label} holds no tensors.")
+    changes_layout = options.layout != "same" and target.layout not in (None, options.layout or source.layout)
+    if changes_layout or target.model is not None or options.recipe or options.select:
+        return locate(source, options.wanted(target.model))
+    return Location()
 
 
 def _layout_to_write(
     to: str | None, target: Checkpoint | None, out: Destination, layout: str | None
 ) -> tuple[str | None, str]:
     if to is not None:
-        check_choice(option_name("to"), to, LINEAR_ROLE, LayoutError)
+        check_choice("to", to, LINEAR_AXES, LayoutError)
         if target is not None and target.layout not in (None, to):
-            raise LayoutError(f"{option('to', to)} contradicts {target.label}, which is in the {target.layout} layout.")
+            raise LayoutError(
+                f"Cannot write the {to} layout for {target.label}, which is in the {target.layout} layout."
+            )
         return to, ""
     if target is not None and target.layout:
         if out.only_reader not in (None, target.layout):
             raise LayoutError(
-                f"{out.path} is a file for {out.only_reader}, but {target.label} is in the {target.layout} layout, and "
-                f"{option_name('like')} names what will load the result. Change one of them, or insist with "
-                f"{option('to', target.layout)}."
+                f"{out.path} is a file for {out.only_reader}, but {target.label}, which is to load it, is in the "
+                f"{target.layout} layout. Change the suffix.",
+                Fix("write it all the same", {"to": target.layout}),
             )
         return target.layout, f", as {target.label} is"
     if out.is_folder and layout != "same":
-        raise LayoutError(
-            f"A folder does not say whom it is for. Give {option('to', 'torch')} or {option('to', 'paddle')}."
-        )
+        fixes = [Fix(f"write it for {name}", {"to": name}) for name in LINEAR_AXES]
+        raise LayoutError(f"Cannot infer the target framework, because {str(out.path)!r} is a folder.", *fixes)
     return out.implied_layout, f", implied by {out.path.suffix}"
 
 
 def _with_suffix_noted(checkpoint: Checkpoint, out: Destination) -> Checkpoint:
     if len({out.only_reader, checkpoint.layout} - {None}) < 2 or not any(t.ndim == 2 for t in checkpoint.values()):
         return checkpoint
-    way = option("to", out.only_reader, call="convert", command="convert")
-    note = f"{out.path} is in the {checkpoint.layout} layout, despite its suffix. {way} would change that."
-    return checkpoint.noting(*warned([note]))
+    note = f"{out.path} is in the {checkpoint.layout} layout, despite its suffix. Convert it to {out.only_reader} to change that."
+    return checkpoint.noting(*warn([note]))
 
 
-def _checked_against(checkpoint: Checkpoint, target: Checkpoint) -> Checkpoint:
-    fit = fitting.fit(checkpoint, target)
-    fit.check_misfits()
-    fit.check_not_empty()
-    lists = ((f"{target.label} also needs", fit.missing), (f"{target.label} has no place for", fit.unexpected))
-    return checkpoint.noting(*warned([f"Mind that {words} {some(keys)}." for words, keys in lists if keys]))
+def _checked_against(checkpoint: Checkpoint, model: Checkpoint) -> Checkpoint:
+    match = match_keys(checkpoint, model)
+    match.check(keys=False, shapes=True, not_empty=True)
+    lists = ((f"{model.label} also needs", match.missing), (f"{model.label} has no place for", match.unexpected))
+    return checkpoint.noting(*warn([f"Mind that {words} {some(keys)}." for words, keys in lists if keys]))

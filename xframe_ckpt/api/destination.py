@@ -7,32 +7,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from xframe_ckpt.base import staging
-from xframe_ckpt.base.errors import OutputError, check_choice
-from xframe_ckpt.base.process_group import Team
-from xframe_ckpt.base.storage import SourceFile
-from xframe_ckpt.base.text import did_you_mean, option, option_name, some
+from xframe_ckpt.base import Fix, OutputError, ProcessGroup, SourceFile, check_choice, did_you_mean, some, staging
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.formats import folders, npz_file, paddle_file, safetensors_file, torch_file, writing
 from xframe_ckpt.formats.plan import FilePlan
-from xframe_ckpt.formats.reading import Window, read_json
+from xframe_ckpt.formats.reading import ByteRange, read_json
 from xframe_ckpt.transforms.diffs import recorded
 from xframe_ckpt.transforms.parallel.rank_folders import is_rank_file
 
 PathLike = str | os.PathLike[str]
 
 
-class Format(NamedTuple):
+class OutputFormat(NamedTuple):
     suffixes: tuple[str, ...]
     layout: str | None  # what a file of this format is taken to be for
     plan: Callable[..., FilePlan]
 
 
 FORMATS = {
-    "safetensors": Format((".safetensors",), "torch", safetensors_file.plan),
-    "pdparams": Format((".pdparams", ".pdopt", ".pdtensor"), "paddle", paddle_file.plan),
-    "torch": Format((".pt", ".pth", ".bin", ".ckpt", ".pth.tar"), "torch", torch_file.plan),
-    "npz": Format((".npz",), None, npz_file.plan),
+    "safetensors": OutputFormat((".safetensors",), "torch", safetensors_file.plan),
+    "pdparams": OutputFormat((".pdparams", ".pdopt", ".pdtensor"), "paddle", paddle_file.plan),
+    "torch": OutputFormat((".pt", ".pth", ".bin", ".ckpt", ".pth.tar"), "torch", torch_file.plan),
+    "npz": OutputFormat((".npz",), None, npz_file.plan),
 }
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?")
@@ -64,9 +60,9 @@ class Destination:
             raise OutputError(f"The output is a folder, but {path} is a file's name. Leave out its suffix.")
         is_folder = is_folder or looks_like_folder
         if format is not None:
-            check_choice(option_name("format"), format, folders.USUAL_NAMES if is_folder else FORMATS, OutputError)
+            check_choice("format", format, folders.USUAL_NAMES if is_folder else FORMATS, OutputError)
         if not is_folder and by_suffix and format not in (None, by_suffix):
-            raise OutputError(f"{option('format', format)} contradicts the suffix of {path}. Leave it out.")
+            raise OutputError(f"The format {format!r} contradicts the suffix of {path}. Leave it out.")
         if is_folder and os.path.lexists(path) and not os.path.isdir(path):
             raise OutputError(f"{path} is a file, but its name is a folder's. Give it a suffix, such as .safetensors.")
         if not is_folder and not (format or by_suffix):
@@ -76,7 +72,7 @@ class Destination:
                 f"Use one of {' '.join(known)}, or end the path with / for a folder."
             )
         if max_shard_size is not None and not is_folder:
-            raise OutputError(f"{option('max_shard_size')} needs a folder to write to, and {path} is a file's name.")
+            raise OutputError(f"A sharded checkpoint needs a folder to write to, and {path} is a file's name.")
         return cls(path, format or (None if is_folder else by_suffix), is_folder, overwrite, _bytes(max_shard_size))
 
     @property
@@ -93,15 +89,17 @@ class Destination:
         format = self.format or default_format
         if recorded.mode_of(checkpoint) == "exact" and format != "safetensors":
             raise OutputError(
-                "An exact diff goes in a .safetensors file. "
-                f"For other formats, use {option('mode', 'add', call='make_diff')}."
+                "An exact diff goes in a .safetensors file.",
+                Fix("make one for other formats", {"mode": "add"}, "make_diff"),
             )
         if not self.is_folder:
             return {self.path.name: FORMATS[format].plan(checkpoint)}
         shards = folders.plan_shards(checkpoint, folders.USUAL_NAMES[format], FORMATS[format].plan, self.shard_bytes)
         return companions(checkpoint) | shards
 
-    def write(self, plans: Mapping[str, FilePlan], source: Checkpoint, *, dry_run: bool, team: Team) -> list[str]:
+    def write(
+        self, plans: Mapping[str, FilePlan], source: Checkpoint, *, dry_run: bool, group: ProcessGroup
+    ) -> list[str]:
         """In a folder, the output takes the place of its own namesakes and of any other checkpoint by a usual name.
 
         Returns the names of those others.
@@ -122,19 +120,19 @@ class Destination:
             ]
             if others and not self.overwrite:
                 raise OutputError(
-                    f"A checkpoint already exists in {self.path}. Write somewhere else, or have "
-                    f"{option('overwrite', True)} delete {some(others, 3)}."
+                    f"A checkpoint already exists in {self.path}. Write somewhere else.",
+                    Fix(f"delete {some(others, 3)}", {"overwrite": True}),
                 )
             staging.check_free(old, self.overwrite)
             return others
 
-        deleted = team.lead(checked)
+        deleted = group.run_on_rank0(checked)
         if self.is_folder:
             stage = staging.folder_stage(self.path, list(plans), replaced, overwrite=self.overwrite)
         else:
             stage = staging.file_stage(self.path, overwrite=self.overwrite)
         if not dry_run:
-            writing.write(plans, stage, self.path, team)
+            writing.write(plans, stage, self.path, group)
         return deleted
 
 
@@ -144,7 +142,7 @@ def _bytes(size: int | str | None) -> int | None:
     parts = _SIZE.fullmatch(str(size).strip().upper())
     scale = (1024 if parts[3] else 1000) ** " KMGT".index(parts[2] or " ") if parts else 0
     if not parts or float(parts[1]) * scale < 1:
-        raise OutputError(f"{option('max_shard_size', size)} is no size. Write it as 500MB, 2GiB or a number of bytes.")
+        raise OutputError(f"{size!r} is not a shard size. Write it as 500MB, 2GiB or a number of bytes.")
     return int(float(parts[1]) * scale)
 
 
@@ -160,7 +158,7 @@ def companions(checkpoint: Checkpoint) -> dict[str, FilePlan]:
     for name in names:
         file = SourceFile(folder / name)
         plans[name] = FilePlan()
-        plans[name].add(Window.of(file).array("uint8", [file.size]))
+        plans[name].add(ByteRange.of(file).array("uint8", [file.size]))
     if checkpoint.config and (config_name not in plans or read_json(folder / config_name) != checkpoint.config):
         plans[config_name] = folders.json_file(checkpoint.config)
     return plans

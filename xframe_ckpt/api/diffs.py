@@ -4,47 +4,63 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from xframe_ckpt.api import processes as teams
-from xframe_ckpt.api import sources
-from xframe_ckpt.api.load import load
-from xframe_ckpt.api.sources import Source
-from xframe_ckpt.base.errors import DiffError, check_choice
-from xframe_ckpt.base.text import option_name
-from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.api.boundary import public
+from xframe_ckpt.api.convert import convert
+from xframe_ckpt.api.destination import Destination, PathLike
+from xframe_ckpt.api.load import load, run_load
+from xframe_ckpt.api.processes import process_group_for
+from xframe_ckpt.api.sources import Source, open_source, open_weights
+from xframe_ckpt.api.write_report import WriteReport
+from xframe_ckpt.base import DiffError, check_choice
+from xframe_ckpt.checkpoint import Checkpoint, unwrapped
+from xframe_ckpt.checkpoint.companions import mark_quantized
 from xframe_ckpt.models.live import LiveModel
-from xframe_ckpt.models.loading import Load
+from xframe_ckpt.models.loading import ModelLoad, Strictness, plan_load
 from xframe_ckpt.models.result import LoadResult
-from xframe_ckpt.rules.wrappers import unwrapped
-from xframe_ckpt.tensors.leaves import Constant
+from xframe_ckpt.tensors import Constant
 from xframe_ckpt.transforms.diffs import additive, chain, lora, recorded
-from xframe_ckpt.transforms.pipeline import Steps
-from xframe_ckpt.transforms.roles.inference import with_evidence
-from xframe_ckpt.transforms.roles.unknown import Ways
+from xframe_ckpt.transforms.locating.places import Location
+from xframe_ckpt.transforms.pipeline import Options, transform
+from xframe_ckpt.transforms.roles.inference import infer_roles
+from xframe_ckpt.transforms.target import Target
 
 
+@public
 def make_diff(base: Source, tuned: Source, *, mode: str = "exact") -> Checkpoint:
     """What turns `base` into `tuned`, to be written with `save`. Unchanged tensors are left out.
 
     "exact" stores the XOR of the bits and restores every one. "add" stores `tuned - base`, for other tools,
     and says in its notes how many values that will not restore.
     """
-    check_choice(option_name("mode"), mode, recorded.MODES)
-    before, after = (chain.check_not_diff(sources.open(side)) for side in (base, tuned))
+    check_choice("mode", mode, recorded.MODES)
+    before, after = open_weights(base), open_weights(tuned)
+    after = replace(after, layout=chain.layout_of(after, before))
     before = chain.aligned(before, after)
     if not any(key in before for key in after):
         raise DiffError(f"{before.label} and {after.label} have no key in common, so one is not the other's base.")
     return recorded.make(before, after, mode)
 
 
+@public
 def apply_diff(base: Source, *diffs: Source, grow: bool = False, untie: bool = False) -> Checkpoint:
     """`base` with the diffs applied in turn, lazily. A file that does not say what it is counts as additive.
 
     `grow` extends a base tensor with zeros where an additive diff is longer, as after tokens were added.
     `untie` lets a LoRA change one of two tied tensors.
     """
-    return chain.chain([sources.open(link) for link in (base, *diffs)], all_diffs=True, grow=grow, untie=untie)
+    return chain.chain([open_source(link) for link in (base, *diffs)], all_diffs=True, grow=grow, untie=untie)
 
 
+def write_applied(result: Checkpoint, path: PathLike, **options: Any) -> WriteReport:
+    """Write all that `apply_diff` gave, in its own layout unless the options or the path ask for another."""
+    reader = Destination.of(path, overwrite=False, format=options["format"]).only_reader
+    crosses = reader == "paddle" or (reader == "torch" and result.layout == "paddle")
+    if not (crosses or options["to"] or options["like"] or options["layout"]):
+        options["layout"] = "same"
+    return convert(result, path, **{**options, "select": options["select"] or ""})
+
+
+@public
 def load_diff_checkpoint(
     model: Any,
     state_dict: Source,
@@ -55,33 +71,34 @@ def load_diff_checkpoint(
 ) -> LoadResult:
     """Add `state_dict` to the model's values for `existing_keys`, and set its other keys. In place, and not strict.
 
-    The diff is in the model's layout unless its shapes, its file or its tensors' framework say otherwise.
-    `layout` and `roles` describe it, as in `convert`. A diff from `make_diff`, or a LoRA, says for itself what to do
-    with each key, so it needs none of these.
+    A dict of arrays is in the model's layout unless its shapes or its tensors' framework say otherwise. `layout` and
+    `roles` describe the diff, as in `convert`. A diff from `make_diff`, or a LoRA, says for itself what to do with each
+    key, so it needs none of these.
     """
     if isinstance(existing_keys, str) or not isinstance(existing_keys, Iterable):
         raise DiffError(f"existing_keys must be a collection of keys, not {existing_keys!r}.")
-    live = LiveModel(model, whole=True)
-    diff = teams.for_model(live).agree(lambda: sources.open(state_dict))
+    live, group = LiveModel(model, whole=True), process_group_for(model)
+    diff = group.run_on_all(lambda: open_source(state_dict))
     if recorded.mode_of(diff) or lora.is_adapter(diff):
         return load(model, [model, diff], strict=False)
-    return teams.for_model(live).agree(lambda: _addition(live, diff, existing_keys, layout, roles)).run()
+    return run_load(group.run_on_all(lambda: _plan_addition(live, diff, existing_keys, Options(layout, roles))))
 
 
-def _addition(
-    live: LiveModel, diff: Checkpoint, existing_keys: Iterable[str], layout: str | None, roles: Mapping[str, str] | None
-) -> Load:
-    if layout is None and not diff.files and not any(entry.role for entry in diff.entries.values()):
-        # Tensors may be another framework's and yet shaped for this model, so the shapes speak first.
-        diff = replace(diff, layout=with_evidence(replace(diff, layout=None), live.outer).layout or diff.layout)
-    if layout is None:
-        diff = replace(diff, layout=with_evidence(diff, live.outer).layout or live.adapter.name)
-    diff = Steps(layout, roles, ways=Ways(("roles",))).run(diff, live.adapter.name, live.outer, is_model=True)
+def _plan_addition(live: LiveModel, diff: Checkpoint, existing_keys: Iterable[str], options: Options) -> ModelLoad:
+    model = live.state_dict_view
+    if options.layout is None and not diff.files:
+        if not any(entry.axes for entry in diff.entries.values()):
+            # Tensors may be another framework's and yet shaped for this model, so the shapes speak first.
+            diff = replace(diff, layout=infer_roles(replace(diff, layout=None), model).layout or diff.layout)
+        diff = replace(diff, layout=infer_roles(diff, model).layout or model.layout)
+    diff = transform(diff, Location(), Target(model.layout, model, is_live=True), options)
     names = set(map(unwrapped, existing_keys))
-    existing = {tensor for key, tensor in live.outer.items() if unwrapped(key) in names}
-    # Without the batch counters that the layout step supplies.
+    existing = {tensor for key, tensor in model.items() if unwrapped(key) in names}
+    # A change of layout adds num_batches_tracked as a constant, which is no part of the diff.
     entries = {key: entry for key, entry in diff.entries.items() if not isinstance(entry.tensor, Constant)}
-    for key, entry in entries.items():
-        if live.outer.get(key) in existing:
-            entries[key] = entry.after("added", additive.summed(key, live.outer[key], entry.tensor))
-    return Load(live, diff.with_entries(entries), strict=False, allow_empty=True, offer_unexpected=False)
+    added = [key for key in entries if model.get(key) in existing]
+    additive.check_not_quantized(mark_quantized(model), added)
+    entries |= {
+        key: entries[key].after("added", additive.summed(key, model[key], entries[key].tensor)) for key in added
+    }
+    return plan_load(live, diff.with_entries(entries), Strictness(False, not_empty=False), offer_unexpected=False)

@@ -7,15 +7,16 @@ from functools import partial
 from typing import Any
 
 from xframe_ckpt.api.paths import open_address
-from xframe_ckpt.base.errors import CheckpointError
-from xframe_ckpt.base.text import byte_size, count, folded_table, table
+from xframe_ckpt.base import CheckpointError, count, folded_table, table
+from xframe_ckpt.base.text import byte_size
 from xframe_ckpt.checkpoint import Checkpoint, tree
-from xframe_ckpt.tensors import executor, measures
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.leaves import Unreadable
-from xframe_ckpt.transforms.parallel.plans import Plan
+from xframe_ckpt.checkpoint.axes import role_of
+from xframe_ckpt.tensors import LazyTensor, Unreadable, executor, measures
+from xframe_ckpt.transforms.casting import with_known_dtypes
+from xframe_ckpt.transforms.parallel.plans import ShardingPlan
 from xframe_ckpt.transforms.roles import families
-from xframe_ckpt.transforms.roles import inference as evidence
+from xframe_ckpt.transforms.roles.inference import infer_roles
+from xframe_ckpt.transforms.roles.survey import needs_axes
 
 _MOST_VALUES = 20
 
@@ -64,22 +65,22 @@ class Inspection:
 def inspect(
     source: Checkpoint | str, *, select: str | None = None, check: bool = False, every_key: bool = False
 ) -> Inspection:
-    opened = source if isinstance(source, Checkpoint) else open_address(source, Plan(), "error")
-    checkpoint = evidence.with_evidence(opened.select(select or ""))
+    opened = source if isinstance(source, Checkpoint) else open_address(source, ShardingPlan(), "error")
+    checkpoint = with_known_dtypes(infer_roles(opened.select(select or "")))
     tensors = {}
     for key, entry in checkpoint.entries.items():
-        role = (entry.role or "unknown") if evidence.is_matrix(key, entry) else None
-        role = "unreadable" if isinstance(entry.tensor, Unreadable) else role
+        role = (role_of(entry.axes) if entry.axes else "unknown") if needs_axes(key, entry) else None
+        role = "unreadable" if isinstance(entry.tensor, Unreadable) else "quantized" if entry.quantized else role
         tensors[key] = {
             "dtype": entry.tensor.dtype,
             "shape": list(entry.shape),
             "role": role,
-            "reason": entry.reason or None,
+            "reason": entry.evidence and str(entry.evidence),
         }
     nodes = (node for _, node in tree.walk(checkpoint.skeleton))
     return Inspection(
         checkpoint.label,
-        checkpoint.format + (f", {len(checkpoint.files)} files" if len(checkpoint.files) > 1 else ""),
+        str(checkpoint.origin) + (f", {len(checkpoint.files)} files" if len(checkpoint.files) > 1 else ""),
         checkpoint.layout,
         [family.name for family in families.recognise(checkpoint)],
         sum(math.prod(tensor.shape) for tensor in checkpoint.values()),

@@ -1,33 +1,29 @@
 """Loading into live models, and their state dicts."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
-from xframe_ckpt.api import processes as teams
-from xframe_ckpt.api import sources
-from xframe_ckpt.api.sources import Source
-from xframe_ckpt.base.errors import LayoutError, MismatchError, check_choice, warned
-from xframe_ckpt.base.text import some
+from xframe_ckpt.api.boundary import public
+from xframe_ckpt.api.planning import plan_restore
+from xframe_ckpt.api.processes import process_group_for
+from xframe_ckpt.api.sources import Source, open_weights
+from xframe_ckpt.base import LayoutError, some, warn
 from xframe_ckpt.checkpoint import Checkpoint, tree
-from xframe_ckpt.checkpoint.entry import REPLICATED
+from xframe_ckpt.checkpoint.entry import ROLE_LABEL
 from xframe_ckpt.models.adapter import adapter_of
 from xframe_ckpt.models.live import LiveModel
-from xframe_ckpt.models.loading import Load
+from xframe_ckpt.models.loading import Strictness, plan_load
+from xframe_ckpt.models.parts.kinds import ModelPart, Restoring
+from xframe_ckpt.models.parts.plan import PartPlan, run_plans
 from xframe_ckpt.models.result import LoadResult
-from xframe_ckpt.rules.sequence import RuleSource
-from xframe_ckpt.tensors.leaves import Held
+from xframe_ckpt.rules.sequence import RuleList, RuleSource
+from xframe_ckpt.tensors import LiveTensor
 from xframe_ckpt.tensors.shards import check_rank
-from xframe_ckpt.transforms.diffs import lora
-from xframe_ckpt.transforms.diffs.chain import check_not_diff
-from xframe_ckpt.transforms.parallel import ranks
-from xframe_ckpt.transforms.parallel.plans import Plan, PlanSource
-from xframe_ckpt.transforms.pipeline import Steps
-from xframe_ckpt.transforms.recipes import catalogue
-
-ON_MISMATCH = ("error", "skip")
+from xframe_ckpt.transforms.parallel.plans import PlanSource, ShardingPlan
+from xframe_ckpt.transforms.pipeline import Options
 
 
+@public
 def load(
     model: Any,
     source: Source,
@@ -50,77 +46,53 @@ def load(
     `on_mismatch="skip"` tensors of the wrong shape. With `tp_size` and `tp_rank`, the model is that rank's
     shard, cut as `plan`, its parallel layers or its family say. The other options are those of `convert`.
 
-    If the model is spread over processes, all of them must make the call, and each reads its own blocks.
+    If the model is sharded across processes, all of them must make the call, and each reads its own blocks.
     """
-    check_choice("on_mismatch", on_mismatch, ON_MISMATCH)
-    is_shard = tp_size is not None or tp_rank is not None
-    live = LiveModel(model, whole=not is_shard)
+    strictness, is_shard = Strictness.of(strict, on_mismatch), tp_size is not None or tp_rank is not None
+    part = ModelPart(model, whole=not is_shard)
 
-    def checked() -> Load:
-        steps, stated = Steps(layout, roles, rules, guess, recipe), Plan.of(plan, live.outer)
-        opened = check_not_diff(sources.open_planned(source, stated)).select(select or "")
-        _, checkpoint = steps.located(opened, live.adapter.name, live.outer, search=select is None)
-        if is_shard:
-            checkpoint = _own_shard(checkpoint, stated, tp_size, tp_rank)
-        try:
-            return prepared(live, checkpoint, steps, strict, on_mismatch)
-        except MismatchError as error:
-            raise MismatchError(f"{error}{'' if recipe else catalogue.hint(checkpoint)}") from None
+    def make_plan() -> PartPlan:
+        cuts = ShardingPlan.of(plan, part.live.state_dict_view)
+        rank = (cuts, *check_rank(tp_size, tp_rank)) if is_shard else None
+        options = Options(layout, roles, RuleList(rules), recipe, select, guess, rank=rank)
+        return plan_restore({"": part}, {"": options}, Restoring(open_weights(source, cuts), strictness)).plans[""]
 
-    return teams.for_model(live).agree(checked).run()
+    return run_load(process_group_for(None if is_shard else model).run_on_all(make_plan))
 
 
-def prepared(live: LiveModel, checkpoint: Checkpoint, steps: Steps, strict: bool, on_mismatch: str) -> Load:
-    """The layout step and all the checks, for a checkpoint that `steps` has renamed."""
-    at_home = steps.layout == "same" or checkpoint.layout in (None, live.adapter.name)
-    checkpoint = steps.laid_out(checkpoint, live.adapter.name, live.outer, is_model=True)
-    # A model may use its embedding as the output head without giving it a second key.
-    embeddings = {
-        checkpoint[key] for key, e in live.outer.entries.items() if e.layer == "embedding" and key in checkpoint
-    }
-    checkpoint = checkpoint.only(key for key in checkpoint if key in live.outer or checkpoint[key] not in embeddings)
-    lora.check_ties(checkpoint, live.outer)
-    return Load(live, checkpoint, strict=strict, on_mismatch=on_mismatch, offer_unexpected=at_home)
+def run_load(plan: PartPlan) -> LoadResult:
+    return cast(LoadResult, run_plans({"": plan})[""].result)
 
 
-def _own_shard(checkpoint: Checkpoint, plan: Plan, tp_size: Any, tp_rank: Any) -> Checkpoint:
-    check_rank(tp_size, tp_rank)
-    whole, model = ranks.prepared(checkpoint, plan, tp_size), dict(plan.like or {})
-    kept_whole = {
-        key: replace(entry, cut=REPLICATED)
-        for key, entry in whole.entries.items()
-        if key in model and sorted(model[key].shape) == sorted(entry.shape)
-    }
-    if tp_size > 1 and kept_whole.keys() == model.keys() & whole.keys():
-        whole = whole.noting(f"The model has whole shapes, not those of one of {tp_size} ranks, so nothing was cut.")
-    return ranks.one_rank(whole.updated(kept_whole), tp_size, tp_rank)
-
-
+@public
 def state_dict(model: Any, *, keep_vars: bool = False) -> dict[str, Any]:
     """The model's state dict: its live parameters and buffers if `keep_vars`, and otherwise detached tensors.
 
-    An entry that an attached rule has changed is a detached copy either way.
+    An entry that an attached rule has changed is a copy either way.
     """
     adapter = adapter_of(model)
-    members = {Held.of(adapter, member.tensor): member.tensor for member in adapter.members(model) if member.has_shape}
+    members = {
+        LiveTensor.of(adapter, member.tensor): member.tensor for member in adapter.members(model) if member.has_shape
+    }
 
     def entry(value: Any) -> Any:
-        if not adapter.owns(value):
+        if not adapter.owns(value) or (hasattr(value, ROLE_LABEL) and id(value) not in own):
             return value
         if not keep_vars:
             return adapter.detached(value)
-        return value if id(value) in own else members.get(Held.of(adapter, value), value)
+        return value if id(value) in own else members.get(LiveTensor.of(adapter, value), value)
 
     own = {id(member.tensor) for member in adapter.members(model)}
     state: dict[str, Any] = tree.mapped(adapter.state_dict(model), entry)
     return state
 
 
+@public
 def set_state_dict(model: Any, state: Mapping[str, Any], *, strict: bool = False) -> LoadResult:
-    """The inverse of `state_dict`: no layout step, and keys as they are. All is checked before any write."""
+    """The inverse of `state_dict`: it does not transpose or rename. Everything is checked before the model changes."""
     live = LiveModel(model)
-    source = _with_layout_checked(check_not_diff(sources.open(state)), live.outer)
-    return Load(live, source, strict=strict, allow_empty=True).run()
+    source = _with_layout_checked(open_weights(state), live.state_dict_view)
+    return run_load(plan_load(live, source, Strictness(strict, not_empty=False)))
 
 
 def _with_layout_checked(source: Checkpoint, model: Checkpoint) -> Checkpoint:
@@ -130,7 +102,7 @@ def _with_layout_checked(source: Checkpoint, model: Checkpoint) -> Checkpoint:
     linear = [
         key
         for key, entry in model.entries.items()
-        if entry.is_linear and key in source and source.entries[key].role != entry.role
+        if entry.is_linear and key in source and source.entries[key].axes != entry.axes
     ]
     if not linear or any(len(set(model[key].shape)) > 1 for key in linear):
         return source
@@ -139,5 +111,5 @@ def _with_layout_checked(source: Checkpoint, model: Checkpoint) -> Checkpoint:
         "xc.load does; with layout='same', it takes them as they are."
     )
     if source.files:
-        raise LayoutError(doubt)
-    return source.noting(*warned([doubt]))  # a dict's tensors may have been laid out for this model
+        raise LayoutError(doubt, keys=linear)
+    return source.noting(*warn([doubt]))  # a dict's tensors may have been laid out for this model

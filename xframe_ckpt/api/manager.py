@@ -5,28 +5,31 @@ import re
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from xframe_ckpt.api import sources
+from xframe_ckpt.api.boundary import public
 from xframe_ckpt.api.destination import PathLike
-from xframe_ckpt.api.restore import restore
+from xframe_ckpt.api.paths import mark_special
+from xframe_ckpt.api.processes import process_group_for
+from xframe_ckpt.api.restore import Request, restore_parts
 from xframe_ckpt.api.restore_report import RestoreReport
-from xframe_ckpt.base import staging
-from xframe_ckpt.base.errors import CheckpointError, OutputError, SourceError
-from xframe_ckpt.base.text import some
+from xframe_ckpt.api.sources import open_source
+from xframe_ckpt.base import CheckpointError, OutputError, SourceError, some, staging
 from xframe_ckpt.formats import folders, safetensors_file, storing, values, writing
 from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.formats.reading import parsing, read_json
-from xframe_ckpt.models.optimizers import collecting as gathering
 from xframe_ckpt.models.parts import randomness
-from xframe_ckpt.models.parts.kinds import Parts
+from xframe_ckpt.models.parts.kinds import adapters_of, collect, handlers_for
+from xframe_ckpt.models.parts.randomness import RandomLoad
 from xframe_ckpt.rules.sequence import RuleSource
 from xframe_ckpt.tensors.shards import whole_number
 
 VERSION = 1
 
 _STATE, _MARKER, _RANDOM = "state.safetensors", "xframe_step.json", "xframe_random"
+_GENERATORS = "random generators"
 _STEP = re.compile(r"step-(\d{8,})")
 _ABANDONED = re.compile(rf"\.step-\d+\.[0-9a-f]+{re.escape(staging.STAGING_SUFFIX)}")
 
@@ -34,7 +37,7 @@ _ABANDONED = re.compile(rf"\.step-\d+\.[0-9a-f]+{re.escape(staging.STAGING_SUFFI
 class CheckpointManager:
     """Saves and restores named parts by step, keeping the last `keep` steps.
 
-    With a model that is spread over processes, or with `distributed`, all of them must make each call.
+    With a model that is sharded across processes, or with `distributed`, all of them must make each call.
     """
 
     def __init__(self, folder: PathLike, *, keep: int | None = None, distributed: bool = False) -> None:
@@ -51,31 +54,34 @@ class CheckpointManager:
     def latest(self) -> int | None:
         return max(self.steps(), default=None)
 
+    @public
     def save(self, step: int, parts: Mapping[str, Any]) -> Path:
         """Save models, optimizers, schedulers and plain values, and the random generators. Returns the step's folder.
 
         The step appears whole and synced, or not at all, and only then do old steps go.
         """
-        path, known = self._path(whole_number("step", step, 0)), Parts(parts)
-        team = known.team(self._distributed)
-        generators = team.gather(lambda: values.to_json(values.storable(randomness.state(known.adapters), [])))
+        path, handlers = self._path(whole_number("step", step, 0)), handlers_for(parts)
+        group = process_group_for(parts, self._distributed)
+        generators = group.gather(lambda: values.to_json(values.storable(randomness.state(adapters_of(handlers)), [])))
 
         def planned() -> FilePlan:
-            checkpoint = storing.with_tie_labels(gathering.gathered(known))
+            checkpoint = storing.with_tie_labels(mark_special(collect(handlers)))
             checkpoint.check()
-            stored = storing.storable(checkpoint, share=False)
-            return safetensors_file.plan(stored.with_entries(stored.entries, sections={_RANDOM: generators}))
+            return safetensors_file.plan(
+                replace(storing.storable(checkpoint, share=False), sections={_RANDOM: generators})
+            )
 
-        plans = {_STATE: team.agree(planned)}
-        if team.lead(lambda: self._is_ours(path)):  # one file to replace, so that too is all or nothing
+        plans = {_STATE: group.run_on_all(planned)}
+        if group.run_on_rank0(lambda: self._is_ours(path)):  # one file to replace, so that too is all or nothing
             stage = staging.file_stage(path / _STATE, overwrite=True)
         else:
             plans[_MARKER] = folders.json_file({"version": VERSION, "step": int(step)})
             stage = staging.folder_stage(path, list(plans), list, overwrite=False, sync=True)
-        writing.write(plans, stage, path, team)
-        team.lead(lambda: self._prune(step))
+        writing.write(plans, stage, path, group)
+        group.run_on_rank0(lambda: self._prune(step))
         return path
 
+    @public
     def restore(
         self,
         parts: Mapping[str, Any],
@@ -88,31 +94,22 @@ class CheckpointManager:
         select: Mapping[str, str] | None = None,
         roles: Mapping[str, Mapping[str, str]] | None = None,
         optimizer_step: int | None = None,
+        optimizer_order: str | None = None,
     ) -> RestoreReport:
         """`xc.restore` from the latest step, or from `step`, and the random generators too."""
-        known = Parts(parts)
-        team = known.team(self._distributed)
-        step = team.lead(lambda: self._chosen(step))
-        source = team.agree(lambda: sources.open(self._path(step) / _STATE))
-        report = restore(
-            source,
-            parts,
-            strict=strict,
-            rules=rules,
-            layout=layout,
-            on_mismatch=on_mismatch,
-            select=select,
-            roles=roles,
-            optimizer_step=optimizer_step,
-        )
-        report.step, generators = step, source.sections.get(_RANDOM, [])
+        request = Request(strict, on_mismatch, layout, rules, roles, select, optimizer_step, optimizer_order)
+        handlers, group = handlers_for(parts), process_group_for(parts, self._distributed)
+        chosen = group.run_on_rank0(lambda: self._chosen(step))
+        source = group.run_on_all(lambda: open_source(self._path(chosen) / _STATE))
         with parsing(source.label):
-            if len(generators) == team.size:
-                notes = randomness.restore(values.from_json(generators[team.rank]), known.adapters)
-            else:
-                notes = ["Another number of processes saved them, so they were left alone."]
-        report.notes |= {"random generators": notes} if notes else {}
-        return report
+            saved = [values.from_json(each) for each in source.sections.get(_RANDOM, [])]
+        generators = (
+            {_GENERATORS: RandomLoad(saved[group.rank], adapters_of(handlers))} if len(saved) == group.size else {}
+        )
+        report = restore_parts(source, handlers, request, group, generators)
+        if not generators:
+            report.notes[_GENERATORS] = ["Another number of processes saved them, so they were left alone."]
+        return replace(report, step=chosen)
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:08}"

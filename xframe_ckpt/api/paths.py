@@ -5,25 +5,39 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from xframe_ckpt.base.errors import SourceError
-from xframe_ckpt.base.text import did_you_mean
+from xframe_ckpt.base import SourceError, did_you_mean
 from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.checkpoint.companions import mark_quantized
+from xframe_ckpt.checkpoint.keys import WEIGHT
 from xframe_ckpt.formats import distributed, folders, hub
 from xframe_ckpt.formats.detect import read_file
 from xframe_ckpt.formats.reading import read_json
+from xframe_ckpt.tensors import Unreadable
+from xframe_ckpt.transforms.casting import with_known_dtypes
 from xframe_ckpt.transforms.parallel import rank_folders
-from xframe_ckpt.transforms.parallel.plans import Plan
+from xframe_ckpt.transforms.parallel.plans import ShardingPlan
 
 
-def open_address(address: str | os.PathLike[str], plan: Plan, replicas: str) -> Checkpoint:
+def open_address(address: str | os.PathLike[str], plan: ShardingPlan, replicas: str) -> Checkpoint:
     if isinstance(address, str) and address.startswith(hub.SCHEME):
-        return replace(_open_path(hub.download(address, rank_folders.is_rank_file), plan, replicas), label=address)
+        return replace(open_address(hub.download(address, rank_folders.is_rank_file), plan, replicas), label=address)
     if isinstance(address, str) and re.match(r"[a-z][a-z0-9]+://", address):
         raise SourceError(f"Download {address} first. For a model on Hugging Face, write {hub.SCHEME}owner/name.")
-    return _open_path(Path(address).expanduser(), plan, replicas)
+    return mark_special(with_known_dtypes(_open_path(Path(address).expanduser(), plan, replicas)))
 
 
-def _open_path(path: Path, plan: Plan, replicas: str) -> Checkpoint:
+def mark_special(checkpoint: Checkpoint) -> Checkpoint:
+    """Mark the tensors that are not the plain weights that they seem, so that no job takes them for those."""
+    cause = "an empty placeholder (DeepSpeed's ZeRO 3 keeps the values in its optimizer files)"
+    placeholders = {
+        key: replace(entry, tensor=Unreadable(entry.shape, entry.tensor.dtype, cause))
+        for key, entry in checkpoint.entries.items()
+        if entry.shape == (0,) and WEIGHT.search(key)
+    }
+    return mark_quantized(checkpoint.updated(placeholders))
+
+
+def _open_path(path: Path, plan: ShardingPlan, replicas: str) -> Checkpoint:
     if os.path.isdir(path):
         return _as_adapter(_open_folder(path, plan, replicas), path)
     if not os.path.exists(path):
@@ -31,11 +45,13 @@ def _open_path(path: Path, plan: Plan, replicas: str) -> Checkpoint:
     if path.name.endswith(folders.INDEX_SUFFIX):
         return folders.read_index(path)
     checkpoint = _as_adapter(folders.with_nearby_config(read_file(path), path.parent), path.parent)
+    if path.name.endswith(".model-diff.pth"):
+        checkpoint = replace(checkpoint, origin=replace(checkpoint.origin, is_diff=True))
     note = f"{path} is one rank's share. Its folder is the whole model."
     return checkpoint.noting(note) if rank_folders.is_share(checkpoint) else checkpoint
 
 
-def _open_folder(folder: Path, plan: Plan, replicas: str) -> Checkpoint:
+def _open_folder(folder: Path, plan: ShardingPlan, replicas: str) -> Checkpoint:
     names = folders.file_names(folder)
     found = distributed.read_folder(folder, names)
     if found is None:
@@ -47,9 +63,8 @@ def _as_adapter(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
     """PEFT's weights, with the config that says how to scale them."""
     if not (checkpoint.files and checkpoint.files[0].name.startswith("adapter_model.")):
         return checkpoint
-    return replace(
-        checkpoint, layout="torch", sections={folders.ADAPTER_SECTION: read_json(folder / "adapter_config.json")}
-    )
+    origin = replace(checkpoint.origin, adapter_config=read_json(folder / "adapter_config.json"))
+    return replace(checkpoint, layout="torch", origin=origin, sections={})
 
 
 def _not_found(path: Path) -> SourceError:

@@ -3,33 +3,27 @@
 import os
 import sys
 from collections.abc import Mapping
+from typing import Any
 
-from xframe_ckpt.api.sources import Source
-from xframe_ckpt.base.errors import CheckpointError
-from xframe_ckpt.base.process_group import ALONE, Team
-from xframe_ckpt.base.text import option
+from xframe_ckpt.base import SINGLE_PROCESS, CheckpointError, ProcessGroup
 from xframe_ckpt.models.adapter import adapter_named, find_adapter
-from xframe_ckpt.models.live import LiveModel
 
 # A variable that each framework's launcher sets.
 _LAUNCHERS = {"paddle": "PADDLE_TRAINERS_NUM", "torch": "MASTER_ADDR"}
 
 
-def for_model(live: LiveModel) -> Team:
-    return live.adapter.team() if live.is_spread else ALONE
-
-
-def for_source(source: Source, distributed: bool) -> Team:
-    """All the processes if a live source is spread over them, or if the caller asks."""
+def process_group_for(source: Any, distributed: bool = False) -> ProcessGroup:
+    """All the processes if the caller asks for them, or if `source` is or holds a model that is sharded across them."""
     for part in source.values() if isinstance(source, Mapping) else [source]:
-        adapter = find_adapter(part)
-        if adapter and any(map(adapter.block_of, adapter.members(part))):
-            return adapter.team()
+        if (adapter := find_adapter(part)) and any(map(adapter.block_of, adapter.members(part))):
+            return adapter.process_group() or SINGLE_PROCESS
     if not distributed:
-        return ALONE
-    running = (adapter_named(name).team() for name in _LAUNCHERS if name in sys.modules)
-    team = next((team for team in running if team.size > 1), None)
-    launcher = next((name for name, variable in _LAUNCHERS.items() if variable in os.environ), None)
-    if team is None and launcher is None:
-        raise CheckpointError(f"{option('distributed', True)} needs torchrun or paddle.distributed.launch to start it.")
-    return team or adapter_named(str(launcher)).team(start=True)
+        return SINGLE_PROCESS
+    running = [group for name in _LAUNCHERS if name in sys.modules and (group := adapter_named(name).process_group())]
+    launchers = (
+        adapter_named(name).process_group(start=True) for name, variable in _LAUNCHERS.items() if variable in os.environ
+    )
+    group = max(running, key=lambda group: group.size, default=None) or next(launchers, None)
+    if group is None:
+        raise CheckpointError("A distributed job needs torchrun or paddle.distributed.launch to start it.")
+    return group

@@ -1,21 +1,25 @@
-"""Restoring named parts from any training checkpoint: look first, decide once, say what was done."""
+"""Restoring named parts from any training checkpoint."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from xframe_ckpt.api import load, sources
-from xframe_ckpt.api.restore_report import RestoreReport
-from xframe_ckpt.api.restoring import Options, Restore
-from xframe_ckpt.api.sources import Source
-from xframe_ckpt.base.errors import CheckpointError, check_choice
-from xframe_ckpt.checkpoint import Checkpoint, tree
-from xframe_ckpt.models.parts.kinds import Parts
-from xframe_ckpt.rules.sequence import RuleSource
-from xframe_ckpt.transforms.diffs.chain import check_not_diff
+from xframe_ckpt.api.boundary import public
+from xframe_ckpt.api.planning import about_part, plan_restore
+from xframe_ckpt.api.processes import process_group_for
+from xframe_ckpt.api.restore_report import RestoreReport, leftovers
+from xframe_ckpt.api.sources import Source, open_source, open_weights
+from xframe_ckpt.base import CheckpointError, ProcessGroup, check_choice, some
+from xframe_ckpt.checkpoint import Checkpoint, Format, tree
+from xframe_ckpt.models.loading import Strictness
+from xframe_ckpt.models.parts.kinds import OptimizerPart, Part, Restoring, adapters_of, handlers_for
+from xframe_ckpt.models.parts.plan import PartPlan, run_plans
+from xframe_ckpt.rules.sequence import RuleList, RuleSource
+from xframe_ckpt.transforms.pipeline import Options
 
 
+@public
 def restore(
     source: Source,
     parts: Mapping[str, Any],
@@ -27,41 +31,84 @@ def restore(
     select: Mapping[str, str] | None = None,
     roles: Mapping[str, Mapping[str, str]] | None = None,
     optimizer_step: int | None = None,
+    optimizer_order: str | None = None,
 ) -> RestoreReport:
     """Restore `parts` (models, optimizers, schedulers, scalers) from either framework's checkpoint.
 
-    Each is found by its name, a usual synonym, or its keys and shapes; `select` gives a part's prefix where that
-    cannot tell. `rules` and `roles` are by part too. All parts are checked before any changes. `optimizer_step` is for
-    an Adam from Paddle whose step count cannot be recovered.
+    Each is found by its name, or by its keys and shapes; `select` gives a part's prefix where those cannot tell.
+    `rules` and `roles` are by part too. Either all the parts change, or none does. `optimizer_step` is for an Adam from
+    Paddle whose step count cannot be recovered. `optimizer_order` is for a torch optimizer that only numbers its
+    parameters: "file" if it had them in the order of the file's keys, and "model" if in the live model's.
     """
-    check_choice("on_mismatch", on_mismatch, load.ON_MISMATCH)
-    known = Parts(parts)
-    by_part = (_by_part(*pair, parts) for pair in (("rules", rules), ("roles", roles), ("select", select)))
-    options = Options(strict, on_mismatch, layout, optimizer_step, *by_part)
-    return known.team().agree(lambda: Restore(_opened(source, known), known, options)).run()
+    request = Request(strict, on_mismatch, layout, rules, roles, select, optimizer_step, optimizer_order)
+    handlers, group = handlers_for(parts), process_group_for(parts)
+    return restore_parts(group.run_on_all(lambda: _open(source, handlers)), handlers, request, group)
 
 
-def _by_part(name: str, mapping: Mapping[str, Any] | None, parts: Mapping[str, Any]) -> Mapping[str, Any]:
-    if not isinstance(mapping, Mapping | None):
-        raise CheckpointError(f"{name} goes by part, as in {name}={{{next(iter(parts), 'network')!r}: ...}}.")
-    for part in mapping or ():
-        check_choice(f"A part in {name}", part, parts)
-    return mapping or {}
+class Request(NamedTuple):
+    """The options of `restore`."""
+
+    strict: bool
+    on_mismatch: str
+    layout: str | None
+    rules: Mapping[str, RuleSource] | None
+    roles: Mapping[str, Mapping[str, str]] | None
+    select: Mapping[str, str] | None
+    optimizer_step: int | None
+    optimizer_order: str | None
+
+    def by_part(self, names: Collection[str]) -> dict[str, Options]:
+        for option, mapping in (("rules", self.rules), ("roles", self.roles), ("select", self.select)):
+            if not isinstance(mapping, Mapping | None):
+                raise CheckpointError(
+                    f"{option} goes by part, as in {option}={{{next(iter(names), 'network')!r}: ...}}."
+                )
+            for name in mapping or ():
+                check_choice(f"A part in {option}", name, names)
+        if self.optimizer_order is not None:
+            check_choice("optimizer_order", self.optimizer_order, ("file", "model"))
+        rules, roles, select = self.rules or {}, self.roles or {}, self.select or {}
+        return {
+            name: Options(self.layout, roles.get(name), RuleList(rules.get(name, ())), select=select.get(name))
+            for name in names
+        }
 
 
-def _opened(source: Source, parts: Parts) -> Checkpoint:
+def restore_parts(
+    source: Checkpoint,
+    parts: Mapping[str, Part],
+    request: Request,
+    group: ProcessGroup,
+    more: Mapping[str, PartPlan] = {},
+) -> RestoreReport:
+    """`more` are plans to carry out with the parts' own."""
+    layout = next((adapter.layout for adapter in adapters_of(parts)), None)
+    strictness = Strictness.of(request.strict, request.on_mismatch)
+    restoring = Restoring(source, strictness, layout, {}, request.optimizer_step, request.optimizer_order)
+    plan = group.run_on_all(lambda: plan_restore(parts, request.by_part(parts), restoring))
+    values, unused = leftovers(source, plan.prefixes.values())
+    outcomes = run_plans({**plan.plans, **more}, about_part)
+    notes = {name: [*plan.notes.get(name, ()), *outcome.notes] for name, outcome in outcomes.items()}
+    notes["the checkpoint"] = [f"No part took {some(unused)}."] * bool(unused)
+    results = {name: outcome.result for name, outcome in outcomes.items() if outcome.result is not None}
+    return RestoreReport(
+        plan.origins, results, {name: found for name, found in notes.items() if found}, plan.skipped, values
+    )
+
+
+def _open(source: Source, parts: Mapping[str, Part]) -> Checkpoint:
     """Paddle keeps an optimizer in a .pdopt beside the .pdparams. Either name gives both."""
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
     if path and path.suffix == ".pdopt":
         source = path.with_suffix(".pdparams")
-    weights = check_not_diff(sources.open(source))
-    if not (parts.optimizers and weights.format == "pdparams" and path):
+    weights, has_optimizer = open_weights(source), any(isinstance(part, OptimizerPart) for part in parts.values())
+    if not (has_optimizer and weights.origin.format is Format.PDPARAMS and not weights.origin.ranks and path):
         return weights
     beside = [weights.files[0].with_suffix(".pdopt"), *([path / "optimizer.pdopt"] if weights.folder else [])]
     found = next(filter(os.path.isfile, beside), None)
     if found is None or "optimizer" in weights.skeleton:
         return weights
-    state = sources.open(found)
+    state = open_source(found)
     skeleton = tree.with_slots(state.skeleton, lambda key: tree.Slot(f"optimizer/{key}"))
     entries = {**weights.entries, **{f"optimizer/{key}": entry for key, entry in state.entries.items()}}
     return weights.with_entries(entries, skeleton={**weights.skeleton, "optimizer": skeleton})

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from xframe_ckpt.api import sources
+from xframe_ckpt.api.boundary import public
+from xframe_ckpt.api.sources import open_source
 from xframe_ckpt.base import staging
 from xframe_ckpt.checkpoint import Checkpoint, in_memory
 from xframe_ckpt.formats import writing
 from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.rules.sequence import RuleList
-from xframe_ckpt.transforms.roles.inference import with_evidence
+from xframe_ckpt.transforms.roles.inference import infer_roles
 
 
 class Rules(RuleList):
@@ -26,6 +28,8 @@ class Rules(RuleList):
     ((3, 2), ['fc.weight'])
     """
 
+    files: Collection[Path] = ()  # those that `match` read to make the rules
+
     @property
     def ok(self) -> bool:
         """Whether no question is open."""
@@ -35,23 +39,33 @@ class Rules(RuleList):
     def read(cls, path: str | os.PathLike[str]) -> Rules:
         return cls(Path(path))
 
+    @public
     def write(self, path: str | os.PathLike[str]) -> None:
         """Save as TOML, replacing any file at `path`."""
-        target = staging.local_path(path)
-        writing.write(
-            {target.name: FilePlan.of(str(self).encode())}, staging.file_stage(target, overwrite=True), target
-        )
+        write_rules(self, path, overwrite=True)
 
+    @public
     def apply(self, mapping: Mapping[Any, Any]) -> Any:
         """A new dict from a dict of live tensors, or a new Checkpoint from a Checkpoint.
 
         Tensors that no rule changes are the same objects. The rest are new, on their inputs' device.
         """
-        result = self.run(with_evidence(sources.open(mapping)))
+        result = self.run(infer_roles(open_source(mapping)))
         return result if isinstance(mapping, Checkpoint) else in_memory.to_mapping(result)
 
+    @public
     def inverse(self, like: sources.Source = None) -> Rules:
         """The rules that undo these. Sizes, shapes and dtypes that they lack come from `like`, their source."""
         if like is None:
             return Rules(self.reversed_rules(), questions=self.questions)
-        return Rules(self.inverse_on(with_evidence(sources.open(like))))
+        return Rules(self.inverse_on(infer_roles(open_source(like))))
+
+
+def write_rules(rules: Rules, path: str | os.PathLike[str], *, overwrite: bool, dry_run: bool = False) -> None:
+    target = staging.local_path(path)
+    staging.check_not_sources([target], rules.files)
+    staging.check_free([target], overwrite)
+    if not dry_run:
+        writing.write(
+            {target.name: FilePlan.of(str(rules).encode())}, staging.file_stage(target, overwrite=overwrite), target
+        )

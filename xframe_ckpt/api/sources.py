@@ -5,22 +5,23 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from xframe_ckpt.api.paths import open_address
-from xframe_ckpt.base.errors import SourceError, check_choice
-from xframe_ckpt.base.text import a_type, option_name
+from xframe_ckpt.api.boundary import public
+from xframe_ckpt.api.paths import mark_special, open_address
+from xframe_ckpt.base import SourceError, a_type, check_choice
+from xframe_ckpt.base.storage import files_read
 from xframe_ckpt.checkpoint import Checkpoint, in_memory
 from xframe_ckpt.models.adapter import find_adapter
 from xframe_ckpt.models.live import LiveModel
-from xframe_ckpt.models.optimizers.collecting import gathered
-from xframe_ckpt.models.parts.kinds import Parts, has_state
-from xframe_ckpt.transforms.diffs.chain import chain
+from xframe_ckpt.models.parts.kinds import StatefulPart, collect, handlers_for
+from xframe_ckpt.transforms.diffs.chain import chain, check_not_diff
 from xframe_ckpt.transforms.parallel import ranks
-from xframe_ckpt.transforms.parallel.plans import Plan, PlanSource
-from xframe_ckpt.transforms.roles.inference import with_evidence
+from xframe_ckpt.transforms.parallel.plans import PlanSource, ShardingPlan
+from xframe_ckpt.transforms.roles.inference import infer_roles
 
 Source = Any  # a path, "hf://owner/name", a Checkpoint, a dict of tensors, a live model, or a chain of these
 
 
+@public
 def open(source: Source, *, plan: PlanSource = None, replicas: str = "error") -> Checkpoint:
     """Look into a checkpoint without reading its tensors.
 
@@ -28,33 +29,40 @@ def open(source: Source, *, plan: PlanSource = None, replicas: str = "error") ->
     these: a base and the diffs on it. A folder of ranks is seen merged. `plan` says how they were cut, where no
     family does, and `replicas` what to do with copies that differ: "error", "first" or "mean".
     """
-    return open_planned(source, Plan.of(plan), replicas)
+    return open_source(source, ShardingPlan.of(plan), replicas)
 
 
-def open_planned(source: Source, plan: Plan, replicas: str = "error") -> Checkpoint:
-    check_choice(option_name("replicas"), replicas, ranks.REPLICAS)
+def open_source(source: Source, plan: ShardingPlan = ShardingPlan(), replicas: str = "error") -> Checkpoint:  # noqa: B008
+    check_choice("replicas", replicas, ranks.REPLICAS)
     if isinstance(source, str | os.PathLike):
         return open_address(source, plan, replicas)
     if find_adapter(source):
-        return _open_model(source)
+        return mark_special(_open_model(source))
     if isinstance(source, Checkpoint):
+        files_read().update(source.files)
         return _as_origin(source)
-    if isinstance(source, Mapping) and any(map(has_state, source.values())):
-        return gathered(Parts(source))
     if isinstance(source, Mapping):
-        return in_memory.from_mapping(source)
+        has_parts = any(map(StatefulPart.accepts, source.values()))
+        return mark_special(collect(handlers_for(source)) if has_parts else in_memory.from_mapping(source))
     if isinstance(source, list | tuple):
-        return _as_origin(chain([open_planned(link, plan, replicas) for link in source]))
+        return _as_origin(chain([open_source(link, plan, replicas) for link in source]))
     raise SourceError(f"A source is a path, a dict of tensors or a model, not {a_type(source)}.")
 
 
-def open_target(like: Source) -> Checkpoint:
-    """A destination's keys, shapes and roles, and a live one's parallel layers."""
-    return LiveModel(like).outer if find_adapter(like) else with_evidence(open(like))
+def open_weights(source: Source, plan: ShardingPlan = ShardingPlan(), replicas: str = "error") -> Checkpoint:  # noqa: B008
+    """A source that must hold a model, and not a diff."""
+    return check_not_diff(open_source(source, plan, replicas))
+
+
+def open_target(like: Source) -> Checkpoint | None:
+    """A destination's keys, shapes and axes, and a live one's parallel layers."""
+    if like is None:
+        return None
+    return LiveModel(like).state_dict_view if find_adapter(like) else infer_roles(open_source(like))
 
 
 def _as_origin(checkpoint: Checkpoint) -> Checkpoint:
-    """A job's reports and refusals speak of the keys that it was given, not of those that they were once made from."""
+    """A job's reports and errors speak of the keys that it was given, not of those that they were once made from."""
     made = {key: replace(entry, sources=()) for key, entry in checkpoint.entries.items() if entry.sources}
     return checkpoint.updated(made) if made else checkpoint
 

@@ -1,17 +1,15 @@
-"""The last two steps of every job that writes: plan the files, then write them and report."""
+"""The end of every job that writes: plan the files, then write them and report."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from xframe_ckpt.api.destination import FORMATS, Destination
 from xframe_ckpt.api.write_report import WriteReport
-from xframe_ckpt.base.errors import warned
-from xframe_ckpt.base.process_group import Team
-from xframe_ckpt.base.text import some
+from xframe_ckpt.base import ProcessGroup, some, warn
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.formats import storing
 from xframe_ckpt.formats.plan import FilePlan
-from xframe_ckpt.tensors.arithmetic import overflow_notes
+from xframe_ckpt.tensors.arithmetic import overflow_note, overflowed_keys
 
 
 def _ready(checkpoint: Checkpoint, dry_run: bool) -> Checkpoint:
@@ -21,7 +19,7 @@ def _ready(checkpoint: Checkpoint, dry_run: bool) -> Checkpoint:
 
 
 @dataclass(frozen=True)
-class Output:
+class WriteJob:
     out: Destination
     source: Checkpoint
     shown: Checkpoint  # what the report describes
@@ -39,7 +37,7 @@ class Output:
         default_format: str,
         dry_run: bool,
         summary: Mapping[str, str] | None = None,
-    ) -> "Output":
+    ) -> "WriteJob":
         result = _ready(result, dry_run)
         return cls(out, source, result, [result], out.plan(result, default_format), dry_run, summary)
 
@@ -54,19 +52,24 @@ class Output:
         file_format: str,
         dry_run: bool,
         summary: Mapping[str, str],
-    ) -> "Output":
+    ) -> "WriteJob":
         """One file for each of `parts`."""
         ready = {name: _ready(part, dry_run) for name, part in parts.items()}
         plans = {**companions, **{name: FORMATS[file_format].plan(part) for name, part in ready.items()}}
         return cls(out, source, shown, list(ready.values()), plans, dry_run, summary)
 
-    def write(self, team: Team) -> WriteReport:
-        deleted = self.out.write(self.plans, self.source, dry_run=self.dry_run, team=team)
-        by_rank = team.gather(lambda: [note for part in self.written for note in overflow_notes(part)])
-        overflows = warned(list(dict.fromkeys(note for notes in by_rank for note in notes)))
+    def write(self, group: ProcessGroup) -> WriteReport:
+        deleted = self.out.write(self.plans, self.source, dry_run=self.dry_run, group=group)
+        by_rank = group.gather(lambda: [key for part in self.written for key in overflowed_keys(part)])
+        overflows = warn(overflow_note(dict.fromkeys(key for keys in by_rank for key in keys)))
         notes = [*dict.fromkeys(note for part in self.written for note in part.notes), *overflows]
         if deleted:
             notes.append(f"{'Would delete' if self.dry_run else 'Deleted'} the older checkpoint: {some(deleted)}.")
         return WriteReport.of(
             self.source, replace(self.shown, notes=tuple(notes)), self.out.path, self.plans, self.dry_run, self.summary
         )
+
+
+def write_with(group: ProcessGroup, plan: Callable[[], WriteJob]) -> WriteReport:
+    """No process writes until all have made their plans."""
+    return group.run_on_all(plan).write(group)

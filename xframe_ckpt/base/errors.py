@@ -1,24 +1,68 @@
-"""Every refusal is a `CheckpointError`. Its message names the file, the key, the cause and the way on."""
+"""Errors are data: the problem, where it is, and the options that would fix it.
+
+The code that finds a problem does not know who called it. The public call (`api.boundary`) or the command
+(`cli.errors`) keeps the fixes that it can take, and spells them as arguments or as flags.
+"""
 
 import itertools
 import sys
 import traceback
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Real
+from typing import Any, NamedTuple
 
-from xframe_ckpt.base.text import did_you_mean, on_command_line, printable
+from xframe_ckpt.base.text import did_you_mean, printable
+
+
+class Fix(NamedTuple):
+    """One way past an error. A value of `...` in `options` is one that only the user knows."""
+
+    purpose: str  # completes "To ..."
+    options: Mapping[str, Any] = {}
+    call: str | None = None  # the public call to use, if the one that failed lacks these options
+
+    def as_python(self) -> str:
+        arguments = [f"{name}={'...' if value is ... else repr(value)}" for name, value in self.options.items()]
+        return f"use xc.{self.call}({', '.join(['...', *arguments])})" if self.call else f"pass {', '.join(arguments)}"
 
 
 class CheckpointError(Exception):
-    """xframe_ckpt refused to go on."""
+    """The base of all our errors.
 
-    def __init__(self, message: str) -> None:
-        super().__init__("\n".join(map(printable, message.split("\n"))))
+    `problem` says what is wrong, and `where` what was being done, outermost first. `details` has the keys or places
+    that the message lists, in full. `fixes` are the options of the failed call that get past it.
+    """
+
+    def __init__(self, message: str, *fixes: Fix, **details: Any) -> None:
+        self.problem, self.details, self.where = message, details, list[str]()
+        self.all_fixes = list(fixes)  # with those that this call lacks, which a call further out may have
+        self.show_fixes(fixes)
+
+    def show_fixes(self, fixes: Iterable[Fix], spell: Callable[[Fix], str] = Fix.as_python) -> None:
+        """Word the message with these fixes."""
+        self.fixes = list(fixes)
+        lines = [*": ".join([*self.where, self.problem]).split("\n")]
+        lines += [f"To {fix.purpose}, {spell(fix)}" for fix in self.fixes]
+        self.args = ("\n".join(map(printable, lines)),)
+
+    def usable_fixes(self, options: Collection[str]) -> list[Fix]:
+        """The fixes for a caller that has these options: those that it can take, and those that name another call."""
+        found = (f._replace(call=None) if f.options and set(f.options) <= set(options) else f for f in self.all_fixes)
+        return [fix for fix in found if fix.call or set(fix.options) <= set(options)]
 
 
 class SourceError(CheckpointError):
     """A source is missing, damaged or not a checkpoint."""
+
+
+class DamagedError(SourceError):
+    """A file's bytes are wrong. Never for a sound file that we do not support."""
+
+
+class ContentsError(SourceError):
+    """A problem found by code that does not know the file's name. `formats.reading.parsing` adds that."""
 
 
 class OutputError(CheckpointError):
@@ -41,12 +85,27 @@ class DiffError(CheckpointError):
     """A diff does not go with its base, or was taken for a model."""
 
 
+class CheckpointWarning(UserWarning):
+    """A note that a program should not miss. The command hides these, because it prints the report."""
+
+
+@contextmanager
+def about(where: str) -> Iterator[None]:
+    """Add to any error in the block what was being done, as in "Cannot read 'fc.weight'"."""
+    try:
+        yield
+    except CheckpointError as error:
+        error.where.insert(0, where)
+        error.show_fixes(error.fixes)
+        raise
+
+
 def check_choice(
     name: str, value: object, choices: Collection[str], error: type[CheckpointError] = CheckpointError
 ) -> None:
     if not isinstance(value, str) or value not in choices:
         hint = did_you_mean(str(value), choices)
-        raise error(f"{name} is {value!r}, but must be one of {', '.join(choices)}.{hint}")
+        raise error(f"{name} is {value!r}, but must be one of {', '.join(choices)}.{hint}", choices=list(choices))
 
 
 def check_tolerance(tolerance: float) -> None:
@@ -54,10 +113,10 @@ def check_tolerance(tolerance: float) -> None:
         raise CheckpointError(f"tolerance is {tolerance!r}, but must be a number, zero or more.")
 
 
-def warned(notes: list[str]) -> list[str]:
-    """A program may never look at its report, so a loss is also a warning, at the line that called us."""
-    for note in () if on_command_line.get() else notes:
+def warn(notes: list[str]) -> list[str]:
+    """Warn of each note at the line that called us, since a program may never read its report. Returns the notes."""
+    for note in notes:
         modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
         ours = sum(1 for _ in itertools.takewhile(lambda module: module.startswith("xframe_ckpt"), modules))
-        warnings.warn(printable(note), stacklevel=ours + 1)
+        warnings.warn(printable(note), CheckpointWarning, stacklevel=ours + 1)
     return notes

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from xframe_ckpt.base.errors import CheckpointError
+from xframe_ckpt.base.errors import CheckpointError, about
 
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     rank: int = 0
     size: int = 1
     all_gather: Callable[[Any], list[Any]] = lambda value: [value]
@@ -21,33 +21,35 @@ class Team:
             return [step()]
         own: BaseException | None = None
         try:
-            outcome: tuple[Any, Any] = (None, step())
-        except CheckpointError as error:
-            own, outcome = error, (type(error), str(error))
+            outcome: tuple[CheckpointError | None, Any] = (None, step())
         except BaseException as error:
-            own, outcome = error, (CheckpointError, f"{type(error).__name__}: {error}")
+            shared = (
+                error if isinstance(error, CheckpointError) else CheckpointError(f"{type(error).__name__}: {error}")
+            )
+            own, outcome = error, (shared, None)
         try:
             outcomes = self.all_gather(outcome)
         except Exception as error:  # each transport has its own
             raise CheckpointError(f"Lost contact with another rank: {str(error)[:200]}") from own or error
         if isinstance(own, KeyboardInterrupt):
             raise own
-        for rank, (kind, message) in enumerate(outcomes):
-            if kind is not None:
-                raise kind(f"On rank {rank}: {message}") from own
+        for rank, (failure, _) in enumerate(outcomes):
+            if failure is not None:
+                with about(f"On rank {rank}"):
+                    raise failure from own
         return [result for _, result in outcomes]
 
-    def agree(self, step: Callable[[], Result]) -> Result:
+    def run_on_all(self, step: Callable[[], Result]) -> Result:
         """This rank's own result, once `step` has succeeded on all of them."""
         results = []
         self.gather(lambda: results.append(step()))
         return results[0]
 
-    def lead(self, step: Callable[[], Result]) -> Result:
+    def run_on_rank0(self, step: Callable[[], Result]) -> Result:
         """Rank 0 takes the step, and all get its result."""
         results: list[Any] = self.gather(lambda: None if self.rank else step())
         first: Result = results[0]
         return first
 
 
-ALONE = Team()
+SINGLE_PROCESS = ProcessGroup()

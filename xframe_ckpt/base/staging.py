@@ -6,14 +6,15 @@ import re
 import secrets
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from xframe_ckpt.base.errors import OutputError
+from xframe_ckpt.base.errors import Fix, OutputError
 from xframe_ckpt.base.signals import uninterrupted
-from xframe_ckpt.base.text import a_type, count, option
+from xframe_ckpt.base.storage import files_read
+from xframe_ckpt.base.text import a_type, count
 
 STAGING_SUFFIX = ".partial"
 
@@ -28,13 +29,15 @@ def local_path(path: object) -> Path:
     return Path(text).expanduser()
 
 
-def check_not_sources(taken: Sequence[Path], sources: Sequence[Path]) -> None:
-    """`taken` is what the output would replace."""
-    taken = [path for path in taken if os.path.lexists(path)]
-    source_places = {_place(name) for path in sources if taken for name in (path, Path(os.path.realpath(path)))}
+def check_not_sources(taken: Sequence[Path], sources: Iterable[Path] = ()) -> None:
+    """Refuse to replace any of `sources`, or any other file that this job has read."""
+    taken, read = [path for path in taken if os.path.lexists(path)], {*sources, *files_read()}
+    source_places = {_place(name) for path in read if taken for name in (path, Path(os.path.realpath(path)))}
     for path in taken:
         if _place(path) in source_places:
-            raise OutputError(f"{path} is also the source, and sources are never changed. Write somewhere else.")
+            raise OutputError(
+                f"{path} is also an input of this job, and inputs are never changed. Write somewhere else."
+            )
 
 
 def check_free(taken: Sequence[Path], overwrite: bool) -> None:
@@ -54,7 +57,7 @@ def _place(path: Path) -> object:
 
 def _exists(paths: Sequence[Path]) -> OutputError:
     others = f", with {count(len(paths) - 1, 'more file')}" if paths[1:] else ""
-    return OutputError(f"{paths[0]} already exists{others}. Replace it with {option('overwrite', True)}.")
+    return OutputError(f"{paths[0]} already exists{others}.", Fix("replace it", {"overwrite": True}))
 
 
 def sync_folder(folder: Path) -> None:

@@ -7,13 +7,45 @@ import os
 import stat
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Protocol
 
-from xframe_ckpt.base.errors import SourceError
+from xframe_ckpt.base.errors import DamagedError, SourceError
+
+MOST_HEADER_BYTES = 256 << 20
 
 _DECODED_KEPT = 2
+_SPARE_DESCRIPTORS = 64
+
+_files_read: ContextVar[set[Path] | None] = ContextVar("files_read", default=None)
+
+
+def files_read() -> set[Path]:
+    """Every file that the current job has opened, none of which it may replace."""
+    return found if (found := _files_read.get()) is not None else set()
+
+
+@contextmanager
+def recording_reads() -> Iterator[None]:
+    """Mark the extent of a job. A job inside another adds to that one's files."""
+    token = _files_read.set(files_read())
+    try:
+        yield
+    finally:
+        _files_read.reset(token)
+
+
+def _keep_descriptors_spare(descriptor: int) -> None:
+    """Every shard stays open, and a model can have more than the default limit, which is 256 on macOS."""
+    with suppress(ImportError, OSError, ValueError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < descriptor + _SPARE_DESCRIPTORS:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (2 * soft if hard < 0 else min(2 * soft, hard), hard))
 
 
 class Storage(Protocol):
@@ -39,6 +71,8 @@ class SourceFile:
             raise SourceError(f"Cannot read {path}: {error.strerror}.") from error
         weakref.finalize(self, self._file.close)
         self.descriptor = self._file.fileno()
+        _keep_descriptors_spare(self.descriptor)
+        files_read().add(path)
         self.status = os.fstat(self.descriptor)
         self.size = self.status.st_size
         self.lock = threading.RLock()
@@ -49,6 +83,12 @@ class SourceFile:
         buffer = bytearray(length)
         self.read_into(memoryview(buffer), offset)
         return bytes(buffer)
+
+    def read_text_file(self) -> bytes:
+        """All of a JSON or TOML file."""
+        if self.size > MOST_HEADER_BYTES:
+            raise SourceError(f"{self.path} is over {MOST_HEADER_BYTES >> 20} MiB, too large for a text file.")
+        return self.read(0, self.size)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         while buffer.nbytes:
@@ -77,13 +117,13 @@ class SourceFile:
             raise self._changed()
 
     def truncated(self) -> SourceError:
-        return SourceError(
+        return DamagedError(
             f"{self.path} is truncated: it ends after {self.size:,} bytes, in the middle of its contents. "
             "Download or copy it again."
         )
 
     def damaged(self, cause: str) -> SourceError:
-        return SourceError(f"{self.path} is damaged: {cause}. Download or save it again.")
+        return DamagedError(f"{self.path} is damaged: {cause}. Download or save it again.")
 
     def _changed(self) -> SourceError:
         return SourceError(f"{self.path} changed while it was open. Wait for its writer, then try again.")

@@ -1,12 +1,8 @@
-"""Words for reports and errors. Text from a file passes through here, so that it stays text."""
+"""Text for reports and errors. Text from a file passes through here, so that a terminal shows it and does not obey it."""
 
 import difflib
 import re
-import shlex
 from collections.abc import Iterable, Sequence
-from contextvars import ContextVar
-
-on_command_line: ContextVar[bool] = ContextVar("on_command_line", default=False)
 
 _MOST_CANDIDATES = 2000  # difflib is slow, and a suggestion is only a courtesy
 
@@ -21,25 +17,6 @@ def printable(text: object) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
-def option_name(name: str) -> str:
-    if not on_command_line.get():
-        return name
-    return "--role" if name == "roles" else "--" + name.replace("_", "-")
-
-
-def option(name: str, value: object = None, *, call: str = "", command: str = "") -> str:
-    """Spell an option as the current caller would type it. `call` and `command` have it, if the current one may not.
-
-    >>> option("strict", False), option("grow", True, call="apply_diff")
-    ('strict=False', 'xc.apply_diff(..., grow=True)')
-    """
-    if not on_command_line.get():
-        argument = f"{name}={'...' if value is None else repr(value)}"
-        return f"xc.{call}(..., {argument})" if call else argument
-    flag = option_name(name) + ("" if value is None or value is True else f" {shlex.quote(printable(value))}")
-    return f"`xframe-ckpt {command} ... {flag}`" if command else flag
 
 
 def count(number: int, noun: str, plural: str = "") -> str:
@@ -84,7 +61,7 @@ def did_you_mean(word: str, candidates: Iterable[str]) -> str:
 
 
 def folded(key: str) -> str:
-    """The pattern that a key shares with its twins in other layers.
+    """The pattern that a key shares with the same key in other layers.
 
     >>> folded("layers.11.fc2.weight")
     'layers.*.fc2.weight'

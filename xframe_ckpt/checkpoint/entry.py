@@ -1,19 +1,14 @@
 """One tensor of a checkpoint, with what is known about it. Rules carry all of it along."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import Flag, auto
-from typing import Any
+from typing import Any, NamedTuple
 
-from xframe_ckpt.tensors.dtypes import Shape
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.lazy_backend import LAZY
-
-OUT_IN, IN_OUT, KEEP = ROLES = ("linear_out_in", "linear_in_out", "keep")
-LINEAR_ROLE = {"torch": OUT_IN, "paddle": IN_OUT}  # how each layout's own Linear stores its weight
-
-FLIPPED: dict[str | None, str] = {OUT_IN: IN_OUT, IN_OUT: OUT_IN}
-
+from xframe_ckpt.base import CheckpointError, Fix
+from xframe_ckpt.checkpoint.axes import KEEP, ROLES, Axes, for_ndim, swapped
+from xframe_ckpt.checkpoint.evidence import Evidence, Kind
+from xframe_ckpt.tensors import LAZY, LazyTensor, Shape
 
 CUT_KINDS = (
     "column",
@@ -27,26 +22,54 @@ CUT_KINDS = (
     "qkv_per_head",
     "qkv_per_group",
 )
+ROLE_LABEL = "xframe_role"  # the attribute that tells the role of a tensor that an attached rule has transposed
 
 
 @dataclass(frozen=True)
-class Cut:
-    """How a tensor is shared among tensor-parallel ranks."""
+class ShardSpec:
+    """How a tensor is cut across tensor-parallel ranks."""
 
     kind: str
-    axis: int | None = None  # None if it is replicated, or while the axis is still to be found from the role
+    axis: int | None = None  # None if it is replicated, or until the axis has been found from its name
     heads: int | None = None
     kv_heads: int | None = None
     size: int | None = None  # in a rank's file, a vocabulary's size before it was padded
 
 
-REPLICATED = Cut("replicated")
+REPLICATED = ShardSpec("replicated")
 
 
-class Was(Flag):
-    """The changes to an entry that later steps, or the report's counts, depend on."""
+@dataclass(frozen=True)
+class RoundTrip:
+    """How the other framework stores a tensor, so that converting back gives the same file."""
 
-    UNTOUCHED = 0
+    axes: Axes | None = None
+    name: str | None = None  # the last segments of a parametrized weight's key
+    counter: int | None = 0  # on a running mean, its num_batches_tracked; None if it had none
+    packed: bool = False  # on an attention layer's output weight: Paddle, too, has Q, K and V in one tensor
+
+
+class QuantizedError(CheckpointError):
+    """A job would have to decode a quantized weight."""
+
+
+class Quantized(NamedTuple):
+    weight: str  # the key that its codes had in the source
+    is_codes: bool  # or else it is one of their scales, zero points or tables
+
+    def error(self, done: str, *fixes: Fix) -> QuantizedError:
+        return QuantizedError(
+            f"{self.weight!r} is quantized, so it cannot be {done}: xframe_ckpt can only copy such a weight with its "
+            "scales. Use the unquantized model, or dequantize it with the library that made it.",
+            *fixes,
+            keys=[self.weight],
+        )
+
+
+class Change(Flag):
+    """The changes to an entry that later stages, or a report's counts, depend on."""
+
+    NONE = 0
     TRANSPOSED = auto()  # an odd number of times
     FUSED = auto()
     CAST = auto()
@@ -57,22 +80,34 @@ class Was(Flag):
 @dataclass(frozen=True)
 class Entry:
     tensor: LazyTensor
-    role: str | None = None  # how a matrix is stored now; None while that is unsettled
-    reason: str = ""  # the evidence for the role
-    layer: str | None = None  # the kind of stock layer it belongs to, such as "batch_norm"
+    # What our files save:
+    axes: Axes | None = None  # None while they are unknown. A rule may have reshaped the tensor since.
+    evidence: Evidence | None = None  # for the axes
+    layer: str | None = None  # the kind of built-in layer it belongs to, such as "batch_norm"
     full_shape: Shape | None = None  # torch's shape for a tensor that Paddle stores flat
     name: str | None = None  # Paddle's generated name, such as "linear_0.w_0"
-    tie: str | None = None  # a file's word that entries with this label are tied; bytes have the last word
-    cut: Cut | None = None
-    home: Mapping[str, Any] = field(default_factory=dict)  # how it was in the other layout, for the way back
-    turned: bool = False  # a rule has transposed it, so the layout step must not
+    tie: str | None = None  # the file says that entries with this label are tied, which their bytes must confirm
+    cut: ShardSpec | None = None
+    round_trip: RoundTrip = RoundTrip()
+    # What holds within one job:
+    quantized: Quantized | None = None
+    transposed_by_rule: bool = False  # so the layout conversion must not transpose it again
+    changes: Change = Change.NONE
     sources: tuple[str, ...] = ()  # the keys it was made from, once it has changed
-    history: tuple[str, ...] = ()  # what has been done to it, in words for the report
-    was: Was = Was.UNTOUCHED
+    history: tuple[str, ...] = ()  # what has been done to it, for the report only
 
     @classmethod
     def if_tensor(cls, node: object) -> "Entry | None":
         return cls(node) if isinstance(node, LazyTensor) else None
+
+    @classmethod
+    def labelled(cls, tensor: LazyTensor, role: object = None, name: str | None = None) -> "Entry":
+        """An entry with the role that attached rules gave it: in torch as an attribute, in Paddle after its name."""
+        if name and (parts := name.partition(f".{ROLE_LABEL}."))[1]:
+            name, _, role = parts
+        if isinstance(role, str) and role in ROLES and len(tensor.shape) == 2:
+            return cls(tensor, ROLES[role], Evidence(Kind.LAYER, "which has attached rules"), name=name)
+        return cls(tensor, name=name)
 
     @property
     def shape(self) -> Shape:
@@ -80,27 +115,57 @@ class Entry:
 
     @property
     def is_linear(self) -> bool:
-        return self.role in FLIPPED
+        return self.axes not in (None, KEEP)
 
-    def after(self, words: str, tensor: LazyTensor, was: Was = Was.UNTOUCHED, **changes: Any) -> "Entry":
-        return replace(self, tensor=tensor, history=(*self.history, words), was=self.was | was, **changes)
+    @property
+    def is_open(self) -> bool:
+        """Whether its axes are still to be inferred."""
+        return self.axes is None and not (self.transposed_by_rule or self.known_by(Kind.CONTESTED))
+
+    def known_by(self, kind: Kind) -> bool:
+        return self.evidence is not None and self.evidence.kind is kind
+
+    def with_axes(self, axes: Axes | None, kind: Kind, detail: str = "") -> "Entry":
+        return replace(self, axes=axes and for_ndim(axes, len(self.shape)), evidence=Evidence(kind, detail))
+
+    def after(self, done: str, tensor: LazyTensor, change: Change = Change.NONE, **fields: Any) -> "Entry":
+        """The entry once its values have been moved or computed with, which a quantized weight's cannot be."""
+        if self.quantized:
+            raise self.quantized.error(done)
+        return self.replaced(done, tensor, change, **fields)
+
+    def replaced(self, done: str, tensor: LazyTensor, change: Change = Change.NONE, **fields: Any) -> "Entry":
+        """The entry with other bits in the place of its own."""
+        return replace(self, tensor=tensor, history=(*self.history, done), changes=self.changes | change, **fields)
 
     def without_history(self) -> "Entry":
-        return replace(self, sources=(), history=(), was=Was.UNTOUCHED) if self.sources or self.history else self
+        return replace(self, sources=(), history=(), changes=Change.NONE) if self.sources or self.history else self
 
-    def transposed(self, **changes: Any) -> "Entry":
-        role = FLIPPED.get(self.role, self.role)
-        cut = replace(self.cut, axis=1 - self.cut.axis) if self.cut and self.cut.axis is not None else self.cut
-        entry = self.after("transposed", LAZY.permute(self.tensor, (1, 0)), role=role, cut=cut, **changes)
-        return replace(entry, was=self.was ^ Was.TRANSPOSED)
+    def permuted(self, order: Sequence[int], done: str = "permuted", **fields: Any) -> "Entry":
+        """The axes' names and the cut follow the axes."""
+        axes = self.axes
+        if axes and axes != KEEP:
+            axes = tuple(axes[axis] for axis in order) if len(axes) == len(order) else axes
+        cut = replace(self.cut, axis=order.index(self.cut.axis)) if self.cut and self.cut.axis is not None else self.cut
+        return self.after(done, LAZY.permute(self.tensor, order), axes=axes, cut=cut, **fields)
 
-    def turned_by_rule(self) -> "Entry":
-        return self.transposed(turned=not self.turned, name=None)  # Paddle's name would vouch for the old way
+    def transposed(self, **fields: Any) -> "Entry":
+        entry = self.permuted(swapped(tuple(range(len(self.shape)))), "transposed", **fields)
+        return replace(entry, changes=self.changes ^ Change.TRANSPOSED)
 
-    def fate(self, key: str) -> str:
-        """What was done to make this entry, which is now called `key`, and why."""
+    def with_axes_in_order(self, axes: Axes) -> "Entry":
+        """The entry with its axes in the order of `axes`."""
+        own, axes = self.axes or (), for_ndim(axes, len(self.shape))
+        if own in (axes, swapped(axes)):
+            return self if own == axes else self.transposed()
+        return self.permuted([own.index(name) for name in axes])
+
+    def after_transpose_rule(self) -> "Entry":
+        # Paddle's name for it would say that it is still stored the old way.
+        return self.transposed(transposed_by_rule=not self.transposed_by_rule, name=None)
+
+    def action(self, key: str) -> str:
+        """For a report: what was done to make this entry, which is now called `key`, and why."""
         origin = [f"from {', '.join(self.sources)}"] if self.sources not in ((), (key,)) else []
         done = ", ".join([*origin, *self.history])
-        if not self.reason or self.turned:
-            return done
-        return f"{done or 'unchanged'} (by {self.reason})"
+        return done if not self.evidence or self.transposed_by_rule else f"{done or 'unchanged'} (by {self.evidence})"

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from xframe_ckpt.base.errors import CheckpointError, SourceError
-from xframe_ckpt.base.text import byte_size, count, did_you_mean, some
+from xframe_ckpt.base import CheckpointError, SourceError, about, count, did_you_mean, some
+from xframe_ckpt.base.text import byte_size
 from xframe_ckpt.checkpoint import tree
 from xframe_ckpt.checkpoint.entry import Entry
+from xframe_ckpt.checkpoint.origin import Origin
 from xframe_ckpt.checkpoint.tree import Slot
-from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors import LazyTensor
 
 
 class MissingKeyError(CheckpointError, KeyError):
@@ -29,16 +30,18 @@ class Checkpoint(Mapping[str, LazyTensor]):
     entries: Mapping[str, Entry]
     skeleton: Any = field(default_factory=dict)
     layout: str | None = None  # "torch", "paddle", or None where the source does not say
+
     label: str = "the checkpoint"  # what errors call it
-    format: str = "memory"
+    origin: Origin = field(default_factory=Origin)
     files: tuple[Path, ...] = ()
     folder: Path | None = None  # where its config and tokenizer files are, if it was opened as a folder
     config: Mapping[str, Any] = field(default_factory=dict)
     config_name: str = "config.json"
-    sections: Mapping[str, Any] = field(default_factory=dict)  # parts of our record that one job owns
+    sections: Mapping[str, Any] = field(default_factory=dict)  # saved with it: a diff's table, a rank's number
     checksums: tuple[Callable[[], str | None], ...] = ()  # each reads some bytes and names any fault
     links: Mapping[str, Collection[str]] = field(default_factory=dict)  # of a chain: the keys that each brought
-    notes: tuple[str, ...] = ()  # what the user should hear of the steps so far
+    converted_from: str | None = None  # the layout that it had before this job changed it
+    notes: tuple[str, ...] = ()  # for the report
 
     def __getitem__(self, key: str) -> LazyTensor:
         if key not in self.entries:
@@ -69,16 +72,21 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """The values that are not tensors, by key: an epoch, a config, a log."""
         return dict(tree.plain_values(self.skeleton))
 
+    def with_separator(self, prefix: str) -> str:
+        """`prefix` with the "/" or "." that follows it in the keys."""
+        starts = [prefix] if prefix.endswith(("/", ".")) else [prefix + "/", prefix + "."]
+        start = next((start for start in starts if any(key.startswith(start) for key in self)), None)
+        if start is None and prefix:
+            parts = dict.fromkeys(key.partition("/" if "/" in key else ".")[0] for key in self)
+            hint = did_you_mean(prefix, parts)
+            raise SourceError(f"{self.label} has no tensors under {prefix!r}. It has {some(parts, 10)}.{hint}")
+        return start or ""
+
     def select(self, prefix: str) -> Checkpoint:
         """The part under `prefix`, without the prefix: "state_dict", "encoder." or "state_dict/model"."""
         if not prefix:
             return self
-        starts = [prefix] if prefix.endswith(("/", ".")) else [prefix + "/", prefix + "."]
-        start = next((start for start in starts if any(key.startswith(start) for key in self)), None)
-        if start is None:
-            parts = dict.fromkeys(key.partition("/" if "/" in key else ".")[0] for key in self)
-            hint = did_you_mean(prefix, parts)
-            raise SourceError(f"{self.label} has no tensors under {prefix!r}. It has {some(parts, 10)}.{hint}")
+        start = self.with_separator(prefix)
         entries = {key[len(start) :]: entry for key, entry in self.entries.items() if key.startswith(start)}
         part = self.skeleton
         for name in start.split("/")[:-1] if start.endswith("/") else [None]:
@@ -101,7 +109,5 @@ class Checkpoint(Mapping[str, LazyTensor]):
     def check(self) -> None:
         """Raise now whatever reading the tensors would raise later."""
         for key, tensor in self.items():
-            try:
+            with about(f"Cannot read {key!r} of {self.label}"):
                 tensor.check()
-            except CheckpointError as error:
-                raise type(error)(f"Cannot read {key!r} of {self.label}: {error}") from None

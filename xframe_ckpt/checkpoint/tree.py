@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from xframe_ckpt.base.errors import SourceError
+from xframe_ckpt.base.errors import ContentsError
 
 Leaf = TypeVar("Leaf")
 
@@ -74,7 +74,7 @@ class _Flattener(Generic[Leaf]):
         if not isinstance(node, Mapping | list | tuple):
             return node
         if len(path) >= MOST_DEPTH:
-            raise SourceError(f"it is nested over {MOST_DEPTH} deep, or contains itself.")
+            raise ContentsError(f"it is nested over {MOST_DEPTH} deep, or contains itself.")
         return rebuilt(node, [(name, self.skeleton(child, (*path, name))) for name, child in children(node)])
 
     def _slot(self, key: str, leaf: Leaf) -> Slot:
@@ -83,7 +83,7 @@ class _Flattener(Generic[Leaf]):
         self.leaves[key] = leaf
         self._characters += len(key)
         if len(self.leaves) > MOST_TENSORS or self._characters > MOST_KEY_CHARACTERS:
-            raise SourceError(f"it has over {MOST_TENSORS:,} tensors, or absurdly long keys.")
+            raise ContentsError(f"it has over {MOST_TENSORS:,} tensors, or absurdly long keys.")
         return Slot(key)
 
 

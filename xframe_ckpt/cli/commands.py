@@ -10,7 +10,7 @@ import click
 from click import argument, option
 
 import xframe_ckpt as xc
-from xframe_ckpt.base.text import on_command_line
+from xframe_ckpt.base import about
 from xframe_ckpt.cli import options as shared
 from xframe_ckpt.cli.reports import MatchReport, RecipeList
 from xframe_ckpt.cli.running import Commands
@@ -19,7 +19,7 @@ from xframe_ckpt.cli.running import Commands
 @click.group(
     cls=Commands,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
-    epilog="Exit status: 0 done, 1 a difference, fault or open question, 2 a refusal.",
+    epilog="Exit status: 0 done, 1 a difference, fault or open question, 2 an error.",
 )
 @click.version_option(xc.__version__, message="%(version)s", help="Print the version.")
 def app() -> None:
@@ -118,15 +118,9 @@ def apply(base: str, diffs: tuple[str, ...], output: str, grow: bool, untie: boo
     A DIFF is one of ours, another tool's additive delta, or a PEFT LoRA folder. The layout stays, unless --to, --like
     or a suffix that only the other framework reads asks for another.
     """
-    from xframe_ckpt.api.destination import Destination
+    from xframe_ckpt.api.diffs import write_applied
 
-    result, arguments = xc.apply_diff(base, *diffs, grow=grow, untie=untie), shared.as_arguments(options)
-    reader = Destination.of(output, overwrite=False, format=options["format"]).only_reader
-    crosses = reader == "paddle" or (reader == "torch" and result.layout == "paddle")
-    if not (crosses or options["to"] or options["like"] or options["layout"]):
-        arguments["layout"] = "same"
-    arguments["select"] = options["select"] or ""  # all of it, even of a training checkpoint
-    return xc.convert(result, output, **arguments)
+    return write_applied(xc.apply_diff(base, *diffs, grow=grow, untie=untie), output, **shared.as_arguments(options))
 
 
 @app.command()
@@ -167,14 +161,11 @@ def match(source: str, model: str, output: Path | None, dry_run: bool, overwrite
     MODEL is package.module:factory, which is called with no arguments, or a checkpoint of the model. The rules go to
     the file OUTPUT, for `convert --rules`, or are printed. Exits with 1 if they leave questions for you.
     """
-    from xframe_ckpt.base.staging import check_free, check_not_sources
+    from xframe_ckpt.api.rules import write_rules
 
-    if output is not None:
-        check_not_sources([output], [Path(source), Path(model)])
-        check_free([output], overwrite)
     rules = xc.match(shared.model_or_source(source), shared.model_or_source(model))
-    if output is not None and not dry_run:
-        rules.write(output)
+    if output is not None:
+        write_rules(rules, output, overwrite=overwrite, dry_run=dry_run)
     return MatchReport(None if dry_run else output, len(rules), rules.questions, str(rules))
 
 
@@ -196,18 +187,9 @@ def verify(
     tensors, models = xc.open(inputs), [shared.model(model_a), shared.model(model_b)]
     for model, weights in zip(models, (weights_a, weights_b)):
         if weights is not None:
-            _load(model, weights)
+            with about(f"Cannot load {weights}; convert it first, or call xc.load in the factory"):
+                xc.load(model, weights)
     return xc.verify(models[0], models[1], *tensors.values(), tolerance=tolerance)
-
-
-def _load(model: object, weights: str) -> None:
-    token = on_command_line.set(False)  # the command has none of the options that a refusal may name
-    try:
-        xc.load(model, weights)
-    except (xc.MismatchError, xc.LayoutError) as error:
-        raise type(error)(f"{error}\nCall xc.load with that in the factory, or convert the weights first.") from None
-    finally:
-        on_command_line.reset(token)
 
 
 @app.command()

@@ -6,12 +6,14 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 from click import option
 
 import xframe_ckpt as xc
-from xframe_ckpt.base.errors import CheckpointError, SourceError
+from xframe_ckpt.base import CheckpointError, SourceError
+from xframe_ckpt.base.storage import files_read
 from xframe_ckpt.formats.folders import WEIGHT_SUFFIXES
 
 Decorator = Callable[[Any], Any]
@@ -101,6 +103,7 @@ def model(text: str) -> Any:
     sys.path.insert(0, os.getcwd())  # as `python -m` would
     try:
         factory: Any = importlib.import_module(parts["module"].removesuffix(".py"))
+        files_read().add(Path(getattr(factory, "__file__", None) or ""))
         for name in parts["name"].split("."):
             factory = getattr(factory, name)
         return factory()

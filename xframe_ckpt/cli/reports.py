@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from xframe_ckpt.base.text import count, printable, table
+from xframe_ckpt.base import count, printable, table
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,19 @@
-"""Running one job at a terminal: the report, refusals and the exit status."""
+"""Running one job at a terminal: the report, errors and the exit status."""
 
 import dataclasses
 import json
 import os
 import sys
+import warnings
 from contextlib import redirect_stdout
 from typing import Any, NoReturn
 
 import click
 
-from xframe_ckpt.base.errors import CheckpointError
-from xframe_ckpt.base.text import on_command_line
+from xframe_ckpt.base import CheckpointError
+from xframe_ckpt.base.errors import CheckpointWarning
+from xframe_ckpt.base.storage import recording_reads
+from xframe_ckpt.cli.errors import as_data, reword
 from xframe_ckpt.cli.progress import progress_bar
 
 DONE, DIFFERENCE, REFUSAL, INTERRUPTED = 0, 1, 2, 130
@@ -24,18 +27,22 @@ class Job(click.Command):
         self.params.append(click.Option(["--json"], is_flag=True, help="Report as JSON."))
 
     def invoke(self, ctx: click.Context) -> NoReturn:
-        as_json, token = ctx.params.pop("json"), on_command_line.set(True)
+        as_json = ctx.params.pop("json")
         try:
-            with progress_bar(), redirect_stdout(sys.stderr):  # what a user's factory prints is no part of the report
+            # What a user's factory prints is no part of the report, and our warnings are in the report already.
+            with progress_bar(), redirect_stdout(sys.stderr), recording_reads(), warnings.catch_warnings():
+                warnings.simplefilter("ignore", CheckpointWarning)
                 report = super().invoke(ctx)
         except CheckpointError as error:
+            reword(error, self)
             print(f"error: {error}", file=sys.stderr)
+            if as_json:
+                _show(json.dumps({"ok": False, "error": as_data(error)}, indent=2, default=str))
             ctx.exit(REFUSAL)
         except KeyboardInterrupt:
             print("Interrupted. No partial output was left.", file=sys.stderr)
             ctx.exit(INTERRUPTED)
-        finally:
-            on_command_line.reset(token)
+
         rank = os.environ.get("RANK", os.environ.get("PADDLE_TRAINER_ID", "0"))
         if rank == "0" or not ctx.params.get("distributed"):
             _show(json.dumps({"ok": report.ok, **_fields(report)}, indent=2, default=_fields) if as_json else report)

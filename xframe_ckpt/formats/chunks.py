@@ -4,11 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from xframe_ckpt.base.errors import SourceError
-from xframe_ckpt.tensors.dtypes import Shape
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.lazy_backend import LAZY
-from xframe_ckpt.tensors.leaves import Constant
+from xframe_ckpt.base.errors import ContentsError
+from xframe_ckpt.tensors import LAZY, Constant, LazyTensor, Shape
 
 
 class Chunk(NamedTuple):
@@ -23,7 +20,7 @@ def assembled(key: str, chunks: Sequence[Chunk], shape: Shape | None = None) -> 
         len(offset) != tensor.ndim or (tensor.ndim, tensor.dtype) != (chunks[0].tensor.ndim, dtype)
         for offset, tensor in chunks
     ):
-        raise SourceError(f"it has shards of {key!r} that differ in dtype or in axes. They are of two saves.")
+        raise ContentsError(f"it has shards of {key!r} that differ in dtype or in axes. They are of two saves.")
     ends = [[start + size for start, size in zip(offset, tensor.shape)] for offset, tensor in chunks]
     shape = tuple(map(max, zip(*ends))) if shape is None else shape
     if 0 in shape:
@@ -33,7 +30,7 @@ def assembled(key: str, chunks: Sequence[Chunk], shape: Shape | None = None) -> 
     if tensor is None or tensor.shape != shape:
         held = sum(math.prod(chunk.tensor.shape) for chunk in filled)
         fault = "leave part of it out" if held < math.prod(shape) else "overlap"
-        raise SourceError(f"it has shards of {key!r}, of shape {list(shape)}, that {fault}. Save it again.")
+        raise ContentsError(f"it has shards of {key!r}, of shape {list(shape)}, that {fault}. Save it again.")
     return tensor
 
 

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from xframe_ckpt.base.errors import SourceError
-from xframe_ckpt.base.storage import SourceFile
+from xframe_ckpt.base import SourceError, SourceFile
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.formats import npz_file, paddle_file, paddle_inference, safetensors_file, torch_file, zip_archive
 from xframe_ckpt.formats.reading import parsing

@@ -7,17 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from xframe_ckpt.base.errors import SourceError
-from xframe_ckpt.base.storage import SourceFile
-from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
+from xframe_ckpt.base import SourceError, SourceFile
+from xframe_ckpt.base.errors import ContentsError
+from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
 from xframe_ckpt.formats import folders, torch_file, zip_archive
 from xframe_ckpt.formats.chunks import Chunk, assembled
 from xframe_ckpt.formats.pickles import resolver
 from xframe_ckpt.formats.pickles.unpickler import Unpickler, hashable
-from xframe_ckpt.formats.reading import Window, parsing, whole_numbers
-from xframe_ckpt.tensors.dtypes import Shape
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.lazy_backend import LAZY
+from xframe_ckpt.formats.reading import ByteRange, parsing, whole_numbers
+from xframe_ckpt.tensors import LAZY, LazyTensor, Shape
 
 _PADDLE_METADATA = re.compile(r"(\d{1,9})\.metadata")
 _STALE = "The data and the metadata are of two saves."
@@ -29,10 +27,12 @@ def read_folder(folder: Path, names: Sequence[str]) -> Checkpoint | None:
     path = folder / (saves[-1][1] if saves else ".metadata")
     if not path.is_file():
         if any(name.endswith(".distcp") for name in names):
+            if any(name.endswith(".metadata") for name in names):
+                raise SourceError(f"{folder} was saved with use_collectives=False, which is not supported.")
             raise SourceError(f"{folder} has .distcp shards but no metadata file. Its save did not finish.")
         return None
     with parsing(path):
-        metadata = Unpickler(Window.of(SourceFile(path)), resolver.BUILDERS).load().state
+        metadata = Unpickler(ByteRange.of(SourceFile(path)), resolver.BUILDERS).load().state
         checkpoint = (_read_paddle if saves else _read_torch)(folder, metadata)
     return folders.with_companions(replace(checkpoint, label=str(folder), files=(*checkpoint.files, path)), folder)
 
@@ -54,11 +54,13 @@ def _read_torch(folder: Path, metadata: dict[str, Any]) -> Checkpoint:
         """Each is a whole torch file."""
         place = places[key, offset]
         if place.get("transform_descriptors"):
-            raise SourceError("it was saved through an extension, such as compression. Save it again without one.")
+            raise ContentsError("it was saved through an extension, such as compression. Save it again without one.")
         file = files[place["relative_path"]]
+        if offset is not None and b'{"__metadata__"' in file.read(0, min(file.size, 32)):
+            raise ContentsError("it was saved with SerializationFormat.SAFETENSORS, which is not supported.")
         with parsing(file.path):
-            window = Window.of(file).part(*whole_numbers([place["offset"], place["length"]]))
-            return torch_file.read_zip(file, zip_archive.Archive(file, window))
+            byte_range = ByteRange.of(file).part(*whole_numbers([place["offset"], place["length"]]))
+            return torch_file.read_zip(file, zip_archive.Archive(file, byte_range))
 
     root: dict[Any, Any] = {}
     for key, stored in metadata["state_dict_metadata"].items():
@@ -69,10 +71,10 @@ def _read_torch(folder: Path, metadata: dict[str, Any]) -> Checkpoint:
             listed = [(_size(chunk.state["offsets"]), _size(chunk.state["sizes"])) for chunk in stored.state["chunks"]]
             chunks = [Chunk(offset, item(key, offset)[""]) for offset, _ in listed]
             if [chunk.tensor.shape for chunk in chunks] != [sizes for _, sizes in listed]:
-                raise SourceError(f"it lists other shapes for {key!r} than its shards have. {_STALE}")
+                raise ContentsError(f"it lists other shapes for {key!r} than its shards have. {_STALE}")
             value = assembled(key, chunks, _size(stored.state["size"]))
         _place(root, (metadata.get("planner_data") or {}).get(key) or (key,), value)
-    return _checkpoint(root, "torch", tuple(file.path for file in files.values()))
+    return _checkpoint(root, "torch", Format.TORCH_DISTRIBUTED, tuple(file.path for file in files.values()))
 
 
 class _List(dict[int, Any]):
@@ -93,9 +95,9 @@ def _with_lists(node: Any) -> Any:
     return {name: _with_lists(child) for name, child in node.items()} if type(node) in (dict, _List) else node
 
 
-def _checkpoint(root: dict[Any, Any], layout: str, files: tuple[Path, ...]) -> Checkpoint:
+def _checkpoint(root: dict[Any, Any], layout: str, format: Format, files: tuple[Path, ...]) -> Checkpoint:
     skeleton, entries = tree.flatten(_with_lists(root), Entry.if_tensor)
-    return Checkpoint(entries, skeleton, layout, format=f"{layout} distributed", files=files)
+    return Checkpoint(entries, skeleton, layout, origin=Origin(format), files=files)
 
 
 def _read_paddle(folder: Path, metadata: dict[str, Any]) -> Checkpoint:
@@ -107,7 +109,7 @@ def _read_paddle(folder: Path, metadata: dict[str, Any]) -> Checkpoint:
     listed = metadata["state_dict_metadata"]
     for name, shard in shards.items():
         if strays := [key for key in shard if key not in listed]:
-            raise SourceError(f"it does not list {strays[0]!r}, which {name} holds. {_STALE}")
+            raise ContentsError(f"it does not list {strays[0]!r}, which {name} holds. {_STALE}")
     root: dict[Any, Any] = {}
     for key, parts in listed.items():
         pieces: dict[Shape, dict[int, LazyTensor]] = {}
@@ -118,13 +120,13 @@ def _read_paddle(folder: Path, metadata: dict[str, Any]) -> Checkpoint:
             shapes[index[1]] = _size(part["local_shape"])
             fits = tensor is not None and part.get("dtype") in (None, tensor.dtype)
             if tensor is None or not fits or (not part.get("is_flattened") and tensor.shape != shapes[index[1]]):
-                raise SourceError(f"it lists {key!r} otherwise than {places[index]} holds it. {_STALE}")
+                raise ContentsError(f"it lists {key!r} otherwise than {places[index]} holds it. {_STALE}")
             pieces.setdefault(index[1], {})[index[2]] = tensor
         chunks = [Chunk(offset, _unflattened(key, runs, shapes[offset])) for offset, runs in pieces.items()]
         whole = parts[0].state.get("global_shape")
         path = (metadata.get("flat_mapping") or {}).get(key) or (key,)
         _place(root, path, assembled(key, chunks, None if whole is None else _size(whole)))
-    return _checkpoint(root, "paddle", tuple(folder / name for name in shards))
+    return _checkpoint(root, "paddle", Format.PADDLE_DISTRIBUTED, tuple(folder / name for name in shards))
 
 
 def _paddle_index(key: Any, state: dict[str, Any]) -> tuple[str, Shape, int]:

@@ -8,15 +8,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
-from xframe_ckpt.base.errors import SourceError
-from xframe_ckpt.base.text import some
+from xframe_ckpt.base import SourceError, some
 from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
 from xframe_ckpt.formats.detect import read_file
 from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.formats.reading import read_json
 
 INDEX_SUFFIX = ".index.json"
-ADAPTER_SECTION = "lora"  # of a checkpoint that is a PEFT adapter: its config
+
 CONFIG_NAMES = ("config.json", "params.json")
 WEIGHT_SUFFIXES = (".safetensors", ".pdparams", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".pdiparams")
 # In order of preference, for folders that hold one model in several formats.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from glob import escape
 from pathlib import Path
 
-from xframe_ckpt.base.errors import CheckpointError, SourceError
+from xframe_ckpt.base import CheckpointError, SourceError
 from xframe_ckpt.formats import folders
 
 SCHEME = "hf://"

@@ -6,16 +6,15 @@ import zlib
 
 import numpy as np
 
-from xframe_ckpt.base.errors import OutputError
-from xframe_ckpt.base.storage import SourceFile
-from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
+from xframe_ckpt.base import OutputError, SourceFile
+from xframe_ckpt.base.storage import MOST_HEADER_BYTES
+from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
 from xframe_ckpt.formats import record, zip_archive
 from xframe_ckpt.formats.pickles.resolver import NUMPY_CODES
 from xframe_ckpt.formats.plan import FilePlan, check_dtypes
-from xframe_ckpt.formats.reading import MOST_HEADER_BYTES, Window
-from xframe_ckpt.tensors import dtypes
+from xframe_ckpt.formats.reading import ByteRange
+from xframe_ckpt.tensors import LazyTensor, dtypes
 from xframe_ckpt.tensors.arithmetic import Adjusted
-from xframe_ckpt.tensors.lazy import LazyTensor
 
 _LABEL = f"{record.NAME}:".encode()
 _LONGEST_COMMENT = 0xFFFF
@@ -26,14 +25,16 @@ def read(file: SourceFile, archive: zip_archive.Archive) -> Checkpoint:
         name.removesuffix(".npy"): _array(archive.open(name)) for name in archive.members if name.endswith(".npy")
     }
     skeleton, entries = tree.flatten(arrays, Entry.if_tensor)
-    checkpoint = Checkpoint(entries, skeleton, None, str(file.path), "npz", (file.path,), checksums=archive.checksums())
+    checkpoint = Checkpoint(
+        entries, skeleton, None, str(file.path), Origin(Format.NPZ), (file.path,), checksums=archive.checksums()
+    )
     if not archive.comment.startswith(_LABEL):
         return checkpoint
     packed = base64.b85decode(archive.comment[len(_LABEL) :])
-    return record.applied(checkpoint, zlib.decompressobj().decompress(packed, MOST_HEADER_BYTES))
+    return record.apply(checkpoint, zlib.decompressobj().decompress(packed, MOST_HEADER_BYTES))
 
 
-def _array(member: Window) -> LazyTensor | tree.Placeholder:
+def _array(member: ByteRange) -> LazyTensor | tree.Placeholder:
     stream, npy = member.open(), np.lib.format
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     try:
@@ -60,6 +61,6 @@ def plan(checkpoint: Checkpoint) -> FilePlan:
 
 def _header(tensor: LazyTensor) -> bytes:
     header = io.BytesIO()
-    description = {"descr": dtypes.carrier(tensor.dtype).str, "fortran_order": False, "shape": tensor.shape}
+    description = {"descr": dtypes.storage_dtype(tensor.dtype).str, "fortran_order": False, "shape": tensor.shape}
     np.lib.format.write_array_header_1_0(header, description)
     return header.getvalue()

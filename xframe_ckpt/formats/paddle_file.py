@@ -1,25 +1,24 @@
 """What `paddle.save` writes (.pdparams, .pdopt): one pickle of numpy arrays."""
 
 import pickle
+import re
 import struct
 from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from xframe_ckpt.base.errors import OutputError
-from xframe_ckpt.base.storage import SourceFile
-from xframe_ckpt.base.text import a_type, option
-from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
+from xframe_ckpt.base import Fix, OutputError, SourceFile, a_type
+from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
 from xframe_ckpt.formats import record
 from xframe_ckpt.formats.pickles import resolver
 from xframe_ckpt.formats.pickles.pickler import Pickler
 from xframe_ckpt.formats.plan import ALIGNMENT, FilePlan, check_dtypes
 from xframe_ckpt.formats.reading import whole_numbers
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.lazy_backend import LAZY
+from xframe_ckpt.tensors import LAZY, LazyTensor
 
 _NAME_TABLE, _SLICE_TABLE = "StructuredToParameterName@@", "UnpackBigParamInfor@@"
-# Our record is a string that the pickle pushes and pops before anything else.
+_GENERATED_NAME = re.compile(r"\.[wb]_\d+|(tensor|tmp)_\d+")
+# The record is a string that the pickle pushes and pops before anything else.
 _RECORD_START, _RECORD_LABEL = b"\x80\x04" + pickle.BINUNICODE, f"{record.NAME}:"
 # Paddle reads uint16 as bfloat16, and fails on the other wide unsigned types.
 _CODES = {name: code for code, name in resolver.NUMPY_CODES.items() if name not in ("uint16", "uint32", "uint64")} | {
@@ -27,13 +26,18 @@ _CODES = {name: code for code, name in resolver.NUMPY_CODES.items() if name not 
 }
 
 
-def with_paddle_dtype(tensor: LazyTensor) -> LazyTensor:
-    return LAZY.view(tensor, "bfloat16") if tensor.dtype == "uint16" else tensor
+def with_paddle_dtypes(checkpoint: Checkpoint) -> Checkpoint:
+    """numpy has no bfloat16, so Paddle's tools store its bits as uint16."""
+    found = {key: entry for key, entry in checkpoint.entries.items() if entry.tensor.dtype == "uint16"}
+    return checkpoint.updated(
+        {key: replace(entry, tensor=LAZY.view(entry.tensor, "bfloat16")) for key, entry in found.items()}
+    )
 
 
 def read(file: SourceFile) -> Checkpoint:
-    root = resolver.unpickled(file)
-    names = {}
+    """Other tools pickle numpy arrays too, so the file is Paddle's only if its names or its suffix say so."""
+    root, names, text = resolver.unpickled(file), {}, _record(file)
+    has_table = isinstance(root, dict) and (_NAME_TABLE in root or _SLICE_TABLE in root)
     if isinstance(root, dict):
         names = root.pop(_NAME_TABLE, {})
         for key, sliced in root.pop(_SLICE_TABLE, {}).items():
@@ -41,9 +45,12 @@ def read(file: SourceFile) -> Checkpoint:
     skeleton, entries = tree.flatten(root, _as_entry)
     for key, entry in entries.items():
         if isinstance(name := names.get(key, entry.name), str):
-            entries[key] = replace(entry, name=name, tie=name)
-    checkpoint = Checkpoint(entries, skeleton, "paddle", str(file.path), "pdparams", (file.path,))
-    return record.applied(checkpoint, _record(file))
+            entries[key] = replace(Entry.labelled(entry.tensor, name=name), tie=name)
+    checkpoint = Checkpoint(entries, skeleton, None, str(file.path), Origin(Format.PICKLE), (file.path,))
+    is_named = any(_GENERATED_NAME.search(entry.name or "") for entry in entries.values())
+    if has_table or is_named or text or file.path.suffix.lower().startswith((".pd", ".distcp")):
+        checkpoint = replace(with_paddle_dtypes(checkpoint), layout="paddle", origin=Origin(Format.PDPARAMS))
+    return record.apply(checkpoint, text)
 
 
 def _joined(parts: list[LazyTensor], shape: Any) -> LazyTensor:
@@ -57,9 +64,9 @@ def _joined(parts: list[LazyTensor], shape: Any) -> LazyTensor:
 
 def _as_entry(node: object) -> Entry | None:
     if isinstance(node, LazyTensor):
-        return Entry(with_paddle_dtype(node))
+        return Entry(node)
     if type(node) is tuple and len(node) == 2 and isinstance(node[0], str) and isinstance(node[1], LazyTensor):
-        return Entry(with_paddle_dtype(node[1]), name=node[0])
+        return Entry(node[1], name=node[0])
     return None
 
 
@@ -78,7 +85,8 @@ def plan(checkpoint: Checkpoint, *, structure: Any = None) -> FilePlan:
         if isinstance(node, bytes | Counter):
             raise OutputError(
                 f"paddle.load cannot read {a_type(node)} value, as {'/'.join(map(str, path))!r} is. "
-                f"Write a .safetensors file, or leave it out with {option('select')}."
+                "Write a .safetensors file.",
+                Fix("write only a part that does not hold it", {"select": ...}),
             )
     file, flat = FilePlan(), tree.is_flat(checkpoint.skeleton)
     memo: dict[LazyTensor, int] = {}  # tied tensors are stored once

@@ -5,14 +5,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from xframe_ckpt.base.errors import SourceError
-from xframe_ckpt.base.storage import SourceFile
-from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN, Checkpoint, Entry
+from xframe_ckpt.base import SourceError, SourceFile
+from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN, Axes, Checkpoint, Entry, Evidence, Format, Kind, Origin
 from xframe_ckpt.formats import protobuf
 from xframe_ckpt.formats.pickles import resolver
-from xframe_ckpt.formats.reading import Window, parsing, read_json, whole_numbers
-from xframe_ckpt.tensors.dtypes import Shape
-from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.formats.reading import ByteRange, parsing, read_json, whole_numbers
+from xframe_ckpt.tensors import LazyTensor, Shape
 
 _HEADER = struct.Struct("<IQIi")  # version, levels of detail, version, the descriptor's length
 _DTYPES = {
@@ -46,17 +44,17 @@ def read(file: SourceFile) -> Checkpoint:
     names = sorted(program.shapes)
     if len(names) != len(tensors) or any(program.shapes[n] not in (None, t.shape) for n, t in zip(names, tensors)):
         raise SourceError(f"{file.path} is truncated, or is not from the same export as the program beside it.")
-    roles: dict[str, str] = {}
+    roles: dict[str, Axes] = {}
     for operation, name, transposes in program.uses:
         role = KEEP if operation in _LOOKUPS else OUT_IN if transposes else IN_OUT
         roles[name] = role if roles.get(name, role) == role else KEEP  # an embedding that is also the output head
     entries = {}
     for name, tensor in zip(names, tensors):
         known = roles.get(name) if tensor.ndim == 2 else None
-        entries[keys.get(name, name)] = Entry(tensor, known, "its use in the program" if known else "", name=name)
+        entries[keys.get(name, name)] = Entry(tensor, known, Evidence(Kind.PROGRAM) if known else None, name=name)
     if len(entries) != len(tensors):
         raise ValueError("its .info file gives two tensors one name")
-    return Checkpoint(entries, {}, "paddle", str(file.path), "Paddle inference", (file.path,))
+    return Checkpoint(entries, {}, "paddle", str(file.path), Origin(Format.PADDLE_INFERENCE), (file.path,))
 
 
 def _tensors(file: SourceFile) -> Iterator[LazyTensor]:
@@ -69,7 +67,7 @@ def _tensors(file: SourceFile) -> Iterator[LazyTensor]:
         dtype, shape = _DTYPES[descriptor[1][0]], whole_numbers(descriptor.get(2, ()))
         position += _HEADER.size + length
         size = LazyTensor(shape, dtype).nbytes
-        yield Window.of(file).part(position, size).array(dtype, shape)
+        yield ByteRange.of(file).part(position, size).array(dtype, shape)
         position += size
 
 
@@ -111,7 +109,7 @@ def _json_program(path: Path) -> _Program:
 def _protobuf_program(path: Path) -> _Program:
     """The field numbers are those of Paddle's framework.proto."""
     program, parse = _Program({}, []), protobuf.message
-    for block in map(parse, parse(Window.of(SourceFile(path)).read())[1]):
+    for block in map(parse, parse(ByteRange.of(SourceFile(path)).read())[1]):
         for variable in map(parse, block.get(3, ())):
             kind = parse(variable[2][0])
             if variable.get(3, [0])[0] and kind[1][0] == _DENSE_TENSOR:

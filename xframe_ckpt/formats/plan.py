@@ -3,11 +3,10 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from xframe_ckpt.base.errors import OutputError
+from xframe_ckpt.base import Fix, OutputError, some
 from xframe_ckpt.base.sink import Sink
-from xframe_ckpt.base.text import option, some
 from xframe_ckpt.checkpoint import Checkpoint
-from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors import LazyTensor
 
 ALIGNMENT = 64
 
@@ -41,5 +40,7 @@ def check_dtypes(checkpoint: Checkpoint, held: Collection[str], format: str, oth
         names = " or ".join(sorted({checkpoint[key].dtype for key in refused}))
         raise OutputError(
             f"A {format} file cannot hold {names}, the dtype of {some(refused)}. Write a {other_format} file, "
-            f"cast with {option('dtype')} or a Cast rule, or leave them out with {option('select')} or a Drop rule."
+            "or change or leave out those tensors with a Cast or Drop rule.",
+            Fix("cast the floating tensors", {"dtype": ...}),
+            keys=refused,
         )

@@ -6,19 +6,17 @@ import math
 import struct
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from xframe_ckpt.base.errors import SourceError
-from xframe_ckpt.base.storage import SourceFile, Storage
-from xframe_ckpt.base.text import a_type
-from xframe_ckpt.tensors import blocks, dtypes
-from xframe_ckpt.tensors.dtypes import Shape
-from xframe_ckpt.tensors.leaves import Stored
+from xframe_ckpt.base import SourceError, SourceFile, a_type, about
+from xframe_ckpt.base.errors import ContentsError, DamagedError
+from xframe_ckpt.base.storage import MOST_HEADER_BYTES, Storage
+from xframe_ckpt.tensors import FileTensor, Shape, blocks, dtypes
 
 MOST_AXES = 32
-MOST_HEADER_BYTES = 256 << 20
+
 MOST_EXPANSION_BYTES = 4 << 30  # how far a broadcast tensor may outgrow the bytes behind it
 
 _MALFORMED = (
@@ -35,18 +33,17 @@ _MALFORMED = (
 
 @contextmanager
 def parsing(path: Path | str) -> Iterator[None]:
-    """Turn whatever malformed contents make a parser raise into an error that names the file."""
+    """Around code that parses a file's bytes, and no other: what malformed bytes make it raise becomes our error."""
     try:
         yield
     except EOFError as error:
-        raise SourceError(f"{path} is truncated. Download or copy it again.") from error
+        raise DamagedError(f"{path} is truncated. Download or copy it again.") from error
     except _MALFORMED as error:
         cause = str(error)[:200] if type(error) is ValueError else "its contents are malformed"
-        raise SourceError(f"{path} is damaged: {cause}. Download or save it again.") from error
-    except SourceError as error:
-        if str(error).startswith("it "):
-            raise SourceError(f"Cannot open {path}: {error}") from None
-        raise
+        raise DamagedError(f"{path} is damaged: {cause}. Download or save it again.") from error
+    except ContentsError as error:
+        with nullcontext() if error.where else about(f"Cannot open {path}"):
+            raise
 
 
 class _Cursor(io.RawIOBase):
@@ -73,7 +70,7 @@ class _Cursor(io.RawIOBase):
         return part.nbytes
 
 
-class Window:
+class ByteRange:
     """A run of a storage's bytes."""
 
     def __init__(self, storage: Storage, start: int, size: int) -> None:
@@ -82,23 +79,23 @@ class Window:
         self.storage, self.start, self.size = storage, start, size
 
     @classmethod
-    def of(cls, storage: Storage) -> "Window":
+    def of(cls, storage: Storage) -> "ByteRange":
         return cls(storage, 0, storage.size)
 
-    def part(self, start: int, size: int) -> "Window":
+    def part(self, start: int, size: int) -> "ByteRange":
         if start < 0 or start + size > self.size:
             raise EOFError
-        return Window(self.storage, self.start + start, size)
+        return ByteRange(self.storage, self.start + start, size)
 
     def open(self) -> io.BufferedReader:
         return io.BufferedReader(_Cursor(self.storage, self.start, self.size))
 
     def read(self) -> bytes:
         if self.size > MOST_HEADER_BYTES:
-            raise SourceError(f"it has over {MOST_HEADER_BYTES >> 20} MiB in one value that is not a tensor.")
+            raise ContentsError(f"it has over {MOST_HEADER_BYTES >> 20} MiB in one value that is not a tensor.")
         return self.open().read(self.size)
 
-    def tensor(self, dtype: str, shape: Any, strides: Any = None, offset: Any = 0) -> Stored:
+    def tensor(self, dtype: str, shape: Any, strides: Any = None, offset: Any = 0) -> FileTensor:
         """A view of these bytes, from numbers that a file gave. Strides and offset count elements."""
         shape = whole_numbers(shape)
         strides = blocks.dense_strides(shape) if strides is None else whole_numbers(strides)
@@ -106,7 +103,7 @@ class Window:
         if len(strides) != len(shape) or math.prod(size or 1 for size in shape) * itemsize >= 1 << 62:
             raise ValueError(f"a tensor has the shape {list(shape)} and the strides {list(strides)}")
         if 0 in shape:
-            return Stored.dense(shape, dtype, self.storage, self.start)
+            return FileTensor.dense(shape, dtype, self.storage, self.start)
         last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides))
         if (last + 1) * itemsize > self.size:
             raise ValueError(f"a tensor of shape {list(shape)} reaches past its {self.size:,} bytes")
@@ -115,9 +112,9 @@ class Window:
         strides = tuple(0 if size == 1 else stride for size, stride in zip(shape, strides))
         if blocks.is_dense(shape, strides):
             strides = blocks.dense_strides(shape)  # one spelling, so that ties compare equal
-        return Stored(shape, dtype, self.storage, self.start + offset * itemsize, strides)
+        return FileTensor(shape, dtype, self.storage, self.start + offset * itemsize, strides)
 
-    def array(self, dtype: str, shape: Any, fortran_order: bool = False) -> Stored:
+    def array(self, dtype: str, shape: Any, fortran_order: bool = False) -> FileTensor:
         """These bytes, all of them, as an array."""
         shape = whole_numbers(shape)
         if math.prod(shape) * dtypes.itemsize(dtype) != self.size:
@@ -133,7 +130,7 @@ def whole_numbers(values: Any) -> Shape:
 
 def read_json(path: Path) -> dict[str, Any]:
     with parsing(path):
-        data = Window.of(SourceFile(path)).read()
+        data = SourceFile(path).read_text_file()
         try:
             value = json.loads(data)  # from bytes, so that it finds the encoding and skips a byte-order mark
         except ValueError as error:

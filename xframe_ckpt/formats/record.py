@@ -1,29 +1,42 @@
-"""Our record: what we know of a checkpoint, as JSON, kept where stock loaders do not look."""
+"""The record: what we know of a checkpoint, as JSON, kept where the frameworks' own loaders do not look."""
 
 import json
 from dataclasses import replace
 from typing import Any
 
-from xframe_ckpt.base.errors import SourceError
-from xframe_ckpt.checkpoint import ROLES, Checkpoint, Entry, tree
-from xframe_ckpt.checkpoint.entry import CUT_KINDS, LINEAR_ROLE, Cut
+from xframe_ckpt.base.errors import ContentsError
+from xframe_ckpt.checkpoint import (
+    KEEP,
+    LINEAR_AXES,
+    Axes,
+    Checkpoint,
+    Entry,
+    Evidence,
+    Kind,
+    RoundTrip,
+    ShardSpec,
+    tree,
+)
+from xframe_ckpt.checkpoint.axes import ROLES
+from xframe_ckpt.checkpoint.entry import CUT_KINDS
 from xframe_ckpt.formats import values
 from xframe_ckpt.formats.reading import whole_numbers
 
 NAME = "xframe_ckpt"
-VERSION = 1
-REASON = "our record in the file"
+VERSION = 2  # version 1 has a `role` for `axes`, and no `evidence`
 
-_TEXT_FIELDS = ("role", "layer", "name", "tie")
-_HOME_FIELDS: dict[str, Any] = {"role": str, "name": str, "counter": int | None, "packed": bool}
+_TEXT_FIELDS = ("layer", "name", "tie")
 
 
 def encode(checkpoint: Checkpoint, structure: Any = None) -> str:
     """`structure` is a skeleton that the file cannot hold itself: its own, or that of all the shards."""
     record: dict[str, Any] = {"version": VERSION, "layout": checkpoint.layout, "tensors": {}}
     for key, entry in checkpoint.entries.items():
-        facts = {field: getattr(entry, field) for field in (*_TEXT_FIELDS, "full_shape", "home")}
-        facts["cut"] = entry.cut and {name: value for name, value in vars(entry.cut).items() if value is not None}
+        facts = {field: getattr(entry, field) for field in ("axes", *_TEXT_FIELDS, "full_shape")}
+        if entry.evidence and (evidence := entry.evidence.once_saved()).kind is not Kind.RECORD:
+            facts["evidence"] = evidence.kind.name.lower(), evidence.detail
+        facts["home"] = _unlike(entry.round_trip, RoundTrip())
+        facts["cut"] = entry.cut and _unlike(entry.cut, ShardSpec(""))
         if facts := {field: value for field, value in facts.items() if value}:
             record["tensors"][key] = {"shape": entry.shape, **facts}
     if checkpoint.sections:
@@ -33,45 +46,58 @@ def encode(checkpoint: Checkpoint, structure: Any = None) -> str:
     return json.dumps(record, separators=(",", ":"), allow_nan=False)
 
 
-def applied(checkpoint: Checkpoint, text: str | bytes | None) -> Checkpoint:
+def _unlike(value: object, default: object) -> dict[str, Any]:
+    return {name: own for name, own in vars(value).items() if own != getattr(default, name)}
+
+
+def apply(checkpoint: Checkpoint, text: str | bytes | None) -> Checkpoint:
     """The checkpoint with what its file's record says. Call it while `parsing`."""
     if text is None:
         return checkpoint
     record = json.loads(text)
     if record["version"] > VERSION:
-        raise SourceError(f"it has a record of version {record['version']}. Upgrade xframe_ckpt to read it.")
+        raise ContentsError(f"its xframe metadata is of version {record['version']}. Upgrade xframe_ckpt to read it.")
     if "structure" in record:
-        checkpoint = _structured(checkpoint, values.from_json(record["structure"]))
+        skeleton = values.from_json(record["structure"])
+        order = (key for key in (*tree.slot_keys(skeleton), *checkpoint) if key in checkpoint)
+        checkpoint = replace(checkpoint.only(order), skeleton=skeleton)
     checkpoint = replace(checkpoint, sections=dict(record.get("sections", {})))
     known = {key: facts for key, facts in record["tensors"].items() if key in checkpoint}
     if any(tuple(facts["shape"]) != checkpoint[key].shape for key, facts in known.items()):
         return replace(checkpoint, layout=None)  # another tool changed the tensors and copied the record
-    if record["layout"] not in (None, *LINEAR_ROLE):
-        raise ValueError("its record names an unknown layout")
-    entries = {**checkpoint.entries, **{key: _informed(checkpoint.entries[key], known[key]) for key in known}}
-    return checkpoint.with_entries(entries, layout=record["layout"])
+    if record["layout"] not in (None, *LINEAR_AXES):
+        raise ValueError("its xframe metadata names an unknown layout")
+    entries = {key: _with_facts(checkpoint.entries[key], facts) for key, facts in known.items()}
+    return checkpoint.updated(entries, layout=record["layout"], origin=replace(checkpoint.origin, has_record=True))
 
 
-def _structured(checkpoint: Checkpoint, skeleton: Any) -> Checkpoint:
-    order = tree.slot_keys(skeleton)
-    entries = {key: checkpoint.entries[key] for key in (*order, *checkpoint) if key in checkpoint}
-    return checkpoint.with_entries(entries, skeleton=skeleton)
+def _axes(facts: dict[str, Any]) -> Axes | None:
+    axes = ROLES[facts["role"]] if "role" in facts else tuple(facts.get("axes", ())) or None
+    if axes not in (None, KEEP) and sorted(axes or ()) not in (["in", "out"], ["expert", "in", "out"]):
+        raise ValueError("its xframe metadata has malformed axes")
+    return axes
 
 
-def _informed(entry: Entry, facts: dict[str, Any]) -> Entry:
-    texts = {field: facts[field] for field in _TEXT_FIELDS if field in facts}
-    home = {field: value for field, value in facts.get("home", {}).items() if field in _HOME_FIELDS}
+def _with_facts(entry: Entry, facts: dict[str, Any]) -> Entry:
+    texts, home, axes = (
+        {field: facts[field] for field in _TEXT_FIELDS if field in facts},
+        facts.get("home", {}),
+        _axes(facts),
+    )
+    round_trip = RoundTrip(_axes(home), home.get("name"), home.get("counter", 0), bool(home.get("packed")))
+    kind, detail = facts.get("evidence", ("record", ""))
+    evidence = Evidence(Kind[kind.upper()], detail).once_saved() if axes or "evidence" in facts else None
+    cut = ShardSpec(**facts["cut"]) if "cut" in facts else None
     if not (
-        all(isinstance(value, str) for value in texts.values())
-        and all(isinstance(value, _HOME_FIELDS[field]) for field, value in home.items())
-        and all(part.get("role", ROLES[0]) in ROLES for part in (texts, home))
-        and abs(home.get("counter") or 0) < 1 << 63
+        all(isinstance(value, str) for value in (*texts.values(), detail, round_trip.name or ""))
+        and isinstance(round_trip.counter, int | None)
+        and abs(round_trip.counter or 0) < 1 << 63
+        and all(len(each or ()) < 3 or len(entry.shape) == 3 for each in (axes, round_trip.axes))
     ):
-        raise ValueError("its record is malformed")
-    full_shape = whole_numbers(facts["full_shape"]) if "full_shape" in facts else None
-    cut = Cut(**facts["cut"]) if "cut" in facts else None
+        raise ValueError("its xframe metadata is malformed")
     if cut:
         whole_numbers([number for number in (cut.axis, cut.heads, cut.kv_heads, cut.size) if number is not None])
         if cut.kind not in CUT_KINDS or (cut.axis is not None and cut.axis >= len(entry.shape)):
-            raise ValueError("its record has a malformed cut")
-    return replace(entry, reason=REASON if "role" in texts else "", full_shape=full_shape, home=home, cut=cut, **texts)
+            raise ValueError("its xframe metadata has a malformed cut")
+    full_shape = whole_numbers(facts["full_shape"]) if "full_shape" in facts else None
+    return replace(entry, axes=axes, evidence=evidence, full_shape=full_shape, round_trip=round_trip, cut=cut, **texts)

@@ -6,15 +6,13 @@ import os
 import struct
 from typing import Any
 
-from xframe_ckpt.base.errors import OutputError, SourceError
-from xframe_ckpt.base.storage import SourceFile
-from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
+from xframe_ckpt.base import OutputError, SourceError, SourceFile
+from xframe_ckpt.base.errors import ContentsError, DamagedError
+from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
 from xframe_ckpt.formats import record
 from xframe_ckpt.formats.plan import ALIGNMENT, FilePlan, check_dtypes
-from xframe_ckpt.formats.reading import Window, whole_numbers
-from xframe_ckpt.tensors import dtypes
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.leaves import Unreadable
+from xframe_ckpt.formats.reading import ByteRange, whole_numbers
+from xframe_ckpt.tensors import LazyTensor, Unreadable, dtypes
 
 MOST_HEADER_BYTES = 100_000_000
 
@@ -43,23 +41,25 @@ def read(file: SourceFile) -> Checkpoint:
 
     position = 8 + struct.unpack("<Q", file.read(0, 8))[0]
     if position - 8 > MOST_HEADER_BYTES:
-        raise SourceError(f"it has a header of over {MOST_HEADER_BYTES:,} bytes.")
+        raise ContentsError(f"it has a header of over {MOST_HEADER_BYTES:,} bytes.")
     file.check_extent(0, position)
     try:
         with safe_open(file.path, framework="numpy") as opened:
             metadata = opened.metadata() or {}
             slices = ((key, opened.get_slice(key)) for key in opened.offset_keys())
             listed = [(key, part.get_dtype(), part.get_shape()) for key, part in slices]
-    except (SafetensorError, OSError) as error:
+    except OSError as error:  # it is open already, so the system will not let us open it a second time
+        raise SourceError(f"Cannot read {file.path}: too many files are open, or it has just been moved.") from error
+    except SafetensorError as error:
         if "incomplete" in str(error).lower():
-            raise SourceError(
+            raise DamagedError(
                 f"{file.path} is truncated, or has bytes after its last tensor. Download or copy it again."
             ) from None
         raise ValueError(str(error)) from None
     if not os.path.samestat(file.status, file.path.stat()):
-        raise SourceError("it was replaced while it was being opened. Try again.")
+        raise ContentsError("it was replaced while it was being opened. Try again.")
 
-    entries, whole = {}, Window.of(file)
+    entries, whole = {}, ByteRange.of(file)
     for key, code, shape in listed:  # the format allows no gaps, so each starts where the last ended
         tensor: LazyTensor
         if code in _DTYPES:
@@ -71,8 +71,8 @@ def read(file: SourceFile) -> Checkpoint:
         entries[key] = Entry(tensor)
         position += size
     layout = _LAYOUT_OF_FORMAT.get(metadata.get("format", ""))
-    checkpoint = Checkpoint(entries, {}, layout, str(file.path), "safetensors", (file.path,))
-    return record.applied(checkpoint, metadata.get(record.NAME))
+    checkpoint = Checkpoint(entries, {}, layout, str(file.path), Origin(Format.SAFETENSORS), (file.path,))
+    return record.apply(checkpoint, metadata.get(record.NAME))
 
 
 def plan(checkpoint: Checkpoint, *, structure: Any = None) -> FilePlan:

@@ -3,17 +3,15 @@
 from collections import Counter
 from dataclasses import replace
 
-from xframe_ckpt.base.errors import warned
-from xframe_ckpt.base.text import some
+from xframe_ckpt.base import some, warn
 from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
 from xframe_ckpt.formats import values
-from xframe_ckpt.tensors import measures
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.sharded import is_spread
+from xframe_ckpt.tensors import LazyTensor, measures
+from xframe_ckpt.tensors.sharded import is_sharded
 
 
 def with_tie_labels(checkpoint: Checkpoint) -> Checkpoint:
-    """Label what is tied now, so that the tie is remembered if only one of a pair is transposed."""
+    """Label the tensors that are tied now, so that the tie is remembered if only one of a pair is transposed."""
     first: dict[LazyTensor, str] = {}
     labels = {key: first.setdefault(entry.tensor, entry.tie or key) for key, entry in checkpoint.entries.items()}
     return checkpoint.with_entries({key: _labelled(entry, labels[key]) for key, entry in checkpoint.entries.items()})
@@ -33,7 +31,7 @@ def storable(checkpoint: Checkpoint, *, share: bool = True) -> Checkpoint:
             entry = _labelled(entry, None)
         elif (
             share
-            and not is_spread(entry.tensor)
+            and not is_sharded(entry.tensor)
             and measures.same_bits(first.setdefault(entry.tie, entry.tensor), entry.tensor)
         ):
             entry = replace(entry, tensor=first[entry.tie])
@@ -41,4 +39,4 @@ def storable(checkpoint: Checkpoint, *, share: bool = True) -> Checkpoint:
     left_out: list[str] = []
     skeleton = values.storable(tree.fitted(checkpoint.skeleton, entries), left_out)
     notes = [f"Left out objects that only their own classes could rebuild: {some(left_out)}."] if left_out else []
-    return checkpoint.with_entries(entries, skeleton=skeleton).noting(*warned(notes))
+    return checkpoint.with_entries(entries, skeleton=skeleton).noting(*warn(notes))

@@ -4,21 +4,21 @@ import pickle
 import struct
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from xframe_ckpt.base.storage import SourceFile
-from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
+from xframe_ckpt.base import SourceFile
+from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
+from xframe_ckpt.checkpoint.entry import ROLE_LABEL
 from xframe_ckpt.formats import record, zip_archive
 from xframe_ckpt.formats.pickles import resolver
 from xframe_ckpt.formats.pickles.pickler import Pickler
 from xframe_ckpt.formats.pickles.unpickler import Unpickler, hashable
 from xframe_ckpt.formats.plan import FilePlan
-from xframe_ckpt.formats.reading import Window, whole_numbers
-from xframe_ckpt.tensors import blocks, dtypes
+from xframe_ckpt.formats.reading import ByteRange, whole_numbers
+from xframe_ckpt.tensors import LazyTensor, Unreadable, blocks, dtypes
 from xframe_ckpt.tensors.arithmetic import Adjusted
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.leaves import Unreadable
+from xframe_ckpt.tensors.moves import Transparent
 
 LEGACY_MAGIC = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 
@@ -41,7 +41,7 @@ _STORAGE_DTYPES = {name: dtype for dtype, name in _STORAGE_CLASSES.items()} | {"
 
 @dataclass(frozen=True)
 class _Storage:
-    window: Window | None  # None on the first pass over a legacy file, which only finds the storages' sizes
+    byte_range: ByteRange | None  # None on the first pass over a legacy file, which only finds the storages' sizes
     dtype: str
     big_endian: bool = False
 
@@ -51,9 +51,9 @@ def _storage_dtype(storage_class: Any) -> str:
 
 
 def _tensor(storage: _Storage, offset: Any, shape: Any, strides: Any, dtype: str, flags: Any = None) -> Any:
-    if dtype not in dtypes.NAMES or storage.window is None:
+    if dtype not in dtypes.NAMES or storage.byte_range is None:
         return Unreadable(whole_numbers(shape), dtype, f"of dtype {dtype}")
-    tensor: LazyTensor = storage.window.tensor(dtype, shape, strides, offset)
+    tensor: LazyTensor = storage.byte_range.tensor(dtype, shape, strides, offset)
     if storage.big_endian:
         tensor = Adjusted(tensor.shape, dtype, (tensor,), "byteswap")
     for flag in ("conj", "neg"):
@@ -92,6 +92,21 @@ def _subclass(cls: Any, dtype: Any, shape: Any, *rest: Any) -> Unreadable:
     return Unreadable(whole_numbers(sizes), _dtype_name(dtype), f"a {cls.name}, with its values in parts")
 
 
+@dataclass(frozen=True, repr=False)
+class _WithRole(Transparent):
+    role: object = field(compare=False)
+
+
+def _with_attributes(tensor: Any, attributes: Any) -> Any:
+    """Of a tensor's Python attributes, only the role that attached rules gave it matters."""
+    role = attributes.get(ROLE_LABEL) if isinstance(attributes, dict) else None
+    return _WithRole(tensor.shape, tensor.dtype, tensor, role) if role and isinstance(tensor, LazyTensor) else tensor
+
+
+def _as_entry(node: object) -> Entry | None:
+    return Entry.labelled(node.source, node.role) if isinstance(node, _WithRole) else Entry.if_tensor(node)
+
+
 def _first(value: Any, *rest: Any) -> Any:
     return value
 
@@ -106,7 +121,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": _first,
     "torch._utils._rebuild_device_tensor_from_numpy": _first,
     "torch.nn.parameter.Parameter": lambda data=None, *rest: data,
-    "torch._tensor._rebuild_from_type_v2": _first,
+    "torch._tensor._rebuild_from_type_v2": _with_attributes,
     "torch._utils._rebuild_sparse_tensor": _sparse,
     "torch._utils._rebuild_qtensor": _quantized,
     "torch._utils._rebuild_meta_tensor_no_storage": _valueless,
@@ -114,10 +129,9 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _checkpoint(file: SourceFile, root: Any, format: str) -> Checkpoint:
-    resolved = resolver.Resolver(file).resolve(root)
-    skeleton, entries = tree.flatten(resolved, Entry.if_tensor)
-    return Checkpoint(entries, skeleton, "torch", str(file.path), format, (file.path,))
+def _checkpoint(file: SourceFile, root: Any, format: Format) -> Checkpoint:
+    skeleton, entries = tree.flatten(resolver.Resolver(file).resolve(root), _as_entry)
+    return Checkpoint(entries, skeleton, "torch", str(file.path), Origin(format), (file.path,))
 
 
 def top_folder(archive: zip_archive.Archive) -> str | None:
@@ -137,25 +151,25 @@ def read_zip(file: SourceFile, archive: zip_archive.Archive) -> Checkpoint:
         return _Storage(archive.open(f"{top}data/{hashable(identity[2])}"), _storage_dtype(identity[1]), big_endian)
 
     root = Unpickler(archive.open(f"{top}data.pkl"), _BUILDERS, storage).load()
-    format = "TorchScript" if f"{top}constants.pkl" in archive.members else "torch"
-    checkpoint = record.applied(_checkpoint(file, root, format), member(f"{record.NAME}.json"))
+    format = Format.TORCHSCRIPT if f"{top}constants.pkl" in archive.members else Format.TORCH
+    checkpoint = record.apply(_checkpoint(file, root, format), member(f"{record.NAME}.json"))
     return replace(checkpoint, checksums=archive.checksums())
 
 
 def read_legacy(file: SourceFile) -> Checkpoint:
     """Five pickles, then the storages, whose sizes only the fourth pickle knows: so it is read twice."""
-    whole, kinds = Window.of(file), dict[str, str]()
-    windows: dict[str, Window] = {}
+    whole, kinds = ByteRange.of(file), dict[str, str]()
+    byte_ranges: dict[str, ByteRange] = {}
 
     def storage(identity: Any) -> Any:
         if identity[0] == "module":  # a class, with its source code
             return identity[1]
         key, dtype = hashable(identity[2]), _storage_dtype(identity[1])
         kinds[key] = dtype
-        window = windows[key] if windows else None
-        if window and len(identity) > 5 and identity[5]:  # a view of the storage, from before torch 0.4.1
-            window = window.part(*(size * dtypes.itemsize(dtype) for size in whole_numbers(identity[5][1:])))
-        return _Storage(window, dtype)
+        byte_range = byte_ranges[key] if byte_ranges else None
+        if byte_range and len(identity) > 5 and identity[5]:  # a view of the storage, from before torch 0.4.1
+            byte_range = byte_range.part(*(size * dtypes.itemsize(dtype) for size in whole_numbers(identity[5][1:])))
+        return _Storage(byte_range, dtype)
 
     def pickles() -> tuple[Any, Any, int]:
         unpickler = Unpickler(whole, _BUILDERS, storage)
@@ -165,9 +179,9 @@ def read_legacy(file: SourceFile) -> Checkpoint:
     _, keys, position = pickles()
     for key in map(hashable, keys):
         (elements,) = struct.unpack("<q", file.read(position, 8))
-        windows[key] = whole.part(position + 8, elements * dtypes.itemsize(kinds[key]))
-        position += 8 + windows[key].size
-    return _checkpoint(file, pickles()[0], "torch (legacy)")
+        byte_ranges[key] = whole.part(position + 8, elements * dtypes.itemsize(kinds[key]))
+        position += 8 + byte_ranges[key].size
+    return _checkpoint(file, pickles()[0], Format.TORCH_LEGACY)
 
 
 def plan(checkpoint: Checkpoint, *, structure: Any = None) -> FilePlan:

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from xframe_ckpt.base.errors import OutputError
-from xframe_ckpt.base.text import a_type
+from xframe_ckpt.base import OutputError, a_type
 from xframe_ckpt.checkpoint import tree
 from xframe_ckpt.checkpoint.tree import Placeholder, Slot
 

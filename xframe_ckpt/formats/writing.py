@@ -1,19 +1,16 @@
-"""Carrying out file plans, alone or as a team on a shared file system."""
+"""Carrying out file plans, alone or as a group on a shared file system."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
-from xframe_ckpt.base.errors import OutputError
-from xframe_ckpt.base.process_group import ALONE, Team
+from xframe_ckpt.base import SINGLE_PROCESS, OutputError, ProcessGroup
 from xframe_ckpt.base.sink import Sink
 from xframe_ckpt.base.staging import Stage, explained
 from xframe_ckpt.formats.plan import FilePlan
-from xframe_ckpt.tensors import executor
-from xframe_ckpt.tensors.blocks import Box, whole
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.leaves import Held
-from xframe_ckpt.tensors.sharded import is_spread, owned_boxes
+from xframe_ckpt.tensors import Box, LazyTensor, LiveTensor, executor
+from xframe_ckpt.tensors.blocks import whole
+from xframe_ckpt.tensors.sharded import is_sharded, owned_boxes
 
 _FILES_AT_ONCE = 64  # well under any system's limit on open files
 
@@ -21,7 +18,10 @@ _Places = dict[str, list[tuple[int, tuple[int, ...], str]]]  # by file: each ten
 
 
 def write(
-    plans: Mapping[str, FilePlan], staging: AbstractContextManager[Stage], target: Path, team: Team = ALONE
+    plans: Mapping[str, FilePlan],
+    staging: AbstractContextManager[Stage],
+    target: Path,
+    group: ProcessGroup = SINGLE_PROCESS,
 ) -> None:
     """Rank 0 makes the files and has the last word on all but the tensors, which the ranks divide among them."""
     with ExitStack() as stack:
@@ -46,11 +46,11 @@ def write(
 
         def fill() -> None:
             with explained(target):
-                _write_share(plans, folder, places, team, sync=sync or team.size > 1)
+                _write_share(plans, folder, places, group, sync=sync or group.size > 1)
 
-        folder, sync, places = team.lead(begin)
-        team.agree(fill)
-        team.lead(finish)
+        folder, sync, places = group.run_on_rank0(begin)
+        group.run_on_all(fill)
+        group.run_on_rank0(finish)
 
 
 @contextmanager
@@ -63,13 +63,15 @@ def _places(plans: Mapping[str, FilePlan]) -> _Places:
     return {name: [(offset, t.shape, t.dtype) for offset, t in plan.tensors] for name, plan in plans.items()}
 
 
-def _write_share(plans: Mapping[str, FilePlan], folder: Path, places: _Places, team: Team, *, sync: bool) -> None:
+def _write_share(
+    plans: Mapping[str, FilePlan], folder: Path, places: _Places, group: ProcessGroup, *, sync: bool
+) -> None:
     own = _places(plans)
     if own.keys() != places.keys() or any([p[1:] for p in own[name]] != [p[1:] for p in places[name]] for name in own):
         raise OutputError("This rank has other tensors than rank 0. All must make the same call.")
     if not folder.is_dir():
         raise OutputError(f"This rank cannot see {folder.parent}, which must be on a file system that all ranks share.")
-    share = list(_share(plans, places, team).items())
+    share = list(_share(plans, places, group).items())
     for first in range(0, len(share), _FILES_AT_ONCE):
         with ExitStack() as stack:
             batch = [
@@ -86,20 +88,22 @@ def _write_share(plans: Mapping[str, FilePlan], folder: Path, places: _Places, t
             tensor.check()  # a source that changed meanwhile would have given a mixture
 
 
-def _share(plans: Mapping[str, FilePlan], places: _Places, team: Team) -> dict[str, list[tuple[LazyTensor, Box, int]]]:
+def _share(
+    plans: Mapping[str, FilePlan], places: _Places, group: ProcessGroup
+) -> dict[str, list[tuple[LazyTensor, Box, int]]]:
     """Live tensors go by who holds them. The rest go by whole files if there are enough, to the rank with least."""
-    by_file = sum(len(plan.tensors) > 1 for plan in plans.values()) >= team.size
-    loads = [0] * team.size
+    by_file = sum(len(plan.tensors) > 1 for plan in plans.values()) >= group.size
+    loads = [0] * group.size
     share: dict[str, list[tuple[LazyTensor, Box, int]]] = {}
     for name, plan in plans.items():
         writer = loads.index(min(loads))
         for (_, tensor), (offset, _, _) in zip(plan.tensors, places[name]):
-            if any(isinstance(node, Held) for node in tensor.nodes()) or is_spread(tensor):
-                boxes = list(owned_boxes(tensor, leads=team.rank == 0))
+            if any(isinstance(node, LiveTensor) for node in tensor.nodes()) or is_sharded(tensor):
+                boxes = list(owned_boxes(tensor, leads=group.rank == 0))
             else:
                 writer = writer if by_file else loads.index(min(loads))
                 loads[writer] += tensor.nbytes
-                boxes = [whole(tensor.shape)] if writer == team.rank else []
+                boxes = [whole(tensor.shape)] if writer == group.rank else []
             for box in boxes:
                 share.setdefault(name, []).append((tensor, box, offset))
     return share

@@ -6,14 +6,14 @@ import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from xframe_ckpt.base.errors import SourceError
+from xframe_ckpt.base import SourceFile
+from xframe_ckpt.base.errors import ContentsError
 from xframe_ckpt.base.sink import Sink
-from xframe_ckpt.base.storage import Decoded, SourceFile
+from xframe_ckpt.base.storage import Decoded
 from xframe_ckpt.formats.plan import ALIGNMENT, FilePlan
-from xframe_ckpt.formats.reading import Window
-from xframe_ckpt.tensors import executor
+from xframe_ckpt.formats.reading import ByteRange
+from xframe_ckpt.tensors import LazyTensor, executor
 from xframe_ckpt.tensors.blocks import BAND_BYTES
-from xframe_ckpt.tensors.lazy import LazyTensor
 
 MAGIC = b"PK\x03\x04"
 MOST_INFLATION = 200  # weights deflate by about 1.1; an all-zero tensor by 1,030
@@ -25,44 +25,44 @@ _VERSION, _UTF8_NAMES, _JANUARY_1980, _SEE_ZIP64 = 45, 0x800, 0x21, 0xFFFFFFFF
 
 
 class Archive:
-    """The members of a zip in `window`. Use it while `parsing`."""
+    """The members of a zip in `byte_range`. Use it while `parsing`."""
 
-    def __init__(self, file: SourceFile, window: Window | None = None) -> None:
-        self._file, self._window = file, window or Window.of(file)
+    def __init__(self, file: SourceFile, byte_range: ByteRange | None = None) -> None:
+        self._file, self._range = file, byte_range or ByteRange.of(file)
         try:
-            directory = zipfile.ZipFile(self._window.open())
+            directory = zipfile.ZipFile(self._range.open())
         except (zipfile.BadZipFile, OSError) as error:
             if "not a zip file" in str(error):  # the directory is at the end
                 raise file.truncated() from None
             raise ValueError("its zip directory is malformed") from None
         self.members, self.comment = {info.filename: info for info in directory.infolist()}, directory.comment
         inflated = sum(info.file_size for info in self.members.values() if info.compress_type)
-        if inflated > max(FREE_INFLATION_BYTES, MOST_INFLATION * self._window.size):
-            raise SourceError(f"it would inflate to {inflated:,} bytes, over {MOST_INFLATION} times its size.")
-        self._opened: dict[str, Window] = {}
+        if inflated > max(FREE_INFLATION_BYTES, MOST_INFLATION * self._range.size):
+            raise ContentsError(f"it would inflate to {inflated:,} bytes, over {MOST_INFLATION} times its size.")
+        self._opened: dict[str, ByteRange] = {}
 
-    def open(self, name: str) -> Window:
+    def open(self, name: str) -> ByteRange:
         if name not in self._opened:
             if name not in self.members:
                 raise ValueError(f"it lacks the member {name!r}")
             self._opened[name] = self._locate(self.members[name])
         return self._opened[name]
 
-    def _locate(self, info: zipfile.ZipInfo) -> Window:
-        self._window.part(info.header_offset, _LOCAL.size)
+    def _locate(self, info: zipfile.ZipInfo) -> ByteRange:
+        self._range.part(info.header_offset, _LOCAL.size)
         magic, *_, name_size, extra_size = _LOCAL.unpack(
-            self._file.read(self._window.start + info.header_offset, _LOCAL.size)
+            self._file.read(self._range.start + info.header_offset, _LOCAL.size)
         )
         if magic != MAGIC:
             raise ValueError(f"its member {info.filename!r} is not where the directory says")
         if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise SourceError(
+            raise ContentsError(
                 "it is encrypted, or compressed by a method other than deflate. Zip it again without that."
             )
-        data = self._window.part(info.header_offset + _LOCAL.size + name_size + extra_size, info.compress_size)
+        data = self._range.part(info.header_offset + _LOCAL.size + name_size + extra_size, info.compress_size)
         if info.compress_type == zipfile.ZIP_STORED:
             return data
-        return Window.of(Decoded(self._file, info.file_size, partial(_inflated, self._file, data, info.file_size)))
+        return ByteRange.of(Decoded(self._file, info.file_size, partial(_inflated, self._file, data, info.file_size)))
 
     def checksums(self) -> tuple[Callable[[], str | None], ...]:
         """A check for each member that has a CRC: torch can write zeros in their place."""
@@ -75,7 +75,7 @@ class Archive:
         return None if crc == self.members[name].CRC else f"{self._file.path.name}: {name}"
 
 
-def _inflated(file: SourceFile, data: Window, size: int) -> bytes:
+def _inflated(file: SourceFile, data: ByteRange, size: int) -> bytes:
     try:
         return zlib.decompressobj(-zlib.MAX_WBITS).decompress(data.open().read(data.size), size + 1)
     except zlib.error:

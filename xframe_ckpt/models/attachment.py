@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from xframe_ckpt.base.errors import RuleError
+from xframe_ckpt.base import RuleError
 from xframe_ckpt.checkpoint import Checkpoint, in_memory
+from xframe_ckpt.checkpoint.axes import role_of
 from xframe_ckpt.models.adapter import adapter_of
 from xframe_ckpt.models.live import ATTACHMENT, LiveModel, spliced
 from xframe_ckpt.rules.sequence import RuleList, RuleSource
+from xframe_ckpt.tensors import LiveTensor
 
 
 class Attachment:
@@ -23,15 +25,26 @@ class Attachment:
     def active(self) -> list[RuleList]:
         return [] if self.suspensions else self.rule_lists
 
-    def store(self, layer: Any, state: dict[str, Any], prefix: str) -> None:
-        """Rewrite, in place, the part of a state dict that `layer` has just added under `prefix`."""
+    def store(
+        self, layer: Any, state: dict[str, Any], prefix: str, linked: Callable[[Any, str, str | None], Any]
+    ) -> None:
+        """Rewrite, in place, the part of a state dict that `layer` has just added under `prefix`.
+
+        A tensor that a rule makes is a copy. `linked(copy, key, role)` gives one that passes in-place writes on to the
+        layer, and that carries its role, if a rule has transposed it, into the framework's own files.
+        """
         if not any(self.active()):
             return
         part = {key[len(prefix) :]: value for key, value in state.items() if key.startswith(prefix)}
         checkpoint = _described(part, LiveModel(layer, own_rules=False))
         for rules in self.active():
             checkpoint = rules.run(checkpoint)
-        rewritten = spliced(state, prefix, in_memory.to_mapping(checkpoint))
+        stored = in_memory.to_mapping(checkpoint)
+        for key, entry in checkpoint.entries.items():
+            if key in stored and not isinstance(entry.tensor, LiveTensor):
+                role = role_of(entry.axes) if entry.axes and entry.is_linear and entry.transposed_by_rule else None
+                stored[key] = linked(stored[key], key, role)
+        rewritten = spliced(state, prefix, stored)
         state.clear()
         state.update(rewritten)
 
@@ -39,9 +52,9 @@ class Attachment:
 def _described(state: Mapping[str, Any], live: LiveModel) -> Checkpoint:
     """A layer's state dict, with the roles that its layers give."""
     checkpoint = in_memory.from_mapping(state)
-    known = live.attached.entries
+    known = live.after_rules.entries
     entries = {key: replace(known.get(key, entry), tensor=entry.tensor) for key, entry in checkpoint.entries.items()}
-    return checkpoint.with_entries(entries, layout=live.adapter.name, label=live.inner.label)
+    return checkpoint.with_entries(entries, layout=live.adapter.layout, label=live.parameters.label)
 
 
 class Handle:
@@ -70,8 +83,8 @@ def attach(layer: Any, rules: RuleSource = ()) -> Handle:
     adapter, rule_list = adapter_of(layer), RuleList(rules)
     attachment = vars(layer).get(ATTACHMENT) or Attachment()
     if attachment.suspensions:
-        raise RuleError("Rules cannot be attached while the layer is suspended.")
-    before = LiveModel(layer).attached
+        raise RuleError("Rules cannot be attached inside xc.rules_disabled.")
+    before = LiveModel(layer).after_rules
     restored = RuleList(rule_list.inverse_on(before)).run(rule_list.run(before))
     if {key: tensor.shape for key, tensor in restored.items()} != {key: tensor.shape for key, tensor in before.items()}:
         raise RuleError(f"{rule_list!r} cannot be undone exactly, so {before.label} could not be loaded again.")
@@ -83,7 +96,7 @@ def attach(layer: Any, rules: RuleSource = ()) -> Handle:
 
 
 @contextmanager
-def suspended(model: Any) -> Iterator[None]:
+def rules_disabled(model: Any) -> Iterator[None]:
     """Within the block, `model` and its layers ignore their attached rules, so a state dict is all live tensors."""
     found = (vars(layer).get(ATTACHMENT) for _, layer in adapter_of(model).layers(model))
     attachments = [attachment for attachment in found if attachment]
@@ -94,3 +107,6 @@ def suspended(model: Any) -> Iterator[None]:
     finally:
         for attachment in attachments:
             attachment.suspensions -= 1
+
+
+suspended = rules_disabled

@@ -1,30 +1,27 @@
 """Checking a checkpoint against a model. Nothing here changes the model."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from xframe_ckpt.base.errors import MismatchError
-from xframe_ckpt.base.text import count, folded_table, nearest, option, some
-from xframe_ckpt.checkpoint import Checkpoint, Entry, Was, tree
+from xframe_ckpt.base import Fix, MismatchError, folded_table, some
+from xframe_ckpt.base.text import nearest
+from xframe_ckpt.checkpoint import EXTRA_STATE, Change, Checkpoint, Entry, parent, tree, unwrapped
+from xframe_ckpt.checkpoint.axes import swapped
 from xframe_ckpt.models.result import LoadResult
-from xframe_ckpt.rules.wrappers import unwrapped
-from xframe_ckpt.tensors import dtypes, measures
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.lazy_backend import LAZY
-from xframe_ckpt.tensors.leaves import Unshaped
-from xframe_ckpt.transforms.roles.names import EXTRA_STATE
+from xframe_ckpt.tensors import LAZY, LazyTensor, Unreadable, Unshaped, dtypes, measures
 
 _MOST_ROWS = 12
 
 
-@dataclass
-class Fit:
+@dataclass(frozen=True)
+class KeyMatch:
     source: Checkpoint
     target: Checkpoint
-    values: dict[str, LazyTensor] = field(default_factory=dict)  # by the target's keys, in its dtypes
-    misfits: dict[str, str] = field(default_factory=dict)  # why each does not fit
-    missing: list[str] = field(default_factory=list)
-    unexpected: list[str] = field(default_factory=list)
+    values: Mapping[str, LazyTensor]  # by the target's keys, in its dtypes
+    mismatched: Mapping[str, str]  # why each does not fit
+    missing: Sequence[str]  # the mismatched ones too
+    unexpected: Sequence[str]
 
     def result(self) -> LoadResult:
         entries = {key: self.source.entries[key] for key in self.values}
@@ -33,63 +30,93 @@ class Fit:
             list(self.missing),
             list(self.unexpected),
             loaded=self.values,
-            mismatched=self.misfits,
+            mismatched=self.mismatched,
             casts={key: pair for key, pair in casts.items() if pair[0] != pair[1]},
-            reasons={key: fate for key, entry in entries.items() if (fate := entry.fate(key))} | self.misfits,
+            reasons={
+                **{key: action for key, entry in entries.items() if (action := entry.action(key))},
+                **self.mismatched,
+            },
             notes=self.source.notes,
         )
 
-    def check_misfits(self, advice: str = "") -> None:
-        if self.misfits:
-            rows = folded_table(self.misfits.items(), indent="  ").split("\n")
-            raise MismatchError(
-                f"{count(len(self.misfits), 'tensor')} of {self.source.label} cannot go into {self.target.label}:\n"
-                + "\n".join([*_capped(rows), *self.source.notes, *filter(None, [advice])])
-            )
+    def check(self, *, keys: bool, shapes: bool, not_empty: bool, fixes: Iterable[Fix] = ()) -> None:
+        """Raise one error for all that does not fit, if the keys, the shapes or an empty load are among the faults."""
+        absent = [key for key in self.missing if key not in self.mismatched]
+        has_other_keys, is_empty = bool(absent or self.unexpected), not_empty and not self.values
+        lenient: dict[str, Any] = {"strict": False} if keys and has_other_keys else {}
+        lenient |= {"on_mismatch": "skip"} if shapes and self.mismatched else {}
+        if not (lenient or is_empty):
+            return
+        lines = [f"{self.source.label} does not fit {self.target.label}." + " Nothing would be loaded." * is_empty]
+        tables: dict[str, Sequence[Sequence[str]]] = {
+            "Mismatched": list(self.mismatched.items()),
+            "Missing": [(k,) for k in absent],
+            "Unexpected": [(k,) for k in self.unexpected],
+        }
+        for title, rows in tables.items():
+            shown = folded_table(rows, indent="  ").split("\n")
+            more = [f"  and {len(shown) - _MOST_ROWS:,} more"] * (len(shown) > _MOST_ROWS)
+            lines += [f"{title} ({len(rows):,}):", *shown[:_MOST_ROWS], *more] if rows else []
+        lines += [
+            f"The nearest to {key!r} is {near!r}." for key in absent[:3] if (near := nearest(key, self.unexpected))
+        ]
+        offered = list(fixes)
+        if absent and self.unexpected:
+            offered += [
+                Fix("rename the keys", {"rules": ...}, "load"),
+                Fix("take one part of the source", {"select": ...}),
+            ]
+        if any(
+            swapped(self.source[key].shape) == self.target[key].shape != self.source[key].shape
+            for key in self.mismatched
+        ):
+            offered.append(Fix("say that a weight is stored the other way round", {"roles": ...}, "load"))
+        if self.values:
+            offered.append(Fix("load only what fits", lenient, "load" if "on_mismatch" in lenient else None))
+        details = {"missing": absent, "unexpected": list(self.unexpected), "mismatched": dict(self.mismatched)}
+        raise MismatchError("\n".join([*lines, *self.source.notes]), *offered, **details)
 
-    def check_keys(self, advice: str) -> None:
-        missing = [key for key in self.missing if key not in self.misfits]
-        if missing or self.unexpected:
-            raise MismatchError(f"{self._key_report(missing)}\n{advice}, or allow this with {option('strict', False)}.")
 
-    def check_not_empty(self) -> None:
-        if not self.values:
-            advice = f"Nothing would be loaded. Map the names with {option('rules')}, or {option('select')} a part."
-            raise MismatchError(f"{self._key_report(self.missing)}\n{advice}")
-
-    def _key_report(self, missing: list[str]) -> str:
-        lines = [f"The keys of {self.source.label} are not those of {self.target.label}."]
-        for title, keys in (("Missing", missing), ("Unexpected", self.unexpected)):
-            if keys:
-                lines += [
-                    f"{title} ({len(keys):,}):",
-                    *_capped(folded_table([[key] for key in keys], indent="  ").split("\n")),
-                ]
-        pairs = [(key, match) for key in missing[:3] if (match := nearest(key, self.unexpected))]
-        return "\n".join(
-            [*lines, *(f"The nearest to {key!r} is {match!r}." for key, match in pairs), *self.source.notes]
-        )
-
-
-def _capped(lines: list[str]) -> list[str]:
-    return lines if len(lines) <= _MOST_ROWS else [*lines[:_MOST_ROWS], f"  and {len(lines) - _MOST_ROWS:,} more"]
+def match_keys(source: Checkpoint, target: Checkpoint) -> KeyMatch:
+    wanted = {key: entry for key, entry in target.entries.items() if EXTRA_STATE not in key}
+    _check_quantized(source, target)
+    source.only(
+        key
+        for key in wanted
+        if isinstance(source.get(key), Unreadable) and not isinstance(source[key], Unshaped) and not source[key].nbytes
+    ).check()
+    mismatched = {key: why for key, e in wanted.items() if key in source and (why := _mismatch(source.entries[key], e))}
+    values = {
+        key: LAZY.cast(source[key], e.tensor.dtype)
+        for key, e in wanted.items()
+        if key in source and key not in mismatched
+    }
+    given = {target[key] for key in values}
+    offered_extras, wanted_extras = _extra_states(source), _extra_states(target)
+    missing = [key for key in wanted if key in mismatched or target[key] not in given]
+    missing += [name for bare, name in wanted_extras.items() if bare not in offered_extras]
+    unexpected = [key for key in source if key not in target and EXTRA_STATE not in key]
+    unexpected += [name for bare, name in offered_extras.items() if bare not in wanted_extras]
+    return KeyMatch(source, target, values, mismatched, missing, unexpected)
 
 
-def fit(source: Checkpoint, target: Checkpoint) -> Fit:
-    result = Fit(source, target)
-    source, target = (side.only(key for key in side if EXTRA_STATE not in key) for side in (source, target))
-    for key, wanted in target.entries.items():
-        if key in source and (misfit := _misfit(source.entries[key], wanted)):
-            result.misfits[key] = misfit
-        elif key in source:
-            result.values[key] = LAZY.cast(source[key], wanted.tensor.dtype)
-    given = {target[key] for key in result.values}
-    result.missing = [key for key in target if key in result.misfits or target[key] not in given]
-    result.unexpected = [key for key in source if key not in target]
-    offered, wanted_names = _extra_states(result.source), _extra_states(result.target)
-    result.missing += [name for bare, name in wanted_names.items() if bare not in offered]
-    result.unexpected += [name for bare, name in offered.items() if bare not in wanted_names]
-    return result
+def _check_quantized(source: Checkpoint, target: Checkpoint) -> None:
+    """Codes go only into a layer that holds the same codes, and scales for them."""
+    scaled = {
+        entry.quantized.weight
+        for key, entry in source.entries.items()
+        if entry.quantized and not entry.quantized.is_codes and key not in target
+    }
+    scaled -= {
+        entry.quantized.weight
+        for key, entry in source.entries.items()
+        if entry.quantized and not entry.quantized.is_codes and key in target
+    }
+    for key, entry in source.entries.items():
+        if (mark := entry.quantized) and mark.is_codes:
+            wanted = target.get(key) or target.get(parent(key) + "weight") or target.get(key.removesuffix("_blocks"))
+            if wanted and (wanted.dtype != entry.tensor.dtype or mark.weight in scaled):
+                raise mark.error(f"loaded into {target.label}, which does not hold it in that form")
 
 
 def _extra_states(checkpoint: Checkpoint) -> dict[str, str]:
@@ -99,13 +126,11 @@ def _extra_states(checkpoint: Checkpoint) -> dict[str, str]:
     return {unwrapped(name): name for name in found}
 
 
-def _misfit(entry: Entry, wanted: Entry) -> str | None:
+def _mismatch(entry: Entry, wanted: Entry) -> str | None:
     have, want = entry.tensor, wanted.tensor
     if have.shape != want.shape and not isinstance(want, Unshaped):
-        turned = " once transposed" if Was.TRANSPOSED in entry.was else ""
-        fits_turned = have.ndim == 2 and have.shape[::-1] == want.shape
-        hint = " (is it stored the other way round? then give its role)" if fits_turned else ""
-        return f"shape {list(have.shape)}{turned}, but the model has {list(want.shape)}{hint}"
+        transposed = " once transposed" if Change.TRANSPOSED in entry.changes else ""
+        return f"shape {list(have.shape)}{transposed}, but the model has {list(want.shape)}"
     if not _castable(have, want.dtype):
         return f"dtype {have.dtype}, but the model has {want.dtype} (add a Cast rule if that is meant)"
     return None
@@ -120,7 +145,7 @@ def _castable(tensor: LazyTensor, dtype: str) -> bool:
     return is_mask and not measures.gap(tensor, LAZY.cast(tensor, dtype), 0.0).values
 
 
-def one_value_a_tensor(values: Mapping[str, LazyTensor], target: Checkpoint, label: str) -> dict[str, LazyTensor]:
+def without_tied_repeats(values: Mapping[str, LazyTensor], target: Checkpoint, label: str) -> dict[str, LazyTensor]:
     """The values without the repeats that tied keys bring, which must agree."""
     first: dict[LazyTensor, str] = {}
     for key, value in values.items():
@@ -128,6 +153,7 @@ def one_value_a_tensor(values: Mapping[str, LazyTensor], target: Checkpoint, lab
         if other != key and not measures.same_bits(values[other], value):
             raise MismatchError(
                 f"{some([other, key])} are one tensor in {target.label}, but differ in {label}. "
-                "Untie them in the model, or leave one out with a Drop rule."
+                "Untie them in the model, or leave one out with a Drop rule.",
+                keys=[other, key],
             )
     return {key: values[key] for key in first.values()}

@@ -1,20 +1,21 @@
-"""A live model as a checkpoint, under its own (inner) names and under those that it is stored by (outer)."""
+"""A live model seen as a checkpoint, in three views.
+
+`parameters` has its own tensors under their own names. `after_rules` is that with the attached rules applied.
+`state_dict_view` is what its `state_dict` gives, which differs again if it has overrides or hooks.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from xframe_ckpt.base.errors import CheckpointError, LayoutError, check_choice
-from xframe_ckpt.checkpoint import KEEP, ROLES, Checkpoint, Entry, in_memory
+from xframe_ckpt.base import CheckpointError, LayoutError, check_choice
+from xframe_ckpt.checkpoint import KEEP, Checkpoint, Entry, Kind, in_memory
+from xframe_ckpt.checkpoint.axes import ROLES
+from xframe_ckpt.checkpoint.companions import mark_quantized
 from xframe_ckpt.models.adapter import Adapter, Member, adapter_of
 from xframe_ckpt.rules.sequence import RuleList
-from xframe_ckpt.rules.single import RESHAPED_KERNEL
-from xframe_ckpt.tensors import measures
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.lazy_backend import LAZY
-from xframe_ckpt.tensors.leaves import Held, Unshaped
-from xframe_ckpt.tensors.sharded import Sharded
+from xframe_ckpt.tensors import LAZY, LazyTensor, LiveTensor, Sharded, Unshaped, measures
 
 ATTACHMENT = "_xframe_attachment"  # where a layer keeps its attached rules
 DECLARED_ROLES = "xframe_roles"  # where a custom layer may say what its matrices are
@@ -38,7 +39,7 @@ class LiveModel:
     def __init__(self, model: Any, *, own_rules: bool = True, whole: bool = False) -> None:
         """Without `own_rules`, only the rules attached to the model's children count.
 
-        With `whole`, a tensor that is spread over processes has its whole shape, and not that of this one's block.
+        With `whole`, a tensor that is sharded across processes has its whole shape, and not that of this one's block.
         """
         self.model, self._whole = model, whole
         self.adapter: Adapter = adapter_of(model)
@@ -46,11 +47,11 @@ class LiveModel:
         entries = {key: self._entry(member) for key, member in self.members.items()}
         embeddings = {entry.tensor for entry in entries.values() if entry.layer == "embedding"}
         for key, entry in entries.items():
-            if entry.role is None and entry.tensor in embeddings:
-                entries[key] = replace(entry, role=KEEP, reason="its tie to an embedding")
-        self.inner = Checkpoint(entries, layout=self.adapter.name, label=f"the {type(model).__name__} model")
+            if entry.axes is None and entry.tensor in embeddings:
+                entries[key] = entry.with_axes(KEEP, Kind.TIE)
+        self.parameters = Checkpoint(entries, layout=self.adapter.layout, label=f"the {type(model).__name__} model")
         self._stages: list[_Stage] = []
-        self.attached = self.inner  # with the attached rules applied, but no override or foreign hook
+        self.after_rules = self.parameters
         for prefix, layer in reversed(list(self.adapter.layers(model))):
             attachment = vars(layer).get(ATTACHMENT) if own_rules or layer is not model else None
             for rules in attachment.active() if attachment else ():
@@ -61,47 +62,49 @@ class LiveModel:
         return bool(self._stages)
 
     @cached_property
-    def saves_plainly(self) -> bool:
-        return self.adapter.saves_plainly(self.model)
+    def has_default_state_dict(self) -> bool:
+        return self.adapter.has_default_state_dict(self.model)
 
     @property
-    def is_spread(self) -> bool:
-        return any(isinstance(tensor, Sharded) for tensor in self.inner.values())
+    def is_sharded(self) -> bool:
+        return any(isinstance(tensor, Sharded) for tensor in self.parameters.values())
 
     def is_trainable(self, key: str) -> bool | None:
         """None for what is no parameter. Paddle counts a BatchNorm's statistics among its parameters."""
         member = self.members[key]
         if member.layer == "batch_norm" and key.endswith(("_mean", "_variance")):
             return None
-        return self.adapter.training.is_trainable(member.tensor)
+        return self.adapter.training.is_trainable(member.tensor) if self.adapter.training else None
 
     def _entry(self, member: Member) -> Entry:
         if member.has_shape:
-            tensor: LazyTensor = Held.of(self.adapter, member.tensor)
+            tensor: LazyTensor = LiveTensor.of(self.adapter, member.tensor)
             if self._whole and (block := self.adapter.block_of(member)):
-                local = Held.of(self.adapter, self.adapter.local(member.tensor))
+                local = LiveTensor.of(self.adapter, self.adapter.local(member.tensor))
                 tensor = Sharded(block.shape, tensor.dtype, id(member.tensor), block.box, local, block.is_owner)
         else:
             dtype = self.adapter.dtype(member.tensor)
             tensor = Unshaped((), dtype, "a lazy module's parameter with no shape yet", id(member.tensor))
-        role = getattr(member.owner, DECLARED_ROLES, {}).get(member.key.rpartition(".")[2], member.role)
-        if role is not None:
+        entry = Entry(tensor, layer=member.layer, full_shape=member.full_shape, name=member.name, cut=member.cut)
+        axes = member.axes if tensor.ndim == 2 or not member.has_shape else None
+        if (role := getattr(member.owner, DECLARED_ROLES, {}).get(member.key.rpartition(".")[2])) is not None:
             check_choice(f"{type(member.owner).__name__}.{DECLARED_ROLES}: a role", role, ROLES, LayoutError)
-        role = role if tensor.ndim == 2 or not member.has_shape else None
-        reason = f"its layer, {type(member.owner).__name__}" if role else ""
-        return Entry(tensor, role, reason, member.layer, member.full_shape, member.name, cut=member.cut)
+            axes = ROLES[role] if tensor.ndim in (2, 3) or not member.has_shape else None
+        return entry.with_axes(axes, Kind.LAYER, type(member.owner).__name__) if axes else entry
 
     def _add_stage(self, prefix: str, rules: RuleList) -> None:
-        before = self.inner.with_entries(_under(prefix, self.attached.entries))
+        before = self.parameters.with_entries(_under(prefix, self.after_rules.entries))
         after = rules.run(before)
-        # A twin's stock file would have such a kernel as it is here, and not as that framework has a Linear's weight.
-        kernels = (key for key, entry in after.entries.items() if entry.reason == RESHAPED_KERNEL)
-        after = after.updated({key: replace(after.entries[key], role=None, reason="") for key in kernels})
+        # A convolution's kernel reshaped to a matrix is [out, in] in both frameworks, unlike a Linear's weight.
+        kernels = (key for key, entry in after.entries.items() if entry.known_by(Kind.KERNEL))
+        after = after.updated({key: replace(after.entries[key], axes=None, evidence=None) for key in kernels})
         self._stages.append(_Stage(prefix, rules, before, after))
-        entries = spliced(self.attached.entries, prefix, after.entries)
-        self.attached = self.attached.with_entries({key: entry.without_history() for key, entry in entries.items()})
+        entries = spliced(self.after_rules.entries, prefix, after.entries)
+        self.after_rules = self.after_rules.with_entries(
+            {key: entry.without_history() for key, entry in entries.items()}
+        )
 
-    def to_inner(self, values: Mapping[str, LazyTensor], stages: int | None = None) -> dict[str, LazyTensor]:
+    def undo_rules(self, values: Mapping[str, LazyTensor], stages: int | None = None) -> dict[str, LazyTensor]:
         """Undo the attached rules, or the outermost `stages` sets of them.
 
         Where only some parts of a tensor are given, the rest keep their values.
@@ -123,30 +126,33 @@ class LiveModel:
         return values
 
     @cached_property
-    def outer(self) -> Checkpoint:
+    def state_dict_view(self) -> Checkpoint:
         """What the model's own `state_dict` gives, with the roles that can be traced to its layers."""
-        if self.saves_plainly:
-            return self.attached
-        if self.is_spread:
+        if self.has_default_state_dict:
+            return self.after_rules
+        if self.is_sharded:
             raise CheckpointError(
-                f"Cannot follow the state-dict code of {self.inner.label}, which is spread over processes. "
+                f"Cannot follow the state-dict code of {self.parameters.label}, which is sharded across processes. "
                 "Say the same with xc.attach, or use the framework's own distributed checkpoints."
             )
         state = in_memory.from_mapping(self.adapter.state_dict(self.model))
-        known = {entry.tensor: entry for entry in self.attached.entries.values()}
-        for entry in self.attached.entries.values():
+        known = {entry.tensor: entry for entry in self.after_rules.entries.values()}
+        for entry in self.after_rules.entries.values():
             if entry.is_linear and (turned := _turned(entry)) is not None:
                 known.setdefault(_view_identity(turned.tensor, entry), turned)
         entries = {key: self._traced(key, entry, known) for key, entry in state.entries.items()}
-        return self.inner.with_entries(entries, skeleton=state.skeleton)
+        return self.parameters.with_entries(entries, skeleton=state.skeleton)
 
     def as_source(self) -> Checkpoint:
         """Its attached transposes are part of how it is stored, and its layers' cuts are no plan for its own shards."""
-        entries = {key: replace(entry, turned=False, cut=None) for key, entry in self.outer.entries.items()}
-        return self.outer.with_entries(entries)
+        entries = {
+            key: replace(entry, transposed_by_rule=False, cut=None)
+            for key, entry in self.state_dict_view.entries.items()
+        }
+        return mark_quantized(self.state_dict_view.with_entries(entries))
 
     def _traced(self, key: str, entry: Entry, known: Mapping[Any, Entry]) -> Entry:
-        namesake = self.attached.entries.get(key)
+        namesake = self.after_rules.entries.get(key)
         if namesake and (namesake.tensor == entry.tensor or isinstance(namesake.tensor, Unshaped)):
             return namesake
         found = known.get(entry.tensor)
@@ -161,13 +167,13 @@ class LiveModel:
 
 
 def _turned(entry: Entry) -> Entry | None:
-    return entry.turned_by_rule().without_history() if len(entry.shape) == 2 else None
+    return entry.after_transpose_rule().without_history() if len(entry.shape) == 2 else None
 
 
 def _view_identity(transposed: LazyTensor, entry: Entry) -> LazyTensor:
     """What a live transposed view of the entry's tensor would equal."""
     held = entry.tensor
-    if not isinstance(held, Held) or held.memory is None:
+    if not isinstance(held, LiveTensor) or held.memory is None:
         return transposed
     return replace(held, shape=transposed.shape, identity=held.memory._replace(strides=held.memory.strides[::-1]))
 

@@ -1,129 +1,175 @@
-"""A load in two halves: all the checks, then all the writes."""
+"""Plans for loading a model: by writing into its tensors, or through its own loader if it has one."""
 
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-from xframe_ckpt.base.errors import warned
-from xframe_ckpt.base.text import option
-from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
-from xframe_ckpt.models import fitting, writing
+from xframe_ckpt.base import Fix, check_choice, some, warn
+from xframe_ckpt.checkpoint import EXTRA_STATE, Checkpoint, Entry, tree
+from xframe_ckpt.models import writing
+from xframe_ckpt.models.fitting import KeyMatch, match_keys, without_tied_repeats
 from xframe_ckpt.models.live import LiveModel
-from xframe_ckpt.models.result import LoadResult
-from xframe_ckpt.models.writing import Write, native
+from xframe_ckpt.models.parts.plan import Outcome, PartPlan
+from xframe_ckpt.models.writing import Write
 from xframe_ckpt.rules import wrappers
-from xframe_ckpt.tensors.arithmetic import overflow_notes
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.leaves import Held, Stored
-from xframe_ckpt.transforms.roles.names import EXTRA_STATE
+from xframe_ckpt.tensors import LAZY, FileTensor, LazyTensor, LiveTensor
+from xframe_ckpt.tensors.arithmetic import overflow_note, overflowed_keys
+
+_WIDE_FLOATS = {"float16", "bfloat16", "float32", "float64"}
 
 
-class Load:
-    """Making one checks everything, and `run` writes. `source` already speaks the model's outer names."""
+class Strictness(NamedTuple):
+    """Which faults are errors, and not merely reported."""
 
-    def __init__(
-        self,
-        live: LiveModel,
-        source: Checkpoint,
-        *,
-        strict: bool,
-        on_mismatch: str = "error",
-        allow_empty: bool = False,
-        offer_unexpected: bool = True,
-    ) -> None:
-        self.live, self._strict = live, strict
-        self._direct = live.saves_plainly and live.adapter.loads_plainly(live.model)
-        self.fit = fit = fitting.fit(source, live.outer)
-        if on_mismatch == "error":
-            skip = f"To load the rest, use {option('on_mismatch', 'skip')}."
-            fit.check_misfits("xc.load can change layouts, take roles and rules, and skip." if allow_empty else skip)
-        # A hand-written loader may understand keys that its state dict does not have.
-        strays = set(fit.unexpected if offer_unexpected else ())
-        self._offered = {
-            key: source[key] for key in source if not self._direct and (key in strays or EXTRA_STATE in key)
-        }
-        self._loader_decides = bool(strays & self._offered.keys())
-        if not (allow_empty or self._loader_decides):
-            fit.check_not_empty()
-        self._allow_empty = allow_empty
-        source.with_entries({key: Entry(value) for key, value in (fit.values | self._offered).items()}).check()
-        distinct = fitting.one_value_a_tensor(fit.values, live.outer, source.label)
-        self._writes = self._plan_writes() if self._direct else []
-        if not self._direct:  # the loader knows no ties, so give it every name
-            by_tensor = {live.outer[key]: value for key, value in distinct.items()}
-            self._offered |= {key: by_tensor[tensor] for key, tensor in live.outer.items() if tensor in by_tensor}
-        if strict and not self._loader_decides:
-            self._check_keys()
+    keys: bool  # missing and unexpected keys
+    shapes: bool = True
+    not_empty: bool = True  # loading nothing at all
 
-    def _check_keys(self) -> None:
-        if self._allow_empty:  # `set_state_dict`, which takes keys as they are
-            self.fit.check_keys(f"Map the names with {option('rules', call='load')}")
-        else:
-            self.fit.check_keys(f"Map the names with {option('rules')}, take a part with {option('select')}")
+    @classmethod
+    def of(cls, strict: bool, on_mismatch: str) -> "Strictness":
+        check_choice("on_mismatch", on_mismatch, ("error", "skip"))
+        return cls(strict, on_mismatch == "error")
 
-    def _plan_writes(self) -> list[Write]:
-        live, fit = self.live, self.fit
-        inner = live.to_inner(fit.values)
-        fit.source.with_entries({key: Entry(value) for key, value in inner.items()}).check()
-        inner = fitting.one_value_a_tensor(inner, live.inner, fit.source.label)
-        written = {live.inner[key] for key in inner}
 
-        def is_loaded_by_alias(key: str) -> bool:
-            own = live.to_inner({key: live.outer[key]})
-            return all(name not in inner and live.inner[name] in written for name in own)
+@dataclass(frozen=True)
+class ModelLoad(PartPlan):
+    live: LiveModel
+    match: KeyMatch
+    values: Mapping[LazyTensor, LazyTensor]  # for each of the model's tensors, what it is about to become
 
-        if len(written) < len(live.inner) and len(set(live.inner.values())) < len(live.inner):
-            fit.missing = [key for key in fit.missing if key in fit.misfits or not is_loaded_by_alias(key)]
-        self._inner = {live.inner[key]: value for key, value in inner.items()}
-        return [Write.into(live.members[key].tensor, live.inner[key], value) for key, value in inner.items()]
+    def finish(self) -> Outcome:
+        for node in (node for value in self.match.values.values() for node in value.nodes()):
+            if isinstance(node, FileTensor):
+                node.check()  # a file that changed meanwhile gave a mixture, and that must not pass in silence
+        result, lost = self.match.result(), overflowed_keys(self.match.values)
+        empty = self.live.adapter.fill_unsaved(self.live.model)
+        result.unusable = dict.fromkeys(lost, "too large for the model's dtype") | dict.fromkeys(
+            empty, "still on the meta device"
+        )
+        advice = (
+            f"No checkpoint holds {some(empty)}, still on the meta device. Compute them as the model's __init__ does."
+        )
+        result.notes += warn([*overflow_note(lost), *[advice] * bool(empty)])
+        return Outcome(result.notes, result)
 
-    def inner_values(self) -> dict[LazyTensor, LazyTensor]:
-        """For each of the model's own tensors, what it is about to become, as far as that can be known."""
-        return self._inner if self._direct else {self.live.outer[key]: value for key, value in self.fit.values.items()}
 
-    def run(self) -> LoadResult:
-        if self._direct:
-            writing.write(self.live.adapter, self._writes)
-        else:
-            self._run_own_loader()
-        for value in self.fit.values.values():
-            for node in value.nodes():
-                if isinstance(node, Stored):
-                    node.check()  # a file that changed meanwhile gave a mixture, and that must not pass in silence
-        self.fit.source = self.fit.source.noting(*warned(overflow_notes(self.fit.values)))
-        return self.fit.result()
+@dataclass(frozen=True)
+class DirectLoad(ModelLoad):
+    assignments: Sequence[Write]
 
-    def _run_own_loader(self) -> None:
-        live, fit, adapter = self.live, self.fit, self.live.adapter
-        # Where only the loader can say whether the keys fit, keep the old values in case they do not.
-        uncertain = (self._strict or not self._allow_empty) and self._loader_decides
-        held = {tensor for tensor in live.inner.values() if isinstance(tensor, Held) and tensor.memory}
-        undo = [Write(t.tensor, Held.of(adapter, adapter.copy(t.tensor))) for t in held] if uncertain else []
-        state = self._state()
-        for key, tensor in live.inner.items():
-            if key in self._offered and adapter.device(live.members[key].tensor) == "meta":
-                adapter.allocate(live.members[key].tensor, tensor.shape or self._offered[key].shape)
-        try:
-            missing, unexpected = adapter.load_state(live.model, state)
-            consumed = [key for key in self._offered if key in fit.unexpected and key not in unexpected]
-            if consumed:
-                fit.missing = [
-                    key for key in dict.fromkeys([*fit.missing, *missing]) if key in missing or key in fit.misfits
-                ]
-                fit.unexpected = [key for key in fit.unexpected if key not in consumed]
-                fit.values |= {key: self._offered[key] for key in consumed}
-            if not self._allow_empty:
-                fit.check_not_empty()
-            if self._strict:
-                self._check_keys()
-        except BaseException:
-            writing.write(adapter, undo)
-            raise
+    def writes(self) -> Sequence[Write]:
+        return self.assignments
+
+
+@dataclass(frozen=True)
+class DelegatedLoad(ModelLoad):
+    offered: Mapping[str, LazyTensor]
+    strictness: Strictness
+
+    def attempt(self, undo: ExitStack) -> PartPlan:
+        live, adapter, match = self.live, self.live.adapter, self.match
+        state, own = (
+            self._state(),
+            {tensor for tensor in live.parameters.values() if isinstance(tensor, LiveTensor) and tensor.memory},
+        )
+        undo.callback(
+            writing.write, [Write(tensor.tensor, LAZY.from_host(tensor.bits(), tensor.dtype)) for tensor in own]
+        )
+        for key, tensor in live.parameters.items():
+            if key in self.offered and adapter.device(live.members[key].tensor) == "meta":
+                adapter.allocate(live.members[key].tensor, tensor.shape or self.offered[key].shape)
+        missing, unexpected = adapter.load_state(live.model, state)
+        if consumed := {
+            key: self.offered[key] for key in match.unexpected if key in self.offered and key not in unexpected
+        }:
+            match = replace(
+                match,
+                values={**match.values, **consumed},
+                missing=[
+                    key
+                    for key in dict.fromkeys([*match.missing, *missing])
+                    if key in missing or key in match.mismatched
+                ],
+                unexpected=[key for key in match.unexpected if key not in consumed],
+            )
+        match.check(**self.strictness._asdict())
+        return replace(self, match=match)
 
     def _state(self) -> dict[str, Any]:
         """What the model's own loader gets: tensors of its framework, and the plain values that it stores itself."""
-        live, source = self.live, self.fit.source
-        tensors = {key: native(live.adapter, value) for key, value in self._offered.items()}
-        state = tree.filled(source.skeleton, tensors)
-        own = {*live.outer.skeleton, *live.outer}
-        names = wrappers.respelled([name for name in state if isinstance(name, str)], own)
+        tensors = {key: writing.native(self.live.adapter, value) for key, value in self.offered.items()}
+        state = tree.filled(self.match.source.skeleton, tensors)
+        own = {*self.live.state_dict_view.skeleton, *self.live.state_dict_view}
+        names = wrappers.names_in_model([name for name in state if isinstance(name, str)], own)
         named = {names.get(name, name): value for name, value in state.items()}
         return {name: value for name, value in named.items() if name in own or name in tensors}
+
+
+def plan_load(
+    live: LiveModel,
+    source: Checkpoint,
+    strictness: Strictness,
+    *,
+    offer_unexpected: bool = True,
+    fixes: Iterable[Fix] = (),
+) -> ModelLoad:
+    """Check a source that has the keys of the model's state dict. Nothing changes until the plan is run.
+
+    With `offer_unexpected`, a model's own loader also gets the keys that its state dict lacks, as it may know them.
+    """
+    is_direct = live.has_default_state_dict and live.adapter.has_default_loader(live.model)
+    match = match_keys(source, live.state_dict_view if is_direct else _as_loaded(live))
+    unexpected = set(match.unexpected if offer_unexpected else ())
+    extra = {} if is_direct else {key: source[key] for key in source if key in unexpected or EXTRA_STATE in key}
+    now = strictness._replace(keys=False, not_empty=False) if unexpected & extra.keys() else strictness
+    if is_direct:
+        return _direct(live, match, now, fixes)
+    match.check(**now._asdict(), fixes=fixes)
+    _check_readable(source, {**match.values, **extra})
+    view = live.state_dict_view
+    values = {view[key]: value for key, value in without_tied_repeats(match.values, view, source.label).items()}
+    writing.check_overlaps(
+        [Write(own.tensor, value) for own, value in values.items() if isinstance(own, LiveTensor)], source.label
+    )
+    offered = extra | {key: values[tensor] for key, tensor in view.items() if tensor in values}  # it knows no ties
+    return DelegatedLoad(live, match, values, offered, strictness)
+
+
+def _as_loaded(live: LiveModel) -> Checkpoint:
+    """A hook that casts the state dict, as Paddle's AMP does, is not run for loading: the loader wants the live dtype."""
+    view = live.state_dict_view
+    recast = {
+        key: replace(entry, tensor=LAZY.cast(entry.tensor, own.dtype))
+        for key, entry in view.entries.items()
+        if (own := live.after_rules.get(key))
+        and own.shape == entry.shape
+        and {own.dtype, entry.tensor.dtype} <= _WIDE_FLOATS
+    }
+    return view.updated(recast)
+
+
+def _direct(live: LiveModel, match: KeyMatch, strictness: Strictness, fixes: Iterable[Fix]) -> DirectLoad:
+    source, own = match.source, live.parameters
+    values = live.undo_rules(match.values)
+    written = {own[key] for key in values}
+
+    def is_loaded_by_alias(key: str) -> bool:
+        return all(
+            name not in values and own[name] in written for name in live.undo_rules({key: live.state_dict_view[key]})
+        )
+
+    if len(written) < len(own) and len(set(own.values())) < len(own):
+        match = replace(
+            match, missing=[key for key in match.missing if key in match.mismatched or not is_loaded_by_alias(key)]
+        )
+    match.check(**strictness._asdict(), fixes=fixes)
+    _check_readable(source, values)
+    values = without_tied_repeats(values, own, source.label)
+    assignments = [Write.into(live.members[key].tensor, own[key], value) for key, value in values.items()]
+    writing.check_overlaps(assignments, source.label)
+    return DirectLoad(live, match, {own[key]: value for key, value in values.items()}, assignments)
+
+
+def _check_readable(source: Checkpoint, values: Mapping[str, LazyTensor]) -> None:
+    source.with_entries({key: Entry(value) for key, value in values.items()}).check()

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from xframe_ckpt.base.text import count, printable, some, table
+from xframe_ckpt.base import count, printable, some, table
 
 
 class _Keys(NamedTuple):
@@ -16,7 +16,7 @@ class LoadResult(_Keys):
     """A named tuple of `missing_keys` (in the model's order) and `unexpected_keys` (in the source's).
 
     Its attributes say more: `ok`; `loaded` and `mismatched` (lists of keys); `casts` (key to both dtypes);
-    `reasons` (key to what was done and why); and `notes`.
+    `reasons` (key to what was done and why); `unusable` (key to why the model cannot run with it); and `notes`.
     """
 
     loaded: list[str]
@@ -24,6 +24,7 @@ class LoadResult(_Keys):
     casts: dict[str, tuple[str, str]]
     reasons: dict[str, str]
     notes: list[str]
+    unusable: Mapping[str, str] = {}
 
     def __new__(
         cls,
@@ -35,10 +36,11 @@ class LoadResult(_Keys):
         casts: Mapping[str, tuple[str, str]] | None = None,
         reasons: Mapping[str, str] | None = None,
         notes: Iterable[str] = (),
+        unusable: Mapping[str, str] | None = None,
     ) -> "LoadResult":
         self = super().__new__(cls, missing_keys, unexpected_keys)
         self.loaded, self.mismatched, self.notes = list(loaded), list(mismatched), list(notes)
-        self.casts, self.reasons = dict(casts or {}), dict(reasons or {})
+        self.casts, self.reasons, self.unusable = dict(casts or {}), dict(reasons or {}), dict(unusable or {})
         return self
 
     @classmethod
@@ -52,7 +54,8 @@ class LoadResult(_Keys):
 
     @property
     def ok(self) -> bool:
-        return not (self.missing_keys or self.unexpected_keys)
+        """Whether all the keys fit and the model is ready to run."""
+        return not (self.missing_keys or self.unexpected_keys or self.unusable)
 
     def __str__(self) -> str:
         rows = [("loaded", count(len(self.loaded), "tensor"))]

@@ -1,9 +1,10 @@
 """What only a framework knows about its optimizers, schedulers and random generators."""
 
 from collections.abc import Callable, Mapping, Sequence, Set
+from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol
 
-from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors import LazyTensor
 
 MASTER = "master"  # the slot for a half-precision parameter's float32 copy
 
@@ -24,6 +25,9 @@ class OptimizerFacts(NamedTuple):
 
 
 class TrainingAdapter(Protocol):
+    has_master_weights: bool  # its optimizers keep a float32 copy of a half-precision parameter
+    saves_settings: bool  # its own optimizer files hold the hyperparameters, and its own loader restores them
+
     def is_optimizer(self, value: object) -> bool: ...
 
     def is_scheduler(self, value: object) -> bool: ...
@@ -48,8 +52,8 @@ class TrainingAdapter(Protocol):
     ) -> None:
         """Replace all of its state, and each group's settings if they are given. Tensors come as lazy ones."""
 
-    def move_to(self, scheduler: Any, epoch: int) -> float:
-        """Step a scheduler forward to a position. Returns its learning rate there."""
+    def move_to(self, scheduler: Any, epoch: int, undo: ExitStack) -> float:
+        """Step a scheduler forward, and return its learning rate there. What that changes outside it goes on `undo`."""
 
     def random_state(self) -> Any:
         """As plain values."""

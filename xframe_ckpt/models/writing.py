@@ -2,16 +2,18 @@
 
 import bisect
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+import numpy as np
+
+from xframe_ckpt.base import MismatchError
 from xframe_ckpt.base.signals import uninterrupted
 from xframe_ckpt.models.adapter import Adapter
-from xframe_ckpt.tensors import dtypes, executor
-from xframe_ckpt.tensors.arithmetic import Combined
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.lazy_backend import LAZY
-from xframe_ckpt.tensors.leaves import Held
-from xframe_ckpt.tensors.sharded import Sharded
+from xframe_ckpt.tensors import LAZY, LazyTensor, LiveTensor, Sharded, backend_of, dtypes, executor, measures
+from xframe_ckpt.tensors.arithmetic import Combined, can_overflow
+from xframe_ckpt.tensors.backend import Backend
+
+_Copy = tuple[LiveTensor, LazyTensor]  # a destination in this process's memory, and its new value
 
 
 class Write(NamedTuple):
@@ -24,60 +26,111 @@ class Write(NamedTuple):
         return cls(tensor, LAZY.block(value, current.box) if isinstance(current, Sharded) else value)
 
 
-def write(adapter: Adapter, writes: Sequence[Write]) -> None:
+def write(writes: Sequence[Write]) -> None:
     """Ctrl-C takes effect afterwards: there is no old copy to go back to, and half a load is worse than either."""
     with uninterrupted():
         for tensor, value in writes:
-            if adapter.device(tensor) == "meta":
+            if (adapter := _adapter(tensor)).device(tensor) == "meta":
                 adapter.allocate(tensor, value.shape)
-        changed, writes = writes, [Write(adapter.local(tensor), value) for tensor, value in writes]
-        writes = [write for write in writes if write.value.nbytes and write.value != Held.of(adapter, write.tensor)]
-        free, entangled = _by_hazard(adapter, writes)
-        _write_free(adapter, free)
+        local = [(_destination(write), write.value) for write in writes]
+        free, entangled = _by_hazard([(own, value) for own, value in local if value.nbytes and value != own])
+        views = [own.backend.host_view(own.tensor) for own, _ in free]
+        executor.fill_arrays([(value, view) for (_, value), view in zip(free, views) if view is not None])
+        for (own, value), view in zip(free, views):
+            if view is None:
+                own.backend.copy_into(own.tensor, _compute(value, own.backend, own.backend.device(own.tensor)))
         for group in entangled:
-            values = [adapter.copy(value.compute(adapter, adapter.device(tensor))) for tensor, value in group]
-            for (tensor, _), value in zip(group, values):
-                adapter.copy_into(tensor, value)
-        for tensor, _ in changed:
-            adapter.mark_changed(tensor)
+            values = [
+                own.backend.copy(_compute(value, own.backend, own.backend.device(own.tensor))) for own, value in group
+            ]
+            for (own, _), new in zip(group, values):
+                own.backend.copy_into(own.tensor, new)
+        for tensor, _ in writes:
+            _adapter(tensor).mark_changed(tensor)
 
 
 def native(adapter: Adapter, value: LazyTensor) -> Any:
     """`value` as a new tensor of the adapter's framework, on the device of any such tensor that it reads."""
-    own = next((node for node in value.nodes() if isinstance(node, Held) and node.backend is adapter), None)
-    if own is None:
-        return value.compute(adapter, "cpu")
-    return adapter.copy(value.compute(adapter, adapter.device(own.tensor)))
+    own = next((node for node in value.nodes() if isinstance(node, LiveTensor) and node.backend is adapter), None)
+    return (
+        _compute(value, adapter, "cpu")
+        if own is None
+        else adapter.copy(_compute(value, adapter, adapter.device(own.tensor)))
+    )
 
 
-def _write_free(adapter: Adapter, writes: Sequence[Write]) -> None:
-    views = [adapter.host_view(tensor) for tensor, _ in writes]
-    executor.fill_arrays([(write.value, view) for write, view in zip(writes, views) if view is not None])
-    for (tensor, value), view in zip(writes, views):
-        if view is None:
-            adapter.copy_into(tensor, value.compute(adapter, adapter.device(tensor)))
+def check_overlaps(writes: Sequence[Write], label: str) -> None:
+    """Tensors that share memory, as a weight and its transposed view do, must be given the same values for it."""
+    spans = sorted(
+        ((_bounds(own), own, write.value) for write in writes if (own := _destination(write)).memory),
+        key=lambda span: span[0],
+    )
+    groups: list[list[tuple[LiveTensor, LazyTensor]]] = []
+    reach = ("", 0)
+    for (device, start, stop), own, value in spans:
+        if (device, start) >= reach:
+            groups.append([])
+        groups[-1].append((own, value))
+        reach = max(reach, (device, stop))
+    for group in groups:
+        if len(set(group)) > 1 and not _can_hold_all(group):
+            shapes = " and ".join(str(list(own.shape)) for own, _ in group[:3])
+            raise MismatchError(
+                f"Tensors of the shapes {shapes} share memory in the model, but have different values in {label}. "
+                "Untie them in the model, or leave one out with a Drop rule."
+            )
 
 
-def _bounds(held: Held) -> tuple[str, int, int]:
+def _can_hold_all(group: Sequence[tuple[LiveTensor, LazyTensor]]) -> bool:
+    """Rehearse the writes in a scratch copy of that memory, and see whether each survives the others."""
+    start = min(_bounds(own)[1] for own, _ in group)
+    scratch = np.empty(max(_bounds(own)[2] for own, _ in group) - start, np.uint8)
+    views = [
+        np.ndarray(own.shape, dtypes.storage_dtype(own.dtype), scratch, own.memory.address - start, own.memory.strides)
+        for own, _ in group
+        if own.memory
+    ]
+    for (_, value), view in zip(group, views):
+        executor.fill_arrays([(value, view)])
+    return all(measures.same_bits(value, LAZY.from_host(view, value.dtype)) for (_, value), view in zip(group, views))
+
+
+def _adapter(tensor: Any) -> Adapter:
+    return cast(Adapter, backend_of(tensor))
+
+
+def _destination(write: Write) -> LiveTensor:
+    adapter = _adapter(write.tensor)
+    return LiveTensor.of(adapter, adapter.local(write.tensor))
+
+
+def _compute(value: LazyTensor, backend: Backend, device: str) -> Any:
+    """A cast that can overflow runs on the host, where that is noticed."""
+    return (
+        backend.from_host(value.bits(), value.dtype, device) if can_overflow(value) else value.compute(backend, device)
+    )
+
+
+def _bounds(held: LiveTensor) -> tuple[str, int, int]:
     assert held.memory is not None
     return held.memory.device, *held.memory.bounds(held.shape, dtypes.itemsize(held.dtype))
 
 
-def _reads(value: LazyTensor, destination: Held) -> list[Held]:
+def _reads(value: LazyTensor, destination: LiveTensor) -> list[LiveTensor]:
     """The live tensors that `value` reads, but for the destination where it is only being added to."""
     if isinstance(value, Combined) and value.operands[0] == destination:
         value = value.operands[1]
-    return [node for node in value.nodes() if isinstance(node, Held) and node.memory]
+    return [node for node in value.nodes() if isinstance(node, LiveTensor) and node.memory]
 
 
-def _by_hazard(adapter: Adapter, writes: Sequence[Write]) -> tuple[list[Write], list[list[Write]]]:
+def _by_hazard(writes: Sequence[_Copy]) -> tuple[list[_Copy], list[list[_Copy]]]:
     """Set apart the groups of writes whose values read each other's destinations, as in a swap."""
-    destinations = [Held.of(adapter, write.tensor) for write in writes]
+    destinations = [own for own, _ in writes]
     spans = sorted((*_bounds(held), index) for index, held in enumerate(destinations) if held.memory)
     longest = max((stop - start for _, start, stop, _ in spans), default=0)
     groups: dict[int, list[int]] = {}
-    for index, (write, destination) in enumerate(zip(writes, destinations)):
-        for device, start, stop in map(_bounds, _reads(write.value, destination)):
+    for index, (destination, value) in enumerate(writes):
+        for device, start, stop in map(_bounds, _reads(value, destination)):
             near = spans[bisect.bisect(spans, (device, start - longest)) : bisect.bisect(spans, (device, stop))]
             for other in (other for _, _, other_stop, other in near if other_stop > start):
                 mine, theirs = groups.setdefault(index, [index]), groups.setdefault(other, [other])

@@ -1,11 +1,11 @@
 """What all rules have in common."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any, ClassVar, NamedTuple
 
-from xframe_ckpt.base.errors import CheckpointError, RuleError
-from xframe_ckpt.base.text import on_command_line
+from xframe_ckpt.base import CheckpointError, Fix, RuleError, about
 from xframe_ckpt.checkpoint import Entry
 from xframe_ckpt.rules.patterns import Captures, escape, pattern
 from xframe_ckpt.rules.table import Edit, Table
@@ -92,11 +92,9 @@ class Rule:
     def matches_at(self, captures: Captures, table: Table) -> Iterator[Match]:
         old, new = (tuple(pattern(text).fill(captures) for text in side) for side in (self.inputs, self.outputs))
         present = tuple(key for key in old if key in table.entries)
-        try:
+        with about(f"{self!r} at {present[0]!r}"):
             seen = self.gather(old, table)
             entries = self.transform(seen, table, new)
-        except CheckpointError as error:
-            raise type(error)(f"{self!r} at {present[0]!r}: {error}") from None
         if entries is not None:
             yield Match(self, captures, seen, Edit(present, tuple(zip(new, entries))))
 
@@ -104,6 +102,17 @@ class Rule:
         if absent := [key for key in keys if key not in table.entries]:
             raise RuleError(f"There is no {absent[0]!r} to go with it.")
         return [table.entries[key] for key in keys]
+
+    def rename_keys(self, keys: Iterable[str]) -> dict[str, list[str]]:
+        """For each key that the rule matches, the keys that it goes into. Touches no tensor, and raises nothing."""
+        inputs, renamed = [pattern(text) for text in self.inputs], {}
+        for key in keys:
+            if (
+                captures := next((found for each in inputs if (found := each.match(key)) is not None), None)
+            ) is not None:
+                with suppress(RuleError):
+                    renamed[key] = [pattern(text).fill(captures) for text in self.outputs]
+        return renamed
 
     def with_patterns(self, change: Any) -> "Rule":
         values = {name: getattr(self, name) for name in (*self.INPUTS, *self.OUTPUTS)}
@@ -118,8 +127,9 @@ class Rule:
         return self.with_patterns(lambda text: escape(pattern(text).fill(captures)))
 
     def lacks(self, what: str) -> RuleError:
-        way = "name the rules' source with --like" if on_command_line.get() else "call inverse(like=the source)"
-        return RuleError(f"{self!r} cannot be reversed without {what}. Give it, or {way}.")
+        return RuleError(
+            f"{self!r} cannot be reversed without {what}.", Fix("take that from the rules' source", {"like": ...})
+        )
 
     def arguments(self) -> dict[str, Any]:
         """The fields that are not at their defaults, in the order of the signature."""

@@ -4,22 +4,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
-from xframe_ckpt.base.errors import RuleError, check_choice
-from xframe_ckpt.checkpoint import Entry, Was
-from xframe_ckpt.checkpoint.entry import Cut
+from xframe_ckpt.base import RuleError, check_choice
+from xframe_ckpt.checkpoint import Change, Entry, ShardSpec
+from xframe_ckpt.checkpoint.companions import bias_key
 from xframe_ckpt.rules.base import Entries, Match, Rule, whole_numbers
 from xframe_ckpt.rules.patterns import Captures, pattern
 from xframe_ckpt.rules.table import Table
-from xframe_ckpt.tensors import fusion, orders
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.lazy_backend import LAZY
-from xframe_ckpt.tensors.leaves import Constant
+from xframe_ckpt.tensors import LAZY, Constant, LazyTensor, fusion, orders
 from xframe_ckpt.tensors.orders import Fusion, Order
 from xframe_ckpt.tensors.shards import share, whole_number
-
-
-def _bias_of(weight: str) -> str:
-    return weight.removesuffix("weight") + "bias"
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,10 +33,10 @@ class _AlongAxis(Rule):
     def matches_at(self, captures: Captures, table: Table) -> Iterator[Match]:
         yield from super().matches_at(captures, table)
         if self.dim == "out" and all(text.endswith("weight") for text in (*self.inputs, *self.outputs)):
-            twin = self.with_patterns(_bias_of)
-            biases = [key for text in twin.inputs if (key := pattern(text).fill(captures)) in table.entries]
+            for_biases = self.with_patterns(bias_key)
+            biases = [key for text in for_biases.inputs if (key := pattern(text).fill(captures)) in table.entries]
             if biases and not any(table.has_own_rule(self.KIND, bias) for bias in biases):
-                yield from twin.matches_at(captures, table)
+                yield from for_biases.matches_at(captures, table)
 
     def gather(self, keys: Sequence[str], table: Table) -> list[Entry]:
         """An absent bias among present ones is zeros."""
@@ -72,14 +65,15 @@ class _AlongAxis(Rule):
         axis = table.axis(entries[0], self.dim)
         if any(table.axis(entry, self.dim) != axis for entry in entries):
             raise RuleError("Its parts are not all stored the same way round. Transpose some of them first.")
-        return [_made(entries[0], "fused", fusion.fused([entry.tensor for entry in entries], how, axis), Was.FUSED)]
+        first = next((entry for entry in entries if entry.quantized), entries[0])
+        return [_made(first, "fused", fusion.fused([entry.tensor for entry in entries], how, axis), Change.FUSED)]
 
     def split(self, entry: Entry, how: Fusion, table: Table) -> Entries:
         return [_made(entry, "split", part) for part in fusion.unfused(entry.tensor, how, table.axis(entry, self.dim))]
 
 
-def _made(entry: Entry, words: str, tensor: LazyTensor, was: Was = Was.UNTOUCHED) -> Entry:
-    return entry.after(words, tensor, was, name=None, tie=None, full_shape=None, cut=None)
+def _made(entry: Entry, done: str, tensor: LazyTensor, change: Change = Change.NONE) -> Entry:
+    return entry.after(done, tensor, change, name=None, tie=None, full_shape=None, cut=None)
 
 
 @dataclass(frozen=True, repr=False)
@@ -191,7 +185,7 @@ class FuseQKV(_Attention):
         (fused,) = self.fuse(entries, orders.qkv(sizes, self.order, *counts, self.tp_size), table)
         if self.tp_size > 1 or not isinstance(self.order, str):
             return [fused]
-        return [replace(fused, cut=Cut(f"qkv_{self.order}", table.axis(fused, self.dim), *counts))]
+        return [replace(fused, cut=ShardSpec(f"qkv_{self.order}", table.axis(fused, self.dim), *counts))]
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
         options = self.options()
@@ -250,11 +244,11 @@ class Rotary(_AlongAxis):
 
     def _check_bias_is_beside(self, weight: str, table: Table) -> None:
         """Left behind, it would keep its shape and its old order, and nothing later could tell."""
-        old = _bias_of(table.sources(weight)[0])
+        old = bias_key(table.sources(weight)[0])
         if (
             self.dim != "out"
             or not weight.endswith("weight")
-            or _bias_of(weight) in table.entries
+            or bias_key(weight) in table.entries
             or old not in table.source
         ):
             return

@@ -9,8 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeVar
 
-from xframe_ckpt.base.errors import CheckpointError, RuleError
-from xframe_ckpt.base.text import did_you_mean
+from xframe_ckpt.base import CheckpointError, RuleError, did_you_mean
 
 Captures = Mapping[str, str]
 Value = TypeVar("Value")

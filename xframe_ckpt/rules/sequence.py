@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Union, overload
+from typing import NamedTuple, Union, overload
 
-from xframe_ckpt.base.errors import CheckpointError, RuleError
-from xframe_ckpt.base.text import a_type, count, did_you_mean, on_command_line, some
+from xframe_ckpt.base import CheckpointError, RuleError, a_type, count, did_you_mean, some
 from xframe_ckpt.checkpoint import Checkpoint, Entry
 from xframe_ckpt.rules import toml_form
 from xframe_ckpt.rules.base import Match, Rule
@@ -16,6 +15,12 @@ from xframe_ckpt.rules.patterns import pattern
 from xframe_ckpt.rules.table import Table
 
 RuleSource = Union[Rule, str, "os.PathLike[str]", Iterable["RuleSource"]]
+
+
+class RenamedKeys(NamedTuple):
+    origins: dict[str, tuple[str, int]]  # by new key: the key that it came from, and how many rules changed it
+    matched: list[set[str]]  # for each rule, the original keys that it matched
+    is_complete: bool  # every rule that is not optional matched a key
 
 
 class RuleList(Sequence[Rule]):
@@ -74,10 +79,16 @@ class RuleList(Sequence[Rule]):
             table.bias_rules.update((rule.KIND, text) for text in rule.inputs if rule.KIND and text.endswith("bias"))
         return table
 
-    def reach(self, checkpoint: Checkpoint) -> int:
-        """How many of the rules name a key that it has now."""
-        table = Table(checkpoint)
-        return sum(any(map(table.find, rule.inputs)) for rule in self)
+    def rename_keys(self, keys: Iterable[str]) -> RenamedKeys:
+        """What the rules would call these keys. Touches no tensor, and raises nothing."""
+        now = {key: (key, 0) for key in keys}
+        matched = []
+        for rule in self:
+            renamed = rule.rename_keys(now)
+            matched.append({now[key][0] for key in renamed})
+            made = {new: (now[old][0], now[old][1] + 1) for old, names in renamed.items() for new in names}
+            now = {key: origin for key, origin in now.items() if key not in renamed} | made
+        return RenamedKeys(now, matched, all(found or rule.optional for rule, found in zip(self, matched)))
 
     def reversed_rules(self) -> list[Rule]:
         return [_reversed(rule) for rule in reversed(self)]
@@ -109,10 +120,10 @@ def _matches(rule: Rule, table: Table) -> list[Match]:
     if not matches and not rule.optional:
         keys = table.entries
         hint = did_you_mean(rule.inputs[0], keys) or f" Its keys here are {some(keys, 3) or 'none'}."
-        optional = "optional = true, in a rule file" if on_command_line.get() else "optional=True"
+
         raise RuleError(
             f"{rule!r} matches no key of {table.source.label}.{hint} A pattern matches whole keys, with * for any run "
-            f"of characters. If the key may be absent, give the rule {optional}."
+            f"of characters. If the key may be absent, make the rule optional: optional=True, or optional = true in a rule file."
         )
     return matches
 
@@ -136,4 +147,4 @@ def _inverses(rule: Rule, matches: list[Match], table: Table) -> tuple[Rule | No
 
 
 def _outline(entries: Mapping[str, Entry]) -> object:
-    return {key: (entry.shape, entry.tensor.dtype, entry.turned) for key, entry in entries.items()}
+    return {key: (entry.shape, entry.tensor.dtype, entry.transposed_by_rule) for key, entry in entries.items()}

@@ -5,18 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from xframe_ckpt.base.errors import RuleError
-from xframe_ckpt.checkpoint import OUT_IN, Entry, Was
+from xframe_ckpt.base import RuleError
+from xframe_ckpt.checkpoint import OUT_IN, Change, Entry, Evidence, Kind
 from xframe_ckpt.rules.base import Entries, Rule, whole_numbers
 from xframe_ckpt.rules.patterns import pattern
 from xframe_ckpt.rules.table import Table
-from xframe_ckpt.tensors import dtypes
+from xframe_ckpt.tensors import LAZY, dtypes
 from xframe_ckpt.tensors.blocks import inverse_permutation
-from xframe_ckpt.tensors.copies import agreed
-from xframe_ckpt.tensors.lazy_backend import LAZY
-
-RESHAPED_LINEAR = "a reshape, which lost its role"
-RESHAPED_KERNEL = "a convolution's order, outputs first"
+from xframe_ckpt.tensors.copies import require_identical
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,7 +48,7 @@ class Drop(Rule):
 
 @dataclass(frozen=True, repr=False)
 class Transpose(Rule):
-    """Transpose the matrices that match, and rename them if `to` is given. The layout step then skips them."""
+    """Transpose the matrices that match, and rename them if `to` is given. A change of layout then skips them."""
 
     key: str
     to: str | None = None
@@ -69,7 +65,7 @@ class Transpose(Rule):
     def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
         if len(entries[0].shape) != 2:
             raise RuleError(f"Its shape is {list(entries[0].shape)}, not a matrix's. Narrow the pattern, or Permute.")
-        return [entries[0].turned_by_rule()]
+        return [entries[0].after_transpose_rule()]
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
         return replace(self, key=str(self.to), to=self.key)
@@ -93,8 +89,8 @@ class Permute(Rule):
         if len(entry.shape) != len(self.axes):
             raise RuleError(f"Its shape is {list(entry.shape)}, which does not have {len(self.axes)} axes.")
         if self.axes == (1, 0):
-            return [entry.turned_by_rule()]
-        return [entry.after("permuted", LAZY.permute(entry.tensor, self.axes), cut=None)]
+            return [entry.after_transpose_rule()]
+        return [replace(entry.permuted(self.axes, transposed_by_rule=len(entry.axes or ()) == 3), cut=None)]
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
         return replace(self, axes=inverse_permutation(self.axes))
@@ -120,8 +116,9 @@ class Reshape(Rule):
         tensor = LAZY.reshape(entry.tensor, _resolved(self.shape, entry))
         if tensor.shape == entry.shape:
             return entries
-        role, reason = _reshaped_role(entry, tensor.shape)
-        return [entry.after("reshaped", tensor, role=role, reason=reason, full_shape=None, name=None, cut=None)]
+        return [
+            _axes_after_reshape(entry, tensor.shape).after("reshaped", tensor, full_shape=None, name=None, cut=None)
+        ]
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
         shape = seen[0].shape if seen and self.from_shape is None else self.from_shape
@@ -130,13 +127,15 @@ class Reshape(Rule):
         return replace(self, shape=shape, from_shape=self.shape)
 
 
-def _reshaped_role(entry: Entry, shape: tuple[int, ...]) -> tuple[str | None, str]:
-    if len(shape) != 2:  # a matrix's elements are still in its role's order, which the layout step checks
-        return entry.role, entry.reason if entry.role else ""
+def _axes_after_reshape(entry: Entry, shape: tuple[int, ...]) -> Entry:
+    if len(shape) != 2 and len(entry.axes or ()) < 3:
+        return entry  # a matrix's elements are still in the order of its axes, which the layout conversion checks
     if entry.is_linear:
-        return None, RESHAPED_LINEAR
+        return entry.with_axes(None, Kind.RESHAPED)
     is_kernel = len(entry.shape) > 3 or (len(entry.shape) == 3 and (entry.layer == "conv" or entry.shape[2] == 1))
-    return (OUT_IN, RESHAPED_KERNEL) if is_kernel and shape[0] == entry.shape[0] else (None, "")
+    if is_kernel and shape[0] == entry.shape[0]:
+        return replace(entry, axes=OUT_IN, evidence=Evidence(Kind.KERNEL))
+    return replace(entry, axes=None, evidence=None)
 
 
 def _resolved(shape: Sequence[int], entry: Entry) -> tuple[int, ...]:
@@ -181,7 +180,7 @@ class Cast(Rule):
 def cast_entry(entry: Entry, dtype: str) -> Entry:
     if entry.tensor.dtype == dtype:
         return entry
-    return entry.after(f"cast to {dtype}", LAZY.cast(entry.tensor, dtype), Was.CAST)
+    return entry.after(f"cast to {dtype}", LAZY.cast(entry.tensor, dtype), Change.CAST)
 
 
 @dataclass(frozen=True, repr=False)
@@ -198,8 +197,8 @@ class Tie(Rule):
         return super().gather(keys if keys[1] in table.entries else keys[:1], table)
 
     def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
-        tensor = agreed({repr(key): entry.tensor for key, entry in zip(keys, entries)})
-        return [replace(entries[0], tensor=tensor), entries[0].after(f"tied to {keys[0]}", tensor, Was.TIED)]
+        tensor = require_identical({repr(key): entry.tensor for key, entry in zip(keys, entries)})
+        return [replace(entries[0], tensor=tensor), entries[0].replaced(f"tied to {keys[0]}", tensor, Change.TIED)]
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
         return self if seen and len(seen) == 2 else Untie(self.key, self.alias, optional=self.optional)
@@ -216,7 +215,9 @@ class Untie(Tie):
 
     def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
         names = (repr(keys[0]), "its alias")
-        return [replace(entries[0], tensor=agreed({name: entry.tensor for name, entry in zip(names, entries)}))]
+        return [
+            replace(entries[0], tensor=require_identical({name: entry.tensor for name, entry in zip(names, entries)}))
+        ]
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
         return Tie(self.key, self.alias, optional=self.optional)

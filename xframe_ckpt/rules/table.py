@@ -4,10 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from xframe_ckpt.base.errors import LayoutError, RuleError
-from xframe_ckpt.base.text import option
-from xframe_ckpt.checkpoint import IN_OUT, Checkpoint, Entry
-from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
+from xframe_ckpt.base import Fix, LayoutError, RuleError
+from xframe_ckpt.checkpoint import KEEP, LINEAR_AXES, OUT_IN, Checkpoint, Entry
 from xframe_ckpt.rules.heads import Heads, from_config, has_parts
 from xframe_ckpt.rules.patterns import Captures, escape, pattern
 from xframe_ckpt.tensors.shards import axis_of
@@ -90,12 +88,18 @@ class Table:
             return axis_of(dim, entry.shape)
         if len(entry.shape) == 1:
             return 0
-        if len(entry.shape) != 2:
-            raise RuleError(f"dim={dim!r} is for matrices and biases. Give the shape {list(entry.shape)} a number.")
-        role = entry.role or (None if entry.turned else LINEAR_ROLE.get(self.source.layout or ""))
-        if role is None:
-            raise LayoutError(
-                f"Cannot tell which axis is {dim!r}. Give dim as a number, or say how the source is stored: "
-                f"{option('layout', 'torch')} or {option('layout', 'paddle')}."
+        axes = entry.axes if entry.axes and len(entry.axes) == len(entry.shape) else None
+        if axes is None and len(entry.shape) != 2:
+            raise RuleError(
+                f"Cannot tell which axis of the shape {list(entry.shape)} is {dim!r}. Give dim as a number."
             )
-        return int((role == IN_OUT) == (dim == "out"))
+        if entry.axes == KEEP:  # an embedding's rows are its outputs, when it serves as a head
+            axes = OUT_IN
+        elif entry.is_open:
+            axes = LINEAR_AXES.get(self.source.layout or "")
+        if axes is None:
+            fixes = [
+                Fix(f"say that {name} wrote it", {"layout": name}) for name in LINEAR_AXES if not self.source.layout
+            ]
+            raise LayoutError(f"Cannot tell which axis is {dim!r}. Give dim as a number.", *fixes)
+        return axes.index(dim)

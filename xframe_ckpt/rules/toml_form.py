@@ -6,7 +6,7 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
-from xframe_ckpt.base.errors import CheckpointError, RuleError, check_choice
+from xframe_ckpt.base import CheckpointError, RuleError, check_choice
 from xframe_ckpt.base.toml_files import VERSION, read_toml
 from xframe_ckpt.rules.base import Rule
 from xframe_ckpt.rules.fusing import Fuse, FuseQKV, Rotary, Split, SplitQKV

@@ -1,21 +1,13 @@
-"""The key segments that wrappers such as DataParallel and torch.compile put in, at any depth."""
+"""Renaming keys for a model that is wrapped otherwise than the saved one was, as by DataParallel or torch.compile."""
 
-import re
 from collections import Counter
 from collections.abc import Collection
 
-from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.checkpoint import EXTRA_STATE, Checkpoint, parent, unwrapped
 from xframe_ckpt.rules.table import Edit, Table
-from xframe_ckpt.transforms.roles.names import EXTRA_STATE, parent
-
-_WRAPPER = re.compile(r"(?<![^./])(?:module|_orig_mod|_layers|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
-def unwrapped(key: str) -> str:
-    return _WRAPPER.sub("", key)
-
-
-def respelled(keys: Collection[str], model_keys: Collection[str]) -> dict[str, str]:
+def names_in_model(keys: Collection[str], model_keys: Collection[str]) -> dict[str, str]:
     """New names for the keys that are wrapped otherwise than the model's.
 
     Goes by layers, not whole keys, because the layout step may yet rename the last segments.
@@ -44,6 +36,6 @@ def respelled(keys: Collection[str], model_keys: Collection[str]) -> dict[str, s
 
 def wrapped_like(checkpoint: Checkpoint, model_keys: Collection[str]) -> Checkpoint:
     table = Table(checkpoint)
-    names = respelled([key for key in checkpoint if f"{EXTRA_STATE}/" not in key], model_keys)
+    names = names_in_model([key for key in checkpoint if f"{EXTRA_STATE}/" not in key], model_keys)
     table.apply(Edit((old,), ((new, table.entries[old]),)) for old, new in names.items())
     return table.checkpoint()

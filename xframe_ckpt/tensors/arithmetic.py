@@ -1,19 +1,19 @@
 """Lazy expressions that compute each element from the elements in the same place."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
-from xframe_ckpt.base.text import some
+from xframe_ckpt.base import some
 from xframe_ckpt.tensors import blocks, dtypes, kernels
 from xframe_ckpt.tensors.backend import Backend
 from xframe_ckpt.tensors.blocks import BAND_BYTES, Box
 from xframe_ckpt.tensors.dtypes import Array, Shape
 from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.leaves import Held
+from xframe_ckpt.tensors.leaves import LiveTensor
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,7 +27,7 @@ class Elementwise(LazyTensor):
     @property
     def order(self) -> Shape:
         # Memory can be read in any order, so a file's order wins.
-        return min(self.operands, key=lambda operand: isinstance(operand, Held)).order
+        return min(self.operands, key=lambda operand: isinstance(operand, LiveTensor)).order
 
     def fill(self, box: Box, out: Array) -> None:
         order = self.order
@@ -36,7 +36,7 @@ class Elementwise(LazyTensor):
             with ExitStack() as stack:
                 staged = []
                 for operand in self.operands:
-                    buffer = blocks.scratch(blocks.extent(band), dtypes.carrier(operand.dtype), order)
+                    buffer = blocks.scratch(blocks.extent(band), dtypes.storage_dtype(operand.dtype), order)
                     array = stack.enter_context(buffer)
                     operand.fill(band, array)
                     staged.append(array.transpose(order))
@@ -97,7 +97,18 @@ class Adjusted(Elementwise):
         kernels.copy(out, operands[0])
 
 
-def overflow_notes(tensors: Mapping[str, LazyTensor]) -> list[str]:
-    """A note on the values that the casts in these expressions found too large, if there were any."""
-    keys = [key for key, tensor in tensors.items() if any(getattr(node, "overflowed", None) for node in tensor.nodes())]
+def can_overflow(tensor: LazyTensor) -> bool:
+    """Whether the expression casts to a dtype with a smaller range."""
+    casts = ((node.operands[0].dtype, node.dtype) for node in tensor.nodes() if isinstance(node, Converted))
+    return any(dtypes.kind(new) == "integer" or dtypes.largest(new) < dtypes.largest(old) for old, new in casts)
+
+
+def overflowed_keys(tensors: Mapping[str, LazyTensor]) -> list[str]:
+    """Those in which a cast has met a value too large for its new dtype."""
+    return [
+        key for key, tensor in tensors.items() if any(isinstance(n, Converted) and n.overflowed for n in tensor.nodes())
+    ]
+
+
+def overflow_note(keys: Collection[str]) -> list[str]:
     return [f"Some values were too large for the new dtype, and are lost: see {some(keys)}."] if keys else []

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from xframe_ckpt.tensors.blocks import Box, whole
-from xframe_ckpt.tensors.dtypes import Array, Shape, carrier
+from xframe_ckpt.tensors.dtypes import Array, Shape, storage_dtype
 
 
 class Memory(NamedTuple):
@@ -74,7 +74,7 @@ class Backend(Protocol):
         """Overwrite `destination` in place with a tensor of its shape and dtype."""
 
     def to_host(self, tensor: Any) -> Array:
-        """The bits, in the dtype's carrier. May share the tensor's memory: do not write to it."""
+        """The bits, in the dtype's storage_dtype. May share the tensor's memory: do not write to it."""
 
     def from_host(self, bits: Array, dtype: str, device: str | None = None) -> Any:
         """The inverse of `to_host`. May keep `bits` as its memory."""
@@ -83,12 +83,20 @@ class Backend(Protocol):
         """A new tensor, whose bits `fill(box, out)` supplies in blocks of the backend's choosing."""
 
     def host_view(self, tensor: Any) -> Array | None:
-        """A writable carrier array over the tensor's own memory, or None where there can be none."""
+        """A writable array of the storage dtype over the tensor's own memory, or None where there can be none."""
+
+
+@runtime_checkable
+class TakesDLPack(Protocol):
+    """An optional addition to `Backend`."""
+
+    def from_dlpack(self, tensor: Any) -> Any:
+        """Another framework's tensor as one of this backend's, on the same device and without a copy."""
 
 
 def from_one_block(backend: Backend, shape: Shape, dtype: str, device: str, fill: Callable[[Box, Array], None]) -> Any:
     """`from_blocks` for a backend that has nothing to gain from smaller ones."""
-    bits = np.empty(shape, carrier(dtype))
+    bits = np.empty(shape, storage_dtype(dtype))
     if bits.size:
         fill(whole(shape), bits)
     return backend.from_host(bits, dtype, device)

@@ -1,11 +1,11 @@
 """Tensors that ought to be copies of each other: tied weights, replicas, repeated KV heads."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from xframe_ckpt.base.errors import MismatchError
+from xframe_ckpt.base import Fix, MismatchError
 from xframe_ckpt.tensors import measures
 from xframe_ckpt.tensors.backend import Backend
 from xframe_ckpt.tensors.lazy import LazyTensor
@@ -14,11 +14,11 @@ from xframe_ckpt.tensors.moves import Transparent
 
 
 @dataclass(frozen=True, repr=False)
-class _Agreed(Transparent):
+class _Identical(Transparent):
     """The first copy. The others are compared with it when it is checked, so that planning reads nothing."""
 
     copies: tuple[tuple[str, LazyTensor], ...]
-    advice: str
+    fixes: tuple[Fix, ...] = field(compare=False)
 
     @cached_property
     def _fault(self) -> str | None:
@@ -28,7 +28,7 @@ class _Agreed(Transparent):
         for _, copy in self.copies:
             copy.check()
         if self._fault:
-            raise MismatchError(f"{self._fault} {self.advice}".strip())
+            raise MismatchError(self._fault, *self.fixes)
 
     def compute(self, backend: Backend, device: str) -> Any:
         self.check()
@@ -47,13 +47,13 @@ def _disagreement(copies: Mapping[str, LazyTensor]) -> str | None:
     return None
 
 
-def agreed(copies: Mapping[str, Any], advice: str = "") -> Any:
+def require_identical(copies: Mapping[str, Any], *fixes: Fix) -> Any:
     """The first of some named copies, provided that all have the same bits."""
     lazy = {name: as_lazy(copy) for name, copy in copies.items()}
     first, source = next(iter(copies.values())), next(iter(lazy.values()))
     if all(copy == source for copy in lazy.values()):
         return first
-    checked = _Agreed(source.shape, source.dtype, source, tuple(lazy.items()), advice)
+    checked = _Identical(source.shape, source.dtype, source, tuple(lazy.items()), fixes)
     if first is source:
         return checked
     checked.check()

@@ -1,4 +1,4 @@
-"""Dtypes by name. In host memory each travels in a *carrier*: a numpy dtype of the same width.
+"""Dtypes by name. In host memory each travels in a *storage dtype*: a numpy dtype of the same width.
 
 bfloat16 and float8 travel as integers, so that moving them needs no ml_dtypes, which is slow to import.
 """
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from xframe_ckpt.base.errors import CheckpointError, check_choice
+from xframe_ckpt.base import CheckpointError, check_choice
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -17,7 +17,7 @@ Shape = tuple[int, ...]
 
 class _DType(NamedTuple):
     kind: str
-    carrier: np.dtype[Any]
+    storage_dtype: np.dtype[Any]
     largest: float = math.inf
 
 
@@ -64,14 +64,14 @@ def kind(dtype: str) -> str:
     return _DTYPES[dtype].kind if dtype in _DTYPES else "other"
 
 
-def carrier(dtype: str) -> np.dtype[Any]:
+def storage_dtype(dtype: str) -> np.dtype[Any]:
     if dtype not in _DTYPES:
         raise CheckpointError(f"Tensors of dtype {dtype} are not supported.")
-    return _DTYPES[dtype].carrier
+    return _DTYPES[dtype].storage_dtype
 
 
 def itemsize(dtype: str) -> int:
-    return _DTYPES[dtype].carrier.itemsize if dtype in _DTYPES else 0
+    return _DTYPES[dtype].storage_dtype.itemsize if dtype in _DTYPES else 0
 
 
 def largest(dtype: str) -> float:
@@ -85,7 +85,7 @@ def to_numpy(dtype: str) -> np.dtype[Any]:
 
         scalar: type[np.generic] = getattr(ml_dtypes, dtype)
         return np.dtype(scalar)
-    return carrier(dtype)
+    return storage_dtype(dtype)
 
 
 def accumulator(a: str, b: str) -> str:

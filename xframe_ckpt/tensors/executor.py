@@ -90,7 +90,7 @@ def each(calls: Sequence[tuple[Callable[[], Result], int]]) -> list[Result]:
 
 
 def fill_arrays(pairs: Sequence[tuple[LazyTensor, Array]]) -> None:
-    """Fill each carrier array with its tensor. What is dense in a file is read straight into place."""
+    """Fill each array of the storage dtype with its tensor. What is dense in a file is read straight into place."""
 
     def tasks() -> Iterator[Task]:
         for tensor, out in pairs:
@@ -138,19 +138,19 @@ def _block_shape(tensor: LazyTensor) -> list[int]:
 
 def _write_block(tensor: LazyTensor, block: Box, sink: Sink, offset: int) -> None:
     shape, strides = blocks.extent(block), blocks.dense_strides(tensor.shape)
-    carrier = dtypes.carrier(tensor.dtype)
-    skipped = sum(span.start * stride for span, stride in zip(block, strides)) * carrier.itemsize
+    storage_dtype = dtypes.storage_dtype(tensor.dtype)
+    skipped = sum(span.start * stride for span, stride in zip(block, strides)) * storage_dtype.itemsize
     outer, length = blocks.runs(shape, strides)
-    run_bytes = length * carrier.itemsize
+    run_bytes = length * storage_dtype.itemsize
     extent = None if outer else tensor.file_extent()
     if extent and sink.copy_from(extent[0], extent[1] + skipped, run_bytes, offset + skipped):
         return
-    with blocks.scratch(shape, carrier) as buffer:
+    with blocks.scratch(shape, storage_dtype) as buffer:
         tensor.fill(block, buffer)
         memory = blocks.as_bytes(buffer)
         for index, start in enumerate(blocks.offsets(shape[:outer], strides)):
             data = memory[index * run_bytes : (index + 1) * run_bytes]
-            sink.write(data, offset + skipped + start * carrier.itemsize)
+            sink.write(data, offset + skipped + start * storage_dtype.itemsize)
 
 
 def stream(*tensors: LazyTensor) -> Iterator[list[Array]]:
@@ -162,7 +162,7 @@ def stream(*tensors: LazyTensor) -> Iterator[list[Array]]:
     for band in blocks.bands(blocks.whole(first.shape), range(first.ndim), limit):
         with ExitStack() as stack:
             shape = blocks.extent(band)
-            arrays = [stack.enter_context(blocks.scratch(shape, dtypes.carrier(t.dtype))) for t in tensors]
+            arrays = [stack.enter_context(blocks.scratch(shape, dtypes.storage_dtype(t.dtype))) for t in tensors]
             for tensor, array in zip(tensors, arrays):
                 tensor.fill(band, array)
             flat = [array.reshape(-1) for array in arrays]

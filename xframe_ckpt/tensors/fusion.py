@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from xframe_ckpt.base.errors import MismatchError
+from xframe_ckpt.base import MismatchError
 from xframe_ckpt.tensors import dtypes, orders
-from xframe_ckpt.tensors.copies import agreed
+from xframe_ckpt.tensors.copies import require_identical
 from xframe_ckpt.tensors.lookup import backend_of
 from xframe_ckpt.tensors.orders import Fusion, Order
 from xframe_ckpt.tensors.shards import axis_of, joined
@@ -33,7 +33,7 @@ def unfused(tensor: Any, fusion: Fusion, axis: int) -> list[Any]:
         source, positions = tensor, first[start:stop]
         if len(places) > stop - start:
             copies = {"A KV head": first[rows[places]], "its copy on another rank": places}
-            source = agreed({name: backend.take(tensor, at.tolist(), axis) for name, at in copies.items()})
+            source = require_identical({name: backend.take(tensor, at.tolist(), axis) for name, at in copies.items()})
             positions = np.searchsorted(places, positions)
         parts.append(backend.take(source, positions.tolist(), axis))
     return parts
@@ -43,7 +43,7 @@ def zeros_for(size: int, like: Any) -> Any:
     """The bias that an absent one stands for."""
     backend = backend_of(like)
     dtype = backend.dtype(like)
-    return backend.from_host(np.zeros(size, dtypes.carrier(dtype)), dtype, backend.device(like))
+    return backend.from_host(np.zeros(size, dtypes.storage_dtype(dtype)), dtype, backend.device(like))
 
 
 def fuse_qkv(

@@ -1,4 +1,4 @@
-"""The loops that touch host memory. Arrays are carriers; a dtype name says what their bits mean."""
+"""The loops that touch host memory. Arrays are in their storage dtypes; a dtype name says what their bits mean."""
 
 from functools import cache
 from typing import Literal
@@ -68,8 +68,8 @@ def cast(out: Array, dtype: str, source: Array, source_dtype: str) -> int:
 @cache
 def _cast_table(source_dtype: str, dtype: str) -> tuple[Array, int]:
     """Every half-precision value's cast, and how many magnitudes fit. A look-up beats numpy's float16 loops."""
-    every = np.arange(_HALF_VALUES, dtype=np.uint16).view(dtypes.carrier(source_dtype))
-    table = np.empty(_HALF_VALUES, dtypes.carrier(dtype))
+    every = np.arange(_HALF_VALUES, dtype=np.uint16).view(dtypes.storage_dtype(source_dtype))
+    table = np.empty(_HALF_VALUES, dtypes.storage_dtype(dtype))
     cast(table, dtype, every, source_dtype)
     with np.errstate(invalid="ignore"):
         magnitudes = _values(every[: _HALF_VALUES // 2], source_dtype, widened=True)
@@ -86,7 +86,7 @@ def _values(bits: Array, dtype: str, *, widened: bool) -> Array:
 
 def _count_overflows(values: Array, source_dtype: str, dtype: str) -> int:
     if dtypes.kind(dtype) == "integer":
-        limits = np.iinfo(dtypes.carrier(dtype))
+        limits = np.iinfo(dtypes.storage_dtype(dtype))
         if limits.min <= int(values.min()) and int(values.max()) <= limits.max:
             return 0
         return int(np.count_nonzero((values < limits.min) | (values > limits.max)))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from xframe_ckpt.base.storage import SourceFile
+from xframe_ckpt.base import SourceFile
 from xframe_ckpt.tensors import dtypes, executor
 from xframe_ckpt.tensors.backend import Backend
 from xframe_ckpt.tensors.blocks import Box
@@ -53,7 +53,7 @@ class LazyTensor:
 
     def bits(self) -> Array:
         self.check()
-        out = np.empty(self.shape, dtypes.carrier(self.dtype))
+        out = np.empty(self.shape, dtypes.storage_dtype(self.dtype))
         executor.fill_arrays([(self, out)])
         return out
 

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from xframe_ckpt.base.errors import CheckpointError
+from xframe_ckpt.base import CheckpointError
 from xframe_ckpt.tensors import blocks, dtypes, kernels
 from xframe_ckpt.tensors.arithmetic import Combined, Converted, Elementwise
 from xframe_ckpt.tensors.backend import Memory, from_one_block
 from xframe_ckpt.tensors.blocks import Box
 from xframe_ckpt.tensors.dtypes import Array, Shape
 from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.leaves import Held, Stored
+from xframe_ckpt.tensors.leaves import FileTensor, LiveTensor
 from xframe_ckpt.tensors.moves import Joined, Permuted, Reshaped, Taken, Viewed
 from xframe_ckpt.tensors.numpy_backend import NUMPY
 from xframe_ckpt.tensors.sharded import Sharded
@@ -51,7 +51,7 @@ class LazyBackend:
         axes = tuple(axes)
         if axes == tuple(range(tensor.ndim)):
             return tensor
-        if isinstance(tensor, Stored):
+        if isinstance(tensor, FileTensor):
             return tensor.permuted(axes)
         if isinstance(tensor, Permuted):
             return self.permute(tensor.source, [tensor.axes[axis] for axis in axes])
@@ -63,8 +63,8 @@ class LazyBackend:
             raise CheckpointError(f"Cannot reshape {list(tensor.shape)} to {list(shape)}.")
         if shape == tensor.shape:
             return tensor
-        if isinstance(tensor, Stored) and blocks.is_dense(tensor.shape, tensor.strides):
-            return Stored.dense(shape, tensor.dtype, tensor.storage, tensor.offset)
+        if isinstance(tensor, FileTensor) and blocks.is_dense(tensor.shape, tensor.strides):
+            return FileTensor.dense(shape, tensor.dtype, tensor.storage, tensor.offset)
         if isinstance(tensor, Reshaped):
             return self.reshape(tensor.source, shape)
         return Reshaped(shape, tensor.dtype, tensor)
@@ -79,7 +79,7 @@ class LazyBackend:
                 return self.take(tensor.source, inner[indices.start : indices.stop], axis)
             return self.take(tensor.source, [inner[index] for index in indices], axis)
         if isinstance(indices, range) and indices:
-            if isinstance(tensor, Stored):
+            if isinstance(tensor, FileTensor):
                 return tensor.narrowed(blocks.with_axis(blocks.whole(tensor.shape), axis, indices))
             narrowed = _resized(tensor.shape, axis, len(indices))
             if isinstance(tensor, Elementwise):  # so that `compute`, too, reads only what is wanted
@@ -121,7 +121,7 @@ class LazyBackend:
     def view(self, tensor: LazyTensor, dtype: str) -> LazyTensor:
         if dtype == tensor.dtype:
             return tensor
-        if isinstance(tensor, Stored):
+        if isinstance(tensor, FileTensor):
             return replace(tensor, dtype=dtype)
         return Viewed(tensor.shape, dtype, tensor)
 
@@ -149,7 +149,7 @@ class LazyBackend:
         return tensor.bits()
 
     def from_host(self, bits: Array, dtype: str, device: str | None = None) -> LazyTensor:
-        return self.view(Held.of(NUMPY, bits), dtype)
+        return self.view(LiveTensor.of(NUMPY, bits), dtype)
 
     from_blocks = from_one_block
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from xframe_ckpt.base.errors import SourceError
-from xframe_ckpt.base.storage import SourceFile, Storage
+from xframe_ckpt.base import SourceError, SourceFile
+from xframe_ckpt.base.storage import Storage
 from xframe_ckpt.tensors import blocks, dtypes, kernels
-from xframe_ckpt.tensors.backend import Backend, Memory
+from xframe_ckpt.tensors.backend import Backend, Memory, TakesDLPack
 from xframe_ckpt.tensors.blocks import BAND_BYTES, Box
 from xframe_ckpt.tensors.dtypes import Array, Shape
 from xframe_ckpt.tensors.lazy import LazyTensor
@@ -25,7 +25,7 @@ def _slowest_first(shape: Shape, strides: Shape) -> Shape:
 
 
 @dataclass(frozen=True, repr=False)
-class Stored(LazyTensor):
+class FileTensor(LazyTensor):
     """A strided view of a file's bytes."""
 
     storage: Storage
@@ -33,19 +33,19 @@ class Stored(LazyTensor):
     strides: Shape  # in elements
 
     @classmethod
-    def dense(cls, shape: Shape, dtype: str, storage: Storage, offset: int) -> "Stored":
+    def dense(cls, shape: Shape, dtype: str, storage: Storage, offset: int) -> "FileTensor":
         return cls(shape, dtype, storage, offset, blocks.dense_strides(shape))
 
     @property
     def order(self) -> Shape:
         return _slowest_first(self.shape, self.strides)
 
-    def narrowed(self, box: Box) -> "Stored":
+    def narrowed(self, box: Box) -> "FileTensor":
         skipped = sum(span.start * stride for span, stride in zip(box, self.strides))
         offset = self.offset + skipped * dtypes.itemsize(self.dtype)
-        return Stored(blocks.extent(box), self.dtype, self.storage, offset, self.strides)
+        return FileTensor(blocks.extent(box), self.dtype, self.storage, offset, self.strides)
 
-    def permuted(self, axes: Shape) -> "Stored":
+    def permuted(self, axes: Shape) -> "FileTensor":
         shape, strides = (tuple(sizes[axis] for axis in axes) for sizes in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
@@ -88,7 +88,7 @@ class Stored(LazyTensor):
 
 
 @dataclass(frozen=True, repr=False)
-class Held(LazyTensor):
+class LiveTensor(LazyTensor):
     """A live tensor. It is read when the expression runs, not when it is built."""
 
     identity: Hashable
@@ -96,7 +96,7 @@ class Held(LazyTensor):
     tensor: Any = field(compare=False)
 
     @classmethod
-    def of(cls, backend: Backend, tensor: Any) -> "Held":
+    def of(cls, backend: Backend, tensor: Any) -> "LiveTensor":
         identity = backend.memory(tensor) or id(tensor)
         return cls(backend.shape(tensor), backend.dtype(tensor), identity, backend, tensor)
 
@@ -133,7 +133,7 @@ class Held(LazyTensor):
     def compute(self, backend: Backend, device: str) -> Any:
         if backend is self.backend and device == backend.device(self.tensor):
             return self.tensor
-        if self.memory and device == self.memory.device != "cpu" and hasattr(backend, "from_dlpack"):
+        if self.memory and device == self.memory.device != "cpu" and isinstance(backend, TakesDLPack):
             bits = self.backend.view(self.tensor, dtypes.same_width_integer(self.dtype))  # DLPack lacks some dtypes
             return backend.view(backend.from_dlpack(bits), self.dtype)
         return super().compute(backend, device)

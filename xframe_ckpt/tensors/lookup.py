@@ -5,12 +5,11 @@ import sys
 from functools import cache
 from typing import Any
 
-from xframe_ckpt.base.errors import CheckpointError, check_choice
-from xframe_ckpt.base.text import a_type
+from xframe_ckpt.base import CheckpointError, a_type, check_choice
 from xframe_ckpt.tensors.backend import Backend
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lazy_backend import LAZY
-from xframe_ckpt.tensors.leaves import Held
+from xframe_ckpt.tensors.leaves import LiveTensor
 from xframe_ckpt.tensors.numpy_backend import NUMPY
 
 # By the name of the framework's top-level module.
@@ -65,4 +64,4 @@ def backend_of(tensor: object) -> Backend:
 
 
 def as_lazy(tensor: Any) -> LazyTensor:
-    return tensor if isinstance(tensor, LazyTensor) else Held.of(backend_of(tensor), tensor)
+    return tensor if isinstance(tensor, LazyTensor) else LiveTensor.of(backend_of(tensor), tensor)

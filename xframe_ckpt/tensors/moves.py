@@ -148,7 +148,7 @@ class Joined(LazyTensor):
 @dataclass(frozen=True, repr=False)
 class Viewed(Unary):
     def fill(self, box: Box, out: Array) -> None:
-        self.source.fill(box, out.view(dtypes.carrier(self.source.dtype)))
+        self.source.fill(box, out.view(dtypes.storage_dtype(self.source.dtype)))
 
     def compute(self, backend: Backend, device: str) -> Any:
         return backend.view(self.source.compute(backend, device), self.dtype)

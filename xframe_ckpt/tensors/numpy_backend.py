@@ -42,7 +42,7 @@ class NumpyBackend:
         return np.concatenate(tensors, axis)
 
     def cast(self, tensor: Array, dtype: str) -> Array:
-        out = np.empty(tensor.shape, dtypes.carrier(dtype))
+        out = np.empty(tensor.shape, dtypes.storage_dtype(dtype))
         kernels.cast(out, dtype, self.to_host(tensor), self.dtype(tensor))
         return self.from_host(out, dtype)
 
@@ -74,7 +74,7 @@ class NumpyBackend:
     def to_host(self, tensor: Array) -> Array:
         if not tensor.dtype.isnative:
             tensor = tensor.astype(tensor.dtype.newbyteorder("="))
-        return np.asarray(tensor).view(dtypes.carrier(self.dtype(tensor)))
+        return np.asarray(tensor).view(dtypes.storage_dtype(self.dtype(tensor)))
 
     def from_host(self, bits: Array, dtype: str, device: str | None = None) -> Array:
         return bits.view(dtypes.to_numpy(dtype))

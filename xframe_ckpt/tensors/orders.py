@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from xframe_ckpt.base.errors import MismatchError, check_choice
-from xframe_ckpt.base.text import count, some
+from xframe_ckpt.base import MismatchError, check_choice, count, some
 from xframe_ckpt.tensors.shards import share, whole_number
 
 ORDERS = ("concat", "per_head", "per_group")

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 
-from xframe_ckpt.base.errors import SourceError
+from xframe_ckpt.base import SourceError
 from xframe_ckpt.tensors import blocks
 from xframe_ckpt.tensors.arithmetic import Converted
 from xframe_ckpt.tensors.blocks import Box
@@ -11,7 +11,7 @@ from xframe_ckpt.tensors.dtypes import Array
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.moves import Joined, Permuted, Taken, Transparent
 
-SPREAD = "A tensor is spread over several processes. Give the model itself to xc.save, in all of them."
+SHARDED_MESSAGE = "A tensor is sharded across processes. Give the model itself to xc.save, in all of them."
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,20 +28,20 @@ class Sharded(LazyTensor):
     def narrowed_to(self, box: Box) -> Box:
         """`box` within the local block."""
         if any(span.start < own.start or span.stop > own.stop for span, own in zip(box, self.box)):
-            raise SourceError(SPREAD)
+            raise SourceError(SHARDED_MESSAGE)
         return tuple(range(span.start - own.start, span.stop - own.start) for span, own in zip(box, self.box))
 
     def fill(self, box: Box, out: Array) -> None:
         self.local.fill(self.narrowed_to(box), out)
 
 
-def is_spread(tensor: LazyTensor) -> bool:
+def is_sharded(tensor: LazyTensor) -> bool:
     return any(isinstance(node, Sharded) for node in tensor.nodes())
 
 
 def owned_boxes(tensor: LazyTensor, leads: bool) -> Iterator[Box]:
     """The blocks of an expression that are this process's to write. The one that `leads` has all that is not spread."""
-    if not is_spread(tensor):
+    if not is_sharded(tensor):
         yield from [blocks.whole(tensor.shape)] if leads else []
     elif isinstance(tensor, Sharded):
         yield from [tensor.box] if tensor.is_owner else []
@@ -61,10 +61,10 @@ def owned_boxes(tensor: LazyTensor, leads: bool) -> Iterator[Box]:
             for start, stop in zip(edges, [*edges[1:], len(places)]):
                 yield blocks.with_axis(box, tensor.axis, range(places[start], places[stop - 1] + 1))
     else:
-        raise SourceError("A tensor that is spread over processes cannot be reshaped. Save it first, then convert.")
+        raise SourceError("A tensor that is sharded across processes cannot be reshaped. Save it first, then convert.")
 
 
-def laid_out_like(parameter: LazyTensor, local: LazyTensor) -> LazyTensor:
+def sharded_like(parameter: LazyTensor, local: LazyTensor) -> LazyTensor:
     """`local` as the block of a tensor that is spread as `parameter` is, if it is."""
     if not isinstance(parameter, Sharded) or local.shape != parameter.local.shape:
         return local

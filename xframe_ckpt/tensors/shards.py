@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from xframe_ckpt.base.errors import MismatchError
+from xframe_ckpt.base import MismatchError
 from xframe_ckpt.tensors.dtypes import Shape
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lazy_backend import LAZY
@@ -27,9 +27,10 @@ def axis_of(dim: int, shape: Shape) -> int:
     return dim % len(shape)
 
 
-def check_rank(tp_size: int, tp_rank: int) -> None:
+def check_rank(tp_size: Any, tp_rank: Any) -> tuple[int, int]:
     if whole_number("tp_size", tp_size, 1) <= whole_number("tp_rank", tp_rank, 0):
         raise MismatchError(f"tp_rank is {tp_rank}, but {tp_size} ranks are numbered 0 to {tp_size - 1}.")
+    return int(tp_size), int(tp_rank)
 
 
 def share(size: int, parts: int, index: int) -> range:

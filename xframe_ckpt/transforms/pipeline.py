@@ -1,141 +1,148 @@
-"""The steps from a source to tensors that are ready for their destination. None reads a tensor."""
+"""From a source to tensors that are ready for their target. Every job runs the same `STAGES`, in the same order."""
 
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from xframe_ckpt.base.errors import CheckpointError, LayoutError, check_choice
-from xframe_ckpt.base.text import option, option_name
-from xframe_ckpt.checkpoint import Checkpoint
-from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
-from xframe_ckpt.formats.paddle_file import with_paddle_dtype
+from xframe_ckpt.base import LayoutError, RuleError, check_choice
+from xframe_ckpt.checkpoint import EXTRA_STATE, LINEAR_AXES, Checkpoint
+from xframe_ckpt.checkpoint.axes import ROLES
+from xframe_ckpt.checkpoint.companions import check_scales_kept
+from xframe_ckpt.checkpoint.keys import container
 from xframe_ckpt.rules import wrappers
 from xframe_ckpt.rules.patterns import check_all_match
-from xframe_ckpt.rules.sequence import RuleList, RuleSource
-from xframe_ckpt.rules.single import cast_entry
-from xframe_ckpt.rules.table import Table
-from xframe_ckpt.tensors import dtypes
-from xframe_ckpt.transforms import locate as locating
-from xframe_ckpt.transforms.layouts.conversion import layout_step
+from xframe_ckpt.rules.sequence import RuleList
+from xframe_ckpt.transforms.casting import cast_floats, check_dtypes_known, with_known_dtypes
+from xframe_ckpt.transforms.layouts.conversion import convert_layout
+from xframe_ckpt.transforms.locating.models import Wanted, locate
+from xframe_ckpt.transforms.locating.places import Location
+from xframe_ckpt.transforms.parallel import ranks
+from xframe_ckpt.transforms.parallel.plans import ShardingPlan
 from xframe_ckpt.transforms.recipes import catalogue
-from xframe_ckpt.transforms.roles import inference as evidence
-from xframe_ckpt.transforms.roles.classes import with_class_roles
-from xframe_ckpt.transforms.roles.unknown import ALL_WAYS, UnsettledError, Ways
-from xframe_ckpt.transforms.target import Aim
+from xframe_ckpt.transforms.roles.inference import infer_roles, with_stated_layout, with_stated_roles
+from xframe_ckpt.transforms.target import Target
 
 
 @dataclass(frozen=True)
-class Steps:
+class Options:
+    """What the user asked for. The public calls explain each."""
+
     layout: str | None = None
     roles: Mapping[str, str] | None = None
-    rules: RuleSource = ()
-    guess: bool = False
+    rules: RuleList = field(default_factory=RuleList)
     recipe: str | None = None
-    ways: Ways = ALL_WAYS
+    select: str | None = None
+    guess: bool = False
+    dtype: object = None
+    rank: tuple[ShardingPlan, int, int] | None = None  # to take one rank's share: the plan, tp_size and tp_rank
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "rules", RuleList(self.rules))  # it may be an iterator, and is needed twice
+        if self.layout is not None:
+            check_choice("layout", self.layout, (*LINEAR_AXES, "same"), LayoutError)
+        if not isinstance(self.roles, Mapping | None) or not all(isinstance(text, str) for text in self.roles or ()):
+            raise LayoutError(f"roles must map key patterns to one of {', '.join(ROLES)}.")
+        for text, role in (self.roles or {}).items():
+            check_choice(f"The role of {text!r}", role, ROLES, LayoutError)
 
-    def run(
-        self, source: Checkpoint, to: str | None, target: Checkpoint | None = None, *, is_model: bool = False
-    ) -> Checkpoint:
-        """`to` is the destination's layout, and `target` its tensors where there is a model to ask."""
-        return self.laid_out(self.renamed(source, to, target), to, target, is_model=is_model)
-
-    def located(
-        self, source: Checkpoint, to: str | None, target: Checkpoint | None, *, search: bool
-    ) -> tuple[Checkpoint, Checkpoint]:
-        """The model's part of `source`, and that part renamed. Rules may name keys with or without the wrapper."""
-        if not search:
-            return source, self.renamed(source, to, target)
-        changes_layout = self.layout != "same" and to not in (None, self.layout or source.layout)
-        if target is None and not self.recipe and not changes_layout:  # so all of a training checkpoint stays
-            return source, self.renamed(source, to, target, search=True)
-        try:
-            part = source if target is None or self.recipe else locating.for_model(source, target)
-            if part is source and not (target and target.keys() & source.keys()):
-                part = locating.without_wrapper(source)
-            elif part is not source and (rules := RuleList(self.rules)):  # an optional rule would not object
-                with suppress(CheckpointError):
-                    part = max((part, locating.without_wrapper(source)), key=rules.reach)
-            return part, self.renamed(part, to, target, search=True)
-        except CheckpointError:
-            if self.recipe or RuleList(self.rules) or self.roles:
-                for widen in (locating.without_wrapper, lambda whole: whole):
-                    with suppress(CheckpointError):
-                        return widen(source), self.renamed(widen(source), to, target, search=True)
-            raise
-
-    def renamed(
-        self, source: Checkpoint, to: str | None, target: Checkpoint | None, *, search: bool = False
-    ) -> Checkpoint:
-        """Everything before the layout step. With `search`, the target's keys may still lie under a prefix."""
-        roles, rules = {} if self.roles is None else self.roles, RuleList(self.rules)
-        checkpoint = _settled(_with_layout(source, self.layout, has_roles=bool(roles)), roles, target)
+    def wanted(self, model: Checkpoint | None, name: str = "") -> Wanted:
+        """What to look for in the source. A recipe's keys are not known until it has run."""
         if self.recipe is not None:
-            checkpoint = catalogue.applied(self.recipe, checkpoint, to)
-        if rules or rules.questions:
-            checkpoint = rules.run(checkpoint, target.entries if target else None)
-        if target is not None:
-            checkpoint = wrappers.wrapped_like(locating.for_model(checkpoint, target) if search else checkpoint, target)
-        if rules or list(checkpoint) != list(source):
-            checkpoint = _settled(checkpoint, roles, target)
-        check_all_match("The role pattern", roles, [*source, *checkpoint], LayoutError)
+            return Wanted(name=name, select=self.select)
+        return Wanted.like(model, name=name, rules=self.rules, select=self.select)
+
+
+class Job(NamedTuple):
+    source: Checkpoint
+    location: Location
+    target: Target
+    options: Options
+
+
+def transform(source: Checkpoint, location: Location, target: Target, options: Options) -> Checkpoint:
+    """The part of `source` at `location`, with the target's keys, layout and dtype. The tensors are still lazy."""
+    job, checkpoint = Job(source, location, target, options), source.select(location.scope)
+    for stage in STAGES:
+        checkpoint = stage(checkpoint, job)
+    return checkpoint
+
+
+def with_location_noted(source: Checkpoint, location: Location, options: Options) -> Checkpoint:
+    """For a report that has no other place to say where the weights were found."""
+    was_searched = options.select is None and (location.prefix or location.model_prefix)
+    return source.noting(*[f"Found the weights {location}."] * bool(was_searched), *location.notes)
+
+
+def _describe(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    """Add what the user has said about the source, and what follows from that."""
+    roles, scope = job.options.roles or {}, job.location.scope
+    checkpoint = with_stated_layout(checkpoint, job.options.layout, has_roles=bool(roles))
+    checkpoint = with_stated_roles(checkpoint, roles, ("", scope[len(container(scope)) :], scope))
+    return with_known_dtypes(infer_roles(checkpoint, job.target.model), job.options.layout)
+
+
+def _apply_recipe(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    return (
+        checkpoint if job.options.recipe is None else catalogue.apply(job.options.recipe, checkpoint, job.target.layout)
+    )
+
+
+def _apply_rules(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    rules = job.options.rules
+    result = rules.run(checkpoint, job.target.entries) if rules or rules.questions else checkpoint
+    if checkpoint and not result:
+        raise RuleError(f"The rules drop every tensor of {checkpoint.label}. Narrow their patterns.")
+    check_scales_kept(checkpoint, result)
+    return result
+
+
+def _take_model_keys(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    """Change the keys' prefix and wrappers to the model's, and leave out the checkpoint's other parts."""
+    location, model = job.location, job.target.model
+    if model is None:
         return checkpoint
-
-    def laid_out(
-        self, checkpoint: Checkpoint, to: str | None, target: Checkpoint | None, *, is_model: bool = False
-    ) -> Checkpoint:
-        if self.layout == "same" or (target is None and to in (None, checkpoint.layout)):
-            return checkpoint
-        aim = Aim(to, target.entries if target else {}, is_model)
-        try:
-            return layout_step(checkpoint, aim)
-        except UnsettledError:  # only now, because importing transformers takes seconds
-            checkpoint = with_class_roles(checkpoint)
-        return layout_step(checkpoint, aim, guess=self.guess, ways=self.ways)
+    if job.options.recipe is not None and job.options.select is None:
+        found = locate(checkpoint, Wanted.like(model))
+        location = Location(location.scope, found.prefix, found.model_prefix)
+    checkpoint = checkpoint.select(location.rest)
+    own = [key for key in checkpoint if "/" not in key or key in model or f"{EXTRA_STATE}/" in key] or checkpoint
+    entries = {location.model_prefix + key: checkpoint.entries[key] for key in own}
+    return wrappers.wrapped_like(checkpoint.with_entries(entries), model)
 
 
-def _settled(checkpoint: Checkpoint, roles: Mapping[str, str], target: Checkpoint | None) -> Checkpoint:
-    return evidence.with_evidence(evidence.with_stated_roles(checkpoint, roles), target)
-
-
-def _with_layout(checkpoint: Checkpoint, layout: str | None, *, has_roles: bool) -> Checkpoint:
-    if layout is None:
+def _describe_new_keys(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    """`roles` may name the keys as they are now, and the model's shapes can be compared with them."""
+    roles, scope = job.options.roles or {}, job.location.scope
+    starts = {"", container(scope), scope}
+    old = (key[len(start) :] for key in (job.source if roles else ()) for start in starts if key.startswith(scope))
+    check_all_match("The role pattern", roles, [*old, *checkpoint], LayoutError)
+    if not job.options.rules and list(checkpoint) == list(job.source):
         return checkpoint
-    check_choice(option_name("layout"), layout, (*LINEAR_ROLE, "same"), LayoutError)
-    if layout in ("same", checkpoint.layout):
-        return checkpoint
-    if checkpoint.layout and any(entry.is_linear for entry in checkpoint.entries.values()):
-        known, how = checkpoint.layout, "is known to be in"
-    else:  # a file's format is only a claim, which the user may overrule unless its shapes and names agree with it
-        known = layout if has_roles else evidence.with_evidence(replace(checkpoint, layout=None)).layout or layout
-        how = "has the shapes and names of"
-    if known != layout:
-        raise LayoutError(
-            f"{checkpoint.label} {how} the {known} layout, and {option_name('layout')} describes "
-            f"the source, not the result. Leave it out, or overrule single matrices with {option('roles')}."
-        )
-    if checkpoint.layout:
-        checkpoint = checkpoint.noting(
-            f"Read it in the {layout} layout, as you said, though it says {checkpoint.layout}."
-        )
-    entries = checkpoint.entries
-    if layout == "paddle" and checkpoint.files:  # Paddle's tools label bfloat16 as uint16
-        entries = {key: replace(entry, tensor=with_paddle_dtype(entry.tensor)) for key, entry in entries.items()}
-    return checkpoint.with_entries(entries, layout=layout)
+    return with_known_dtypes(infer_roles(with_stated_roles(checkpoint, roles), job.target.model), job.options.layout)
 
 
-def with_floats_as(checkpoint: Checkpoint, dtype: object) -> Checkpoint:
-    if dtype is None:
+def _take_rank(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    """Before the layout changes, because that compares shapes with the model's, which are one rank's."""
+    return checkpoint if job.options.rank is None else ranks.for_model(checkpoint, *job.options.rank)
+
+
+def _convert_layout(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    if job.options.layout == "same" or (job.target.model is None and job.target.layout in (None, checkpoint.layout)):
         return checkpoint
-    name = dtypes.spelled(dtype)
-    if dtypes.kind(name) not in ("float", "other"):
-        raise CheckpointError(f"{option('dtype')} is for floating tensors, so it cannot be {name}. Use a Cast rule.")
-    check_choice(option_name("dtype"), name, [each for each in dtypes.NAMES if dtypes.kind(each) == "float"])
-    table = Table(checkpoint)
-    for key, entry in checkpoint.entries.items():
-        if dtypes.kind(entry.tensor.dtype) == "float":
-            table.put(key, {key: cast_entry(entry, name)})
-    config = {key: name if key in ("dtype", "torch_dtype") else value for key, value in checkpoint.config.items()}
-    return replace(table.checkpoint(), config=config)
+    check_dtypes_known(checkpoint)
+    return convert_layout(checkpoint, job.target, guess=job.options.guess)
+
+
+def _cast(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    return checkpoint if job.options.dtype is None else cast_floats(checkpoint, job.options.dtype)
+
+
+STAGES = (
+    _describe,
+    _apply_recipe,
+    _apply_rules,
+    _take_model_keys,
+    _describe_new_keys,
+    _take_rank,
+    _convert_layout,
+    _cast,
+)

@@ -1,20 +1,24 @@
-"""What the layout step aims at."""
+"""What a transformation is for."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from xframe_ckpt.checkpoint import Entry
+from xframe_ckpt.checkpoint import Checkpoint, Entry
 
 
 @dataclass(frozen=True)
-class Aim:
-    layout: str | None
-    entries: Mapping[str, Entry] = field(default_factory=dict)  # a destination model's, if there is one
-    is_model: bool = False  # the result goes into that model, not into a file
+class Target:
+    layout: str | None = None  # None keeps the source's
+    model: Checkpoint | None = None  # the keys, shapes and axes of the model that will take the result, if known
+    is_live: bool = False  # the result goes straight into that model, and not into a file
+
+    @property
+    def entries(self) -> Mapping[str, Entry]:
+        return self.model.entries if self.model else {}
 
     def has(self, key: str, layer: str | None = None) -> bool:
         return key in self.entries and layer in (None, self.entries[key].layer)
 
-    def wants_stock(self, layout: str, source_layout: str | None) -> bool:
-        """Whether, with no model to ask, keys should take the names that `layout`'s stock layers have."""
+    def wants_builtin(self, layout: str, source_layout: str | None) -> bool:
+        """Whether, with no model to ask, keys should take the names that `layout`'s built-in layers have."""
         return not self.entries and self.layout == layout != source_layout

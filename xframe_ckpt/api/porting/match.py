@@ -1,36 +1,50 @@
 """Working out the rules from one model's names to another's."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
-from xframe_ckpt.api import sources
+from xframe_ckpt.api.boundary import public
 from xframe_ckpt.api.porting import fusions, pairing
 from xframe_ckpt.api.porting.pairing import Layers, Series
 from xframe_ckpt.api.porting.vocabulary import leaf_word
 from xframe_ckpt.api.rules import Rules
-from xframe_ckpt.api.sources import Source
-from xframe_ckpt.base.errors import CheckpointError, MismatchError
-from xframe_ckpt.base.text import folded, some
-from xframe_ckpt.checkpoint import Checkpoint, Was
-from xframe_ckpt.models import fitting
+from xframe_ckpt.api.sources import Source, open_source, open_target
+from xframe_ckpt.base import CheckpointError, MismatchError, SourceError, folded, some
+from xframe_ckpt.base.storage import files_read
+from xframe_ckpt.checkpoint import Change, Checkpoint, Kind
+from xframe_ckpt.models.fitting import KeyMatch, match_keys
 from xframe_ckpt.rules.base import Rule
 from xframe_ckpt.rules.fusing import Fuse, Split
 from xframe_ckpt.rules.patterns import escape
+from xframe_ckpt.rules.sequence import RuleList
 from xframe_ckpt.rules.single import Drop, Rename, Transpose
-from xframe_ckpt.tensors.dtypes import Shape
-from xframe_ckpt.transforms import locate as locating
+from xframe_ckpt.tensors import Shape
+from xframe_ckpt.transforms.diffs.chain import model_part
 from xframe_ckpt.transforms.layouts.builtin_layers import COUNTER
-from xframe_ckpt.transforms.pipeline import Steps
-from xframe_ckpt.transforms.roles import unknown as unsettled
+from xframe_ckpt.transforms.locating.places import Location
+from xframe_ckpt.transforms.pipeline import Options, transform
+from xframe_ckpt.transforms.roles.unknown import guess_note
+from xframe_ckpt.transforms.target import Target
 
 _STAGED = "staged:"
 
 
+@public
 def match(source: Source, model: Source) -> Rules:
     """The rules that make `source` load into `model`, from names, roles, shapes and structure.
 
     What cannot be settled is in the result's `questions`, and such rules do not load until those are answered.
     """
-    opened, target = locating.without_wrapper(sources.open(source)), sources.open_target(model)
+    opened, target = model_part(open_source(source)), open_target(model)
+    if target is None:
+        raise SourceError("match needs a model, or a checkpoint of one, to match the source with.")
+    rules = _completed(opened, target, *_propose(opened, target))
+    rules.files = set(files_read())
+    return rules
+
+
+def _propose(opened: Checkpoint, target: Checkpoint) -> tuple[list[Rule], list[str]]:
+    """Rules for the layers that can be paired, and questions about those that cannot."""
     ours, theirs = _layers(opened), _layers(target)
     pairs, doubts = pairing.pair(ours, theirs)
     questions = [
@@ -52,7 +66,7 @@ def match(source: Source, model: Source) -> Rules:
                 f"Is {one!r} {some(several)} end to end, as its rule says? Shapes cannot tell. "
                 "If it goes by head or by group, use split_qkv or fuse_qkv with that order."
             )
-    return _completed(opened, target, rules, questions)
+    return rules, questions
 
 
 def _layers(checkpoint: Checkpoint) -> dict[str, dict[str, Shape]]:
@@ -72,7 +86,7 @@ def _without(layers: Layers, used: Iterable[Series]) -> Layers:
 
 
 def _leaf_renames(pairs: list[tuple[Series, Series]], ours: Layers, theirs: Layers) -> list[Rule]:
-    """Legacy names only: the layout step knows how the two frameworks name their own layers' tensors."""
+    """Legacy names only: the layout conversion knows how the two frameworks name their own layers' tensors."""
     found = {
         (old, new)
         for a, b in pairs
@@ -111,25 +125,28 @@ def _patterns(keys: Iterable[str], others: Iterable[str]) -> list[str]:
     return list(found)
 
 
-def _tried(source: Checkpoint, target: Checkpoint, rules: list[Rule]) -> tuple[fitting.Fit, Checkpoint]:
-    steps = Steps(rules=rules, guess=True)
-    renamed = steps.renamed(source, target.layout, target)
-    return fitting.fit(steps.laid_out(renamed, target.layout, target, is_model=True), target), renamed
+def _try_rules(source: Checkpoint, model: Checkpoint, rules: list[Rule]) -> tuple[KeyMatch, Checkpoint]:
+    """How the source would load, and the source as it is before its layout changes."""
+    target, options = Target(model.layout, model, is_live=True), Options(rules=RuleList(rules), guess=True)
+    renamed = transform(source, Location(), target, replace(options, layout="same"))
+    return match_keys(transform(source, Location(), target, options), model), renamed
 
 
 def _completed(source: Checkpoint, target: Checkpoint, rules: list[Rule], questions: list[str]) -> Rules:
     """Try the rules as a load would, and account for all that is left."""
     try:
-        fit, renamed = _tried(source, target, rules)
+        fit, renamed = _try_rules(source, target, rules)
     except CheckpointError as error:
         return Rules(rules, questions=[*questions, f"These rules do not run yet: {error}"])
-    if not (fit.values or fit.misfits or questions):
-        raise MismatchError(f"No tensor of {source.label} has a twin in {target.label}. Are they the same model?")
-    turned = [key for key in fit.misfits if key in renamed and fit.source[key].shape[::-1] == target[key].shape]
+    if not (fit.values or fit.mismatched or questions):
+        raise MismatchError(
+            f"No tensor of {source.label} has a counterpart in {target.label}. Are they the same model?"
+        )
+    turned = [key for key in fit.mismatched if key in renamed and fit.source[key].shape[::-1] == target[key].shape]
     for key in turned:  # stored the other way round from what the layouts say
-        if Was.TRANSPOSED in fit.source.entries[key].was:
+        if Change.TRANSPOSED in fit.source.entries[key].changes:
             questions.append(f"{key!r} fits only untransposed. Give its role with roles= or --role.")
-    wanted = [key for key in turned if Was.TRANSPOSED not in fit.source.entries[key].was]
+    wanted = [key for key in turned if Change.TRANSPOSED not in fit.source.entries[key].changes]
     rules += [Transpose(text) for text in dict.fromkeys(map(folded, map(escape, wanted)))]
     if wanted and any(target.entries[key].is_linear and len(set(target[key].shape)) > 1 for key in fit.values):
         questions.append(
@@ -137,9 +154,9 @@ def _completed(source: Checkpoint, target: Checkpoint, rules: list[Rule], questi
         )
     if wanted and (squares := _squares(fit.values, target)):
         questions.append(f"Some weights needed transposing. Do the square ones too: {some(squares)}?")
-    if guessed := [key for key, entry in fit.source.entries.items() if entry.reason == unsettled.GUESSED]:
-        questions.append(f"{unsettled.guess_note(guessed)} Are they right?")
-    misfits = {folded(key): why for key, why in fit.misfits.items() if key not in turned}
+    if guessed := [key for key, entry in fit.source.entries.items() if entry.known_by(Kind.GUESS)]:
+        questions.append(f"{guess_note(guessed)} Are they right?")
+    misfits = {folded(key): why for key, why in fit.mismatched.items() if key not in turned}
     questions += [f"How does {text!r} fit? It has {why}." for text, why in misfits.items()]
     missing = [key for key in fit.missing if key not in turned]
     if missing and not questions:

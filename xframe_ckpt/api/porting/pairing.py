@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from xframe_ckpt.api.porting.vocabulary import contradict, leaf_word, words
 from xframe_ckpt.rules.patterns import escape
-from xframe_ckpt.tensors.dtypes import Shape
+from xframe_ckpt.tensors import Shape
 
 Layers = Mapping[str, Mapping[str, Shape]]  # by name: each tensor's shape by the last segment of its key
 

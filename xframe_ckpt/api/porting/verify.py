@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from xframe_ckpt.api.boundary import public
 from xframe_ckpt.api.porting.watching import Call, forward_pass
+from xframe_ckpt.base import printable, table
 from xframe_ckpt.base.errors import check_tolerance
-from xframe_ckpt.base.text import printable, table
-from xframe_ckpt.tensors.dtypes import Array
+from xframe_ckpt.tensors import Array
 
 _FUSED = "a fused order: the two take Q, K and V (or gate and up) from different rows"
 _ROTARY = "the rotary convention of Q and K (halves or pairs), or else the attention's mask or scale"
@@ -50,6 +51,7 @@ class _Pair(NamedTuple):
     b: Sequence[Call]
 
 
+@public
 def verify(model_a: Any, model_b: Any, *inputs: Any, tolerance: float = 1e-5) -> Verification:
     """Run both models on `inputs` (numpy's or either framework's tensors) and compare their outputs.
 

@@ -8,13 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from xframe_ckpt.base.errors import CheckpointError
+from xframe_ckpt.base import CheckpointError
 from xframe_ckpt.checkpoint import IN_OUT, Entry, tree
 from xframe_ckpt.models.live import LiveModel
-from xframe_ckpt.tensors import dtypes, executor
-from xframe_ckpt.tensors.dtypes import Array
-from xframe_ckpt.tensors.lazy_backend import LAZY
-from xframe_ckpt.tensors.lookup import as_lazy, find_backend
+from xframe_ckpt.tensors import LAZY, Array, as_lazy, dtypes, executor, find_backend
 
 _DEEPEST_OUTPUT = 4
 
@@ -33,7 +30,7 @@ class Call:
     def matrix(self) -> Array:
         """The weight, as [out, in] if it is a linear one."""
         values = LAZY.cast(self.weight.tensor, "float32").numpy()
-        return values.T if self.weight.role == IN_OUT else values
+        return values.T if self.weight.axes == IN_OUT else values
 
 
 @dataclass
@@ -79,8 +76,10 @@ def forward_pass(model: Any, inputs: Sequence[Any]) -> Pass:
     """In eval mode and without gradients. The model is left as it was."""
     live = LiveModel(model)
     adapter, layers = live.adapter, dict(live.adapter.layers(model))
+    if (probe := adapter.probe) is None:
+        raise adapter.lacks("run a model")
     weights: dict[str, Entry] = {}
-    for key, entry in live.inner.entries.items():
+    for key, entry in live.parameters.entries.items():
         prefix = key[: key.rfind(".") + 1].removesuffix("parametrizations.weight.")
         if dtypes.kind(entry.tensor.dtype) == "float" and (prefix not in weights or key.endswith("weight")):
             weights[prefix] = entry
@@ -88,7 +87,7 @@ def forward_pass(model: Any, inputs: Sequence[Any]) -> Pass:
 
     def seen(prefix: str, layer: Any, arguments: Any, output: Any) -> None:
         if prefix not in calls:
-            settings, weight = adapter.probe.settings(layer), weights[prefix]
+            settings, weight = probe.settings(layer), weights[prefix]
             calls[prefix] = Call(
                 prefix[:-1] or "(the model)",
                 weight,
@@ -107,16 +106,16 @@ def forward_pass(model: Any, inputs: Sequence[Any]) -> Pass:
             stack.callback(setattr, layer, "training", layer.training)
             layer.training = False
         for prefix in weights.keys() & layers.keys():
-            if handle := adapter.probe.watch(layers[prefix], partial(seen, prefix)):
+            if handle := probe.watch(layers[prefix], partial(seen, prefix)):
                 stack.callback(handle.remove)
-        stack.enter_context(adapter.probe.no_grad())
+        stack.enter_context(probe.no_grad())
         try:
             outputs = dict(_outputs(model(*arguments), ""))
         except Exception as error:  # the model's own code
             raise CheckpointError(
-                f"The forward pass of {live.inner.label} failed: {type(error).__name__}: {error}"
+                f"The forward pass of {live.parameters.label} failed: {type(error).__name__}: {error}"
             ) from error
     if not outputs:
-        raise CheckpointError(f"The forward pass of {live.inner.label} gave no tensor to compare.")
-    rates = (adapter.probe.settings(layer).get("dropout") for layer in layers.values())
+        raise CheckpointError(f"The forward pass of {live.parameters.label} gave no tensor to compare.")
+    rates = (probe.settings(layer).get("dropout") for layer in layers.values())
     return Pass(list(calls.values()), outputs, sorted({rate for rate in rates if rate}))

@@ -6,19 +6,21 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from xframe_ckpt.base.errors import SourceError
-from xframe_ckpt.base.storage import Decoded, SourceFile
-from xframe_ckpt.checkpoint.tree import MOST_DEPTH, Placeholder
+from xframe_ckpt.base import SourceFile
+from xframe_ckpt.base.errors import ContentsError
+from xframe_ckpt.base.storage import Decoded
+from xframe_ckpt.checkpoint.tree import MOST_DEPTH, Placeholder, walk
 from xframe_ckpt.formats.pickles.unpickler import EncodedText, Global, Instance, Unpickler, hashable
-from xframe_ckpt.formats.reading import Window, whole_numbers
-from xframe_ckpt.tensors import dtypes
+from xframe_ckpt.formats.reading import ByteRange, whole_numbers
+from xframe_ckpt.tensors import LAZY, LazyTensor, Unreadable, dtypes
 from xframe_ckpt.tensors.arithmetic import Adjusted
-from xframe_ckpt.tensors.lazy import LazyTensor
 
 MOST_VALUES = 20_000_000  # with every shared reference counted each time it appears
 
 NUMPY_CODES = {
-    f"{carrier.kind}{carrier.itemsize}": name for name in dtypes.NAMES if (carrier := dtypes.carrier(name)).name == name
+    f"{storage_dtype.kind}{storage_dtype.itemsize}": name
+    for name in dtypes.NAMES
+    if (storage_dtype := dtypes.storage_dtype(name)).name == name
 }
 
 
@@ -46,7 +48,7 @@ class Resolver:
     def resolve(self, node: Any, depth: int = 0) -> Any:
         self._values += 1 + (len(node) >> 4 if type(node) is str else 0)
         if self._values > MOST_VALUES:
-            raise SourceError(f"it has a pickle that expands to over {MOST_VALUES:,} values.")
+            raise ContentsError(f"it has a pickle that expands to over {MOST_VALUES:,} values.")
         if node is None or type(node) in (str, int, float, bool, bytes):
             return node
         if id(node) in self._done:
@@ -55,7 +57,7 @@ class Resolver:
             self._tensors += has_tensors
             return self.resolve(None) or value
         if depth > 2 * MOST_DEPTH:
-            raise SourceError(f"it is nested over {MOST_DEPTH} deep.")
+            raise ContentsError(f"it is nested over {MOST_DEPTH} deep.")
         self._alive.append(node)
         self._done[id(node)] = (Placeholder("a reference to its own container"), 0, False)
         values, tensors = self._values, self._tensors
@@ -75,7 +77,7 @@ class Resolver:
             return ordered
         if isinstance(node, list | tuple):
             return type(node)([self.resolve(value, depth) for value in node])
-        if isinstance(node, Window):
+        if isinstance(node, ByteRange):
             return node.read()
         if isinstance(node, Instance):
             return self._instance(node, depth)
@@ -133,9 +135,13 @@ class Resolver:
         """The state dict of a pickled torch module, or of a TorchScript one."""
         state = module.state if isinstance(module, Instance) else None
         if not isinstance(state, dict):
-            return {}
+            # A class that packs its own weights, as a quantized layer does, has them somewhere in a tuple.
+            packed = next((node for _, node in walk(state, most_depth=3) if isinstance(node, LazyTensor)), None)
+            if packed is None or not prefix:
+                return {}
+            return {prefix[:-1]: Unreadable(packed.shape, "packed", f"a weight packed by {module.name[:200]}")}
         if depth > 2 * MOST_DEPTH:
-            raise SourceError(f"it is nested over {MOST_DEPTH} deep.")
+            raise ContentsError(f"it is nested over {MOST_DEPTH} deep.")
         if "_parameters" in state:
             transient = self.resolve(state.get("_non_persistent_buffers_set", ()), depth)
             members = {**state["_parameters"], **state.get("_buffers", {}), **state.get("_modules", {})}
@@ -152,6 +158,11 @@ class Resolver:
     def _array(self, node: Instance) -> Any:
         if node.name.endswith("_frombuffer"):
             data, dtype, shape, order = node.arguments[:4]
+            if order == "K":  # the bytes are those of a C-ordered array of this shape, which is then permuted
+                tensor, axes = self._tensor(dtype, shape, False, data), whole_numbers(node.arguments[4])
+                if sorted(axes) != list(range(len(shape))):
+                    raise ValueError("an array's axes are malformed")
+                return LAZY.permute(tensor, axes) if isinstance(tensor, LazyTensor) else tensor
             if order not in ("C", "F"):
                 raise ValueError("an array is in neither C nor Fortran order")
             return self._tensor(dtype, shape, order == "F", data)
@@ -164,29 +175,29 @@ class Resolver:
         if name not in dtypes.NAMES:
             return Placeholder("a numpy array of text or objects")
         size = math.prod(whole_numbers(shape)) * dtypes.itemsize(name)
-        if not isinstance(data, Window):
+        if not isinstance(data, ByteRange):
             self._check_encoded_size(data, size)
-            data = Window.of(Decoded(self._file, size, partial(_bytes, self._file, data, whole=True)))
+            data = ByteRange.of(Decoded(self._file, size, partial(_bytes, self._file, data, whole=True)))
         tensor = data.array(name, shape, fortran_order)
         return Adjusted(tensor.shape, name, (tensor,), "byteswap") if dtype.state[1] == ">" else tensor
 
     def _check_encoded_size(self, data: Any, size: int) -> None:
         text = data.arguments[0] if isinstance(data, Instance) and data.arguments else data
-        encoded = text.window.size if isinstance(text, EncodedText) else len(_bytes(self._file, data))
+        encoded = text.byte_range.size if isinstance(text, EncodedText) else len(_bytes(self._file, data))
         if not size <= encoded <= 2 * size:
             raise ValueError(f"an array of {size:,} bytes has {encoded:,}")
 
 
 def _bytes(file: SourceFile, node: Any, whole: bool = False) -> bytes:
     """A byte string as protocol 2 or Python 2 wrote it. Only arrays, read `whole`, may be of any size."""
-    if isinstance(node, Window):
+    if isinstance(node, ByteRange):
         return node.read()
     if isinstance(node, str):
         return node.encode(errors="surrogateescape")
     text = node.arguments[0] if node.arguments else ""
     try:
         if isinstance(text, EncodedText):
-            text = (text.window.open().read(text.window.size) if whole else text.window.read()).decode()
+            text = (text.byte_range.open().read(text.byte_range.size) if whole else text.byte_range.read()).decode()
         return bytes(text.encode("latin-1"))
     except UnicodeError:
         raise file.damaged("an array's bytes are garbled") from None
@@ -194,4 +205,4 @@ def _bytes(file: SourceFile, node: Any, whole: bool = False) -> bytes:
 
 def unpickled(file: SourceFile) -> Any:
     """The plain data of a file that is one pickle."""
-    return Resolver(file).resolve(Unpickler(Window.of(file), BUILDERS).load())
+    return Resolver(file).resolve(Unpickler(ByteRange.of(file), BUILDERS).load())

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from xframe_ckpt.base.errors import SourceError
-from xframe_ckpt.formats.reading import Window
+from xframe_ckpt.base.errors import ContentsError
+from xframe_ckpt.formats.reading import ByteRange
 
 MOST_OPCODES = 50_000_000
 _LONGEST_LINE = 1 << 16
@@ -43,7 +43,7 @@ class Instance:
 class EncodedText:
     """Bytes that protocol 2 wrote as text, still in the file."""
 
-    window: Window
+    byte_range: ByteRange
 
 
 def hashable(key: Any, depth: int = 0) -> Any:
@@ -54,20 +54,20 @@ def hashable(key: Any, depth: int = 0) -> Any:
         return tuple(hashable(part, depth + 1) for part in key)
     if isinstance(key, int) and key.bit_length() > 64:
         raise ValueError("a dict's key is a very large number")
-    return key.read() if isinstance(key, Window) else key
+    return key.read() if isinstance(key, ByteRange) else key
 
 
 class Unpickler:
-    """Reads pickles one after another from `window`. Byte strings come back as `Window`s."""
+    """Reads pickles one after another from `byte_range`. Byte strings come back as `ByteRange`s."""
 
     def __init__(
         self,
-        window: Window,
+        byte_range: ByteRange,
         builders: Mapping[str, Callable[..., Any]],
         persistent: Callable[[Any], Any] = lambda key: Instance("a persistent id"),
     ) -> None:
-        self._window, self._builders, self._persistent = window, builders, persistent
-        self._stream = window.open()
+        self._range, self._builders, self._persistent = byte_range, builders, persistent
+        self._stream = byte_range.open()
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
@@ -88,7 +88,7 @@ class Unpickler:
             if opcode not in actions:
                 raise ValueError(f"byte {self.position - 1:,} of its pickle is no instruction")
             actions[opcode]()
-        raise SourceError(f"it has a pickle of over {MOST_OPCODES:,} instructions.")
+        raise ContentsError(f"it has a pickle of over {MOST_OPCODES:,} instructions.")
 
     def _actions(self) -> dict[bytes, Callable[[], object]]:
         stack, memo, number, line, marked = self._stack, self._memo, self._number, self._line, self._marked
@@ -165,11 +165,11 @@ class Unpickler:
             raise EOFError
         return line[:-1].decode()
 
-    def _skip(self, length_code: str) -> Window:
+    def _skip(self, length_code: str) -> ByteRange:
         size = self._number(length_code)
-        window = self._window.part(self.position, size)
+        byte_range = self._range.part(self.position, size)
         self._stream.seek(size, 1)
-        return window
+        return byte_range
 
     def _sized(self, length_code: str) -> bytes:
         size = self._number(length_code)
@@ -217,8 +217,8 @@ class Unpickler:
             raise ValueError("its pickle calls something without arguments")
         name = function.name if isinstance(function, Global | Instance) else "an unnamed class"
         if type(function) is Global and name in self._builders:
-            if name == "torch._tensor._rebuild_from_type_v2":  # a subclass's tensor: (rebuild, class, arguments)
-                return self._call(arguments[0], arguments[2])
+            if name == "torch._tensor._rebuild_from_type_v2":  # (rebuild, class, arguments, attributes)
+                arguments = self._call(arguments[0], arguments[2]), arguments[3]
             return self._builders[name](*arguments)
         return Instance(name, arguments)
 

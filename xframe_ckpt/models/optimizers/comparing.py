@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from xframe_ckpt.base.errors import CheckpointError, MismatchError
-from xframe_ckpt.models.adapter import Adapter
-from xframe_ckpt.models.optimizers.saved import SavedOptimizer
+from xframe_ckpt.base import CheckpointError, MismatchError, some
+from xframe_ckpt.models.optimizers.live import LiveOptimizer
+from xframe_ckpt.models.optimizers.saved import POWERS, SavedOptimizer
 from xframe_ckpt.models.optimizers.translating import number
 from xframe_ckpt.models.training_adapter import MASTER, OptimizerFacts
 
@@ -23,10 +23,11 @@ _SETTINGS = (
     "dampening",
     "maximize",
 )
+_ADAM_STATE = ({"step", "exp_avg", "exp_avg_sq"}, {"moment1", "moment2", *POWERS})  # in torch and in Paddle
 
 
-def check_kind(saved: SavedOptimizer, optimizer: Any, adapter: Adapter) -> None:
-    live, crosses = adapter.training.facts(optimizer), saved.framework != adapter.name
+def check_kind(saved: SavedOptimizer, optimizer: LiveOptimizer) -> None:
+    live, adapter, crosses = optimizer.facts, optimizer.adapter, saved.framework != optimizer.adapter.name
     if crosses and None in (saved.kind, live.kind):
         odd = saved.description if live.kind else live.name
         raise CheckpointError(
@@ -40,9 +41,12 @@ def check_kind(saved: SavedOptimizer, optimizer: Any, adapter: Adapter) -> None:
     else:
         same = _is_same_kind(saved, live, slots)
     if same and slots and not crosses and (live.kind is None or adapter.name == "paddle"):
-        same = adapter.training.takes_slots(optimizer, settings, slots)
+        same = optimizer.training.takes_slots(optimizer.optimizer, settings, slots)
     if not same:
         raise MismatchError(f"The file has {saved.description}, and the live one is {live.name}.")
+    for key, own in saved.slots.items() if saved.kind == "adam" else ():
+        if own.keys() - {MASTER} and not any(own.keys() >= needed for needed in _ADAM_STATE):
+            raise MismatchError(f"The file's Adam has only {some(own)} for {key!r}.")
     has_maximum = not slots.isdisjoint(("max_exp_avg_sq", "moment2_max"))
     if slots and live.kind == "adam" and has_maximum != bool(live.groups[0].settings.get("amsgrad")):
         raise MismatchError(f"The file's Adam had amsgrad={has_maximum}, and the live one has not.")

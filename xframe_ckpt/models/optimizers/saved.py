@@ -6,12 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from xframe_ckpt.base.errors import MismatchError, SourceError
-from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.base import Fix, MismatchError, SourceError
+from xframe_ckpt.checkpoint import LINEAR_AXES, Checkpoint, unwrapped
 from xframe_ckpt.models.training_adapter import MASTER
-from xframe_ckpt.rules.wrappers import unwrapped
-from xframe_ckpt.tensors.dtypes import Shape
-from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors import LazyTensor, Shape
 
 MARK, VERSION = "xframe_optimizer", 1
 POWERS = ("beta1_pow_acc", "beta2_pow_acc")
@@ -56,21 +54,45 @@ def is_stock_torch(node: Mapping[Any, Any]) -> bool:
     return "param_groups" in node
 
 
-def read(node: Mapping[Any, Any], weights: Checkpoint, groups: Groups, orders: Sequence[Groups]) -> SavedOptimizer:
+def read(
+    node: Mapping[Any, Any], weights: Checkpoint, groups: Groups, orders: Callable[[], Mapping[str, Groups]]
+) -> SavedOptimizer:
     """`weights` are the source's, and `groups` those that each of the live optimizer's groups is made from.
 
-    `orders` are the same groups, in each order that a file without names may have them in.
+    `orders` gives the same groups in each order that a file without names may have them in.
     """
-    if MARK in node:
-        if node[MARK] > VERSION:
-            raise SourceError(f"it has optimizer state of version {node[MARK]}. Upgrade xframe_ckpt to read it.")
-        listed = [
-            ({name: v for name, v in group.items() if name != "params"}, group["params"]) for group in node["groups"]
-        ]
-        return SavedOptimizer(
-            node["framework"], node["class"], node["kind"], node["slots"], listed, "key", bool(node["slots"])
+    if MARK not in node and not is_stock_torch(node):
+        _require(isinstance(node.get("master_weights", {}), Mapping), "Paddle's")
+        return _from_paddle(node, weights, groups)
+    if MARK in node and node[MARK] != VERSION:
+        raise SourceError(f"Its state is of version {node[MARK]!r}. Upgrade xframe_ckpt to read it.")
+    slots, saved = (node.get(name) for name in (("slots", "groups") if MARK in node else ("state", "param_groups")))
+    _require(
+        isinstance(slots, Mapping)
+        and all(isinstance(each, Mapping) for each in slots.values())
+        and isinstance(saved, list | tuple)
+        and bool(saved)
+        and all(isinstance(group, Mapping) and isinstance(group.get("params"), list | tuple) for group in saved),
+        "ours" if MARK in node else "torch's",
+    )
+    if MARK not in node:
+        return _from_torch(node, weights, groups, orders)
+    _require(
+        node.get("framework") in LINEAR_AXES
+        and all(isinstance(key, str) for group in node["groups"] for key in group["params"]),
+        "ours",
+    )
+    listed = [({name: v for name, v in group.items() if name != "params"}, group["params"]) for group in node["groups"]]
+    return SavedOptimizer(
+        node["framework"], node.get("class"), node.get("kind"), node["slots"], listed, "key", bool(slots)
+    )
+
+
+def _require(is_well_formed: bool, whose: str) -> None:
+    if not is_well_formed:
+        raise SourceError(
+            f"Its state in the checkpoint looks like {whose}, but lacks the dicts and lists that go with that."
         )
-    return _from_torch(node, weights, groups, orders) if is_stock_torch(node) else _from_paddle(node, weights, groups)
 
 
 def _from_paddle(node: Mapping[Any, Any], weights: Checkpoint, groups: Groups) -> SavedOptimizer:
@@ -99,7 +121,7 @@ def _from_paddle(node: Mapping[Any, Any], weights: Checkpoint, groups: Groups) -
 
 
 def _from_torch(
-    node: Mapping[Any, Any], weights: Checkpoint, groups: Groups, orders: Sequence[Groups]
+    node: Mapping[Any, Any], weights: Checkpoint, groups: Groups, orders: Callable[[], Mapping[str, Groups]]
 ) -> SavedOptimizer:
     # torch.distributed.checkpoint makes text of the state's indices, and its helpers put names in their place.
     state = {str(index): slots for index, slots in node["state"].items()}
@@ -115,17 +137,8 @@ def _from_torch(
         return max(shapes, key=math.prod, default=None)
 
     keys, matched_by = _by_name(saved, groups), "name"
-    for order in orders:
-        if keys is None:
-            keys = _by_position(saved, order, lambda index, key: _can_be(shape_of(index), weights[key].shape))
-            matched_by = "order and shape"
-    if keys is None and not orders:
-        raise MismatchError(
-            "It knows its weights only by their order, which safetensors files and distributed folders lose. "
-            "Restore it in torch, and save it from there with CheckpointManager."
-        )
     if keys is None:
-        keys, matched_by = _by_shape(saved, orders[0], weights, shape_of), "shape"
+        keys, matched_by = _by_order(saved, orders(), weights, shape_of)
     listed = [
         (
             {name: value for name, value in group.items() if name not in ("params", "param_names")},
@@ -136,6 +149,37 @@ def _from_torch(
     kind = "adam" if "amsgrad" in saved[0] else "sgd" if "nesterov" in saved[0] and "dampening" in saved[0] else None
     found = {keys[index]: slots for index, slots in state.items() if index in keys}
     return SavedOptimizer("torch", None, kind, found, listed, matched_by, any(state.values()))
+
+
+def _by_order(
+    saved: Sequence[Any], orders: Mapping[str, Groups], weights: Checkpoint, shape_of: Callable[[Any], Any]
+) -> tuple[dict[Any, str], str]:
+    """The one reading that fits the saved shapes."""
+    by_model = Fix("take the live model's order, as torch's own loader does", {"optimizer_order": "model"})
+    if not orders:
+        raise MismatchError(
+            "It knows its weights only by their order, which safetensors files and distributed folders lose.", by_model
+        )
+    for matched_by, match in (("order and shape", _by_position), ("shape", _by_shape)):
+        readings = {
+            name: keys for name, order in orders.items() if (keys := match(saved, order, weights, shape_of)) is not None
+        }
+        first, last = (list(readings.values())[at] if readings else {} for at in (0, -1))
+        if (index := next((index for index in first if last.get(index) != first[index]), None)) is not None:
+            raise MismatchError(
+                f"It knows its weights only by their order, and two orders fit. Its parameter {index} is "
+                f"{first[index]!r} in the order of the file's keys, and {last.get(index)!r} in the live model's.",
+                by_model,
+                Fix("take the order of the file's keys", {"optimizer_order": "file"}),
+                readings={name: list(keys.values()) for name, keys in readings.items()},
+            )
+        if readings:
+            return first, matched_by
+    raise MismatchError(
+        f"Its groups of {[len(group['params']) for group in saved]} parameters do not line up with the live "
+        f"optimizer's of {[len(group) for group in next(iter(orders.values()))]}, and it has no names. "
+        "Build the same groups, in the same order."
+    )
 
 
 def _can_be(slot: Sequence[int] | None, weight: Sequence[int]) -> bool:
@@ -161,7 +205,12 @@ def _by_name(saved: Sequence[Any], groups: Groups) -> dict[Any, str] | None:
     return keys if keys and len(set(keys.values())) == len(keys) else None
 
 
-def _by_position(saved: Sequence[Any], groups: Groups, fits: Callable[[Any, str], bool]) -> dict[Any, str] | None:
+def _by_position(
+    saved: Sequence[Any], groups: Groups, weights: Checkpoint, shape_of: Callable[[Any], Any]
+) -> dict[Any, str] | None:
+    def fits(index: Any, key: str) -> bool:
+        return _can_be(shape_of(index), weights[key].shape)
+
     keys: dict[Any, str] = {}
     for group, candidates in zip(saved, groups):
         choices = ([each.key for each in candidates], [each.key for each in candidates if each.is_trainable])
@@ -176,7 +225,7 @@ def _by_position(saved: Sequence[Any], groups: Groups, fits: Callable[[Any, str]
 
 def _by_shape(
     saved: Sequence[Any], groups: Groups, weights: Checkpoint, shape_of: Callable[[Any], Any]
-) -> dict[Any, str]:
+) -> dict[Any, str] | None:
     """Where the groups were formed otherwise, order still tells, as long as each shape keeps to one group."""
     live: dict[Any, list[tuple[int, str]]] = {}
     stored: dict[Any, list[tuple[int, Any]]] = {}
@@ -192,10 +241,5 @@ def _by_shape(
     runs = ([places[keys[index]] for index in group["params"] if index in keys] for group in saved)
     is_scattered = any(len(dict(members)) > 1 for side in (live, stored) for members in side.values())
     has_twins = any(len(members) > 1 for members in stored.values())
-    if counts[0] != counts[1] or is_scattered or (has_twins and any(run != sorted(run) for run in runs)):
-        raise MismatchError(
-            f"Its groups of {[len(group['params']) for group in saved]} parameters do not line up with the live "
-            f"optimizer's of {[len(group) for group in groups]}, and it has no names. Build the same groups, "
-            "in the same order."
-        )
-    return keys
+    is_out_of_order = has_twins and any(run != sorted(run) for run in runs)
+    return None if counts[0] != counts[1] or is_scattered or is_out_of_order else keys

@@ -1,16 +1,15 @@
 """SGD's and Adam's slots in the other framework's terms. torch counts steps; Paddle keeps each beta to the step + 1."""
 
+import math
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from xframe_ckpt.base.errors import CheckpointError
+from xframe_ckpt.base import CheckpointError, Fix, MismatchError
 from xframe_ckpt.models.optimizers.saved import POWERS
-from xframe_ckpt.tensors.dtypes import Array
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.lazy_backend import LAZY
+from xframe_ckpt.tensors import LAZY, Array, LazyTensor
 
 _PADDLE_NAMES = {
     "momentum_buffer": "velocity",
@@ -24,7 +23,13 @@ _MOST_STEPS = 10_000_000
 
 
 def number(value: Any) -> float:
-    return float(LAZY.cast(value, "float64").numpy().item() if isinstance(value, LazyTensor) else value)
+    """A count or a rate from a checkpoint, which may have saved it as a tensor."""
+    if isinstance(value, LazyTensor) and math.prod(value.shape) == 1:
+        return float(LAZY.cast(value, "float64").numpy().item())
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise MismatchError(f"The checkpoint has {value!r:.80} where a number should be.") from None
 
 
 @lru_cache(maxsize=8)
@@ -48,11 +53,13 @@ def _recovered_step(slots: Mapping[str, Any], betas: tuple[float, float]) -> int
     step = steps.pop() if len(steps) == 1 else None
     if step is None:
         cause = f"are no powers of the live optimizer's betas {betas}" if moving else "have run down to nothing"
-        raise CheckpointError(f"Paddle stores no step count, and its beta powers {cause}. Give optimizer_step=.")
+        raise CheckpointError(
+            f"Paddle stores no step count, and its beta powers {cause}.", Fix("give the count", {"optimizer_step": ...})
+        )
     return step
 
 
-def to_torch(slots: Mapping[str, Any], settings: Mapping[str, Any], step: int | None) -> dict[str, Any]:
+def _to_torch(slots: Mapping[str, Any], settings: Mapping[str, Any], step: int | None) -> dict[str, Any]:
     found = {_TORCH_NAMES[name]: value for name, value in slots.items() if name in _TORCH_NAMES}
     if POWERS[0] in slots:
         count = _recovered_step(slots, tuple(settings["betas"])) if step is None else step
@@ -60,7 +67,7 @@ def to_torch(slots: Mapping[str, Any], settings: Mapping[str, Any], step: int | 
     return found
 
 
-def to_paddle(slots: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+def _to_paddle(slots: Mapping[str, Any], settings: Mapping[str, Any], _: int | None) -> dict[str, Any]:
     found = {_PADDLE_NAMES[name]: value for name, value in slots.items() if name in _PADDLE_NAMES and value is not None}
     if "exp_avg" in slots:
         step = int(number(slots["step"]))
@@ -68,3 +75,7 @@ def to_paddle(slots: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str
             power = _powers(beta)[step] if step < len(_powers(beta)) else beta ** (step + 1)
             found[name] = LAZY.from_host(np.array([power], np.float32), "float32")
     return found
+
+
+# These are not in the adapters, because the framework that wrote a file need not be installed.
+TRANSLATIONS = {"torch": _to_torch, "paddle": _to_paddle}

@@ -1,59 +1,196 @@
-"""What kind of thing each named part is."""
+"""One handler for each kind of part. A handler says what to save of its part, and plans how to restore it."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from xframe_ckpt.base.errors import CheckpointError
-from xframe_ckpt.base.process_group import ALONE, Team
-from xframe_ckpt.base.text import a_type
-from xframe_ckpt.models.adapter import find_adapter, framework_adapter
+from xframe_ckpt.base import CheckpointError, Fix, MismatchError, about, warn
+from xframe_ckpt.checkpoint import Checkpoint, in_memory, tree
+from xframe_ckpt.models.adapter import Adapter, find_adapter, framework_adapter, training_of
 from xframe_ckpt.models.live import LiveModel
+from xframe_ckpt.models.loading import ModelLoad, Strictness, plan_load
+from xframe_ckpt.models.optimizers import saved as saved_optimizers
+from xframe_ckpt.models.optimizers.live import LiveOptimizer
+from xframe_ckpt.models.optimizers.loading import plan_optimizer
+from xframe_ckpt.models.optimizers.saving import optimizer_state
+from xframe_ckpt.models.parts import stateful
+from xframe_ckpt.models.parts.plan import Outcome, PartPlan
+from xframe_ckpt.models.writing import Write
+from xframe_ckpt.tensors import LAZY, LazyTensor, as_lazy
+from xframe_ckpt.tensors.arithmetic import overflow_note, overflowed_keys
 
 
-def has_state(value: object) -> bool:
-    return callable(getattr(value, "state_dict", None))
+class Restoring(NamedTuple):
+    """What a handler may need besides its part's own state."""
+
+    source: Checkpoint
+    strictness: Strictness
+    layout: str | None = None  # that of the live parts
+    loads: Mapping[str, ModelLoad] = {}  # the models that have been planned so far
+    optimizer_step: int | None = None
+    optimizer_order: str | None = None
 
 
-def state_of(part: Any) -> Mapping[Any, Any]:
-    state = part.state_dict()
-    if not isinstance(state, Mapping):
-        raise CheckpointError(f"The state_dict() of {a_type(part)} gives {a_type(state)}. Have it give a dict.")
-    return state
+class Part:
+    """The handler of a plain value, such as a log, and the base of the others."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    @staticmethod
+    def accepts(value: Any) -> bool:
+        return True
+
+    def collect(self, parts: Mapping[str, "Part"]) -> Any:
+        """What to save. Nothing is copied."""
+        return self.value
+
+    def recognizes(self, state: Mapping[Any, Any]) -> bool:
+        """Whether a dict in a checkpoint is the state of such a part."""
+        return False
+
+    def works_on(self, other: "Part") -> bool:
+        """Whether this is the other's optimizer or scheduler."""
+        return False
+
+    def plan(self, saved: Any, restoring: Restoring) -> PartPlan:
+        """Check `saved`, which is this part's state in a checkpoint, and change nothing."""
+        return PartPlan()
 
 
-class Parts:
-    """By name: models, optimizers, other objects with a state dict (schedulers, scalers), tensors and plain values."""
+class ModelPart(Part):
+    def __init__(self, value: Any, *, whole: bool = True) -> None:
+        super().__init__(value)
+        self.live = LiveModel(value, whole=whole)
 
-    def __init__(self, parts: Mapping[str, Any]) -> None:
-        if not isinstance(parts, Mapping) or not all(isinstance(name, str) and name for name in parts):
-            raise CheckpointError('parts must map names to objects, as in {"network": net, "optimizer": optimizer}.')
-        self.all = parts
-        self.models = {name: LiveModel(part, whole=True) for name, part in parts.items() if find_adapter(part)}
-        adapters = {name: adapter for name, part in parts.items() if (adapter := framework_adapter(part))}
-        self.optimizers = {
-            name: adapter for name, adapter in adapters.items() if adapter.training.is_optimizer(parts[name])
-        }
-        self.others = {
-            n: part
-            for n, part in parts.items()
-            if has_state(part) and n not in self.models and n not in self.optimizers
-        }
-        self.tensors = {name: adapter for name, adapter in adapters.items() if adapter.owns(parts[name])}
-        self.adapters = list({adapter.name: adapter for adapter in adapters.values()}.values())
+    @staticmethod
+    def accepts(value: Any) -> bool:
+        return find_adapter(value) is not None
 
-    def optimizer_of(self, scheduler: object) -> str | None:
-        """The name of the optimizer whose learning rate it sets. In Paddle that owns it, and in torch it owns that."""
-        for name, adapter in self.optimizers.items():
-            optimizer = self.all[name]
-            if (
-                getattr(scheduler, "optimizer", None) is optimizer
-                or adapter.training.facts(optimizer).scheduler is scheduler
-            ):
-                return name
-        return None
+    def collect(self, parts: Mapping[str, Part]) -> Any:
+        return tree.filled(self.live.state_dict_view.skeleton, self.live.state_dict_view)
 
-    def team(self, distributed: bool = False) -> Team:
-        """All the processes, if a model is spread over them or `distributed` asks for them."""
-        spread = next((live.adapter for live in self.models.values() if live.is_spread), None)
-        adapter = spread or (self.adapters[0] if distributed and self.adapters else None)
-        return adapter.team() if adapter else ALONE
+    def plan(self, saved: Checkpoint, restoring: Restoring, fixes: Iterable[Fix] = ()) -> ModelLoad:
+        model = self.live.state_dict_view
+        # A model may use its embedding as the output head without giving it a second key.
+        embeddings = {saved[key] for key, entry in model.entries.items() if entry.layer == "embedding" and key in saved}
+        saved = saved.only(key for key in saved if key in model or saved[key] not in embeddings)
+        # An unexpected key has not been through a change of layout, so the model's own loader must not take it then.
+        is_same_layout = saved.converted_from in (None, model.layout)
+        return plan_load(self.live, saved, restoring.strictness, offer_unexpected=is_same_layout, fixes=fixes)
+
+
+class OptimizerPart(Part):
+    def __init__(self, value: Any) -> None:
+        super().__init__(value)
+        self.live = LiveOptimizer(value)
+
+    @staticmethod
+    def accepts(value: Any) -> bool:
+        return (training := training_of(value)) is not None and training.is_optimizer(value)
+
+    def collect(self, parts: Mapping[str, Part]) -> Any:
+        return optimizer_state(
+            self.live, {name: part.live for name, part in parts.items() if isinstance(part, ModelPart)}
+        )
+
+    def recognizes(self, state: Mapping[Any, Any]) -> bool:
+        return saved_optimizers.looks_like_one(state)
+
+    def works_on(self, other: Part) -> bool:
+        return isinstance(other, ModelPart) and any(
+            id(member.tensor) in self.live.parameter_ids for member in other.live.members.values()
+        )
+
+    def plan(self, saved: Any, restoring: Restoring) -> PartPlan:
+        return plan_optimizer(
+            self.live, saved, restoring.source, restoring.loads, restoring.optimizer_step, restoring.optimizer_order
+        )
+
+
+class StatefulPart(Part):
+    """A scheduler, a scaler or any other object with a state dict."""
+
+    @staticmethod
+    def accepts(value: Any) -> bool:
+        return callable(getattr(value, "state_dict", None))
+
+    def collect(self, parts: Mapping[str, Part]) -> Any:
+        return stateful.state_of(self.value)
+
+    def recognizes(self, state: Mapping[Any, Any]) -> bool:
+        return self._recognizer(state)
+
+    @cached_property
+    def _recognizer(self) -> Callable[[Mapping[Any, Any]], bool]:
+        return stateful.recognizer(self.value)
+
+    def works_on(self, other: Part) -> bool:
+        """In Paddle the optimizer owns the scheduler, and in torch it is the other way round."""
+        return isinstance(other, OptimizerPart) and (
+            other.live.facts.scheduler is self.value or getattr(self.value, "optimizer", None) is other.value
+        )
+
+    def plan(self, saved: Any, restoring: Restoring) -> PartPlan:
+        return stateful.plan_state(
+            self.value, saved, restoring.layout, restoring.source.layout, strict=restoring.strictness.keys
+        )
+
+
+@dataclass(frozen=True)
+class _TensorLoad(PartPlan):
+    assignment: Write
+
+    def writes(self) -> Sequence[Write]:
+        return [self.assignment]
+
+    def finish(self) -> Outcome:
+        return Outcome(warn(overflow_note(overflowed_keys({"this tensor": self.assignment.value}))))
+
+
+class TensorPart(Part):
+    @staticmethod
+    def accepts(value: Any) -> bool:
+        return (adapter := framework_adapter(value)) is not None and adapter.owns(value)
+
+    def plan(self, saved: LazyTensor, restoring: Restoring) -> PartPlan:
+        own = as_lazy(self.value)
+        if saved.shape != own.shape:
+            raise MismatchError(f"It is {list(own.shape)}, and the file's is {list(saved.shape)}. Leave it out.")
+        saved.check()
+        return _TensorLoad(Write(self.value, LAZY.cast(saved, own.dtype)))
+
+
+HANDLERS: tuple[type[Part], ...] = (
+    ModelPart,
+    OptimizerPart,
+    StatefulPart,
+    TensorPart,
+    Part,
+)  # in the order of planning
+
+
+def handlers_for(parts: Mapping[str, Any]) -> dict[str, Part]:
+    if not isinstance(parts, Mapping) or not all(isinstance(name, str) and name for name in parts):
+        raise CheckpointError('parts must map names to objects, as in {"network": net, "optimizer": optimizer}.')
+    return {name: next(kind for kind in HANDLERS if kind.accepts(value))(value) for name, value in parts.items()}
+
+
+def adapters_of(parts: Mapping[str, Part]) -> list[Adapter]:
+    return list(
+        {adapter.name: adapter for part in parts.values() if (adapter := framework_adapter(part.value))}.values()
+    )
+
+
+def collect(parts: Mapping[str, Part]) -> Checkpoint:
+    """Named parts as one checkpoint, in which the models' weights have their axes."""
+    state = {}
+    for name, part in parts.items():
+        with about(f"Cannot save {name!r}"):
+            state[name] = part.collect(parts)
+    checkpoint, adapters = in_memory.from_mapping(state), adapters_of(parts)
+    models = {name: part.live.as_source() for name, part in parts.items() if isinstance(part, ModelPart)}
+    known = {f"{name}/{key}": entry for name, model in models.items() for key, entry in model.entries.items()}
+    entries = {key: known.get(key, entry) for key, entry in checkpoint.entries.items()}
+    return checkpoint.with_entries(entries, layout=adapters[0].layout if len(adapters) == 1 else None)

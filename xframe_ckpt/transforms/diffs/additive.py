@@ -1,14 +1,16 @@
 """Other tools' deltas, which say nothing about their base."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
-from xframe_ckpt.base.errors import DiffError
-from xframe_ckpt.base.text import option, some
-from xframe_ckpt.checkpoint import Checkpoint
-from xframe_ckpt.tensors import dtypes, measures
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.lazy_backend import LAZY
+from xframe_ckpt.base import DiffError, Fix, LayoutError, some
+from xframe_ckpt.checkpoint import Checkpoint, parent
+from xframe_ckpt.checkpoint.axes import swapped
+from xframe_ckpt.tensors import LAZY, LazyTensor, dtypes, measures
 from xframe_ckpt.tensors.shards import zero_extended
+from xframe_ckpt.transforms.roles.inference import infer_roles
+from xframe_ckpt.transforms.roles.unknown import looks_linear
 
 
 def summed(key: str, base: LazyTensor, delta: LazyTensor, *, grow: bool = False) -> LazyTensor:
@@ -17,12 +19,8 @@ def summed(key: str, base: LazyTensor, delta: LazyTensor, *, grow: bool = False)
         grown = [axis for axis, sizes in enumerate(zip(base.shape, delta.shape)) if sizes[0] != sizes[1]]
         can_grow = base.ndim == delta.ndim and len(grown) == 1 and base.shape[grown[0]] < delta.shape[grown[0]]
         if not (grow and can_grow):
-            advice = (
-                f" If tokens were added, apply the diff with {option('grow', True, call='apply_diff')}."
-                if can_grow
-                else ""
-            )
-            raise DiffError(f"{key!r} is {list(base.shape)} in the base, but {list(delta.shape)} in the diff.{advice}")
+            fixes = [Fix("extend the base with zeros, if tokens were added", {"grow": True}, "apply_diff")] * can_grow
+            raise DiffError(f"{key!r} is {list(base.shape)} in the base, but {list(delta.shape)} in the diff.", *fixes)
         base = zero_extended(base, grown[0], delta.shape[grown[0]])
     kind = dtypes.kind(base.dtype)
     if kind != dtypes.kind(delta.dtype):  # some tools store every tensor as a float
@@ -37,7 +35,34 @@ def summed(key: str, base: LazyTensor, delta: LazyTensor, *, grow: bool = False)
     return delta if kind == "bool" else LAZY.add(base, delta)
 
 
+def check_layout(base: Checkpoint, delta: Checkpoint) -> None:
+    """A square delta adds either way round. Arrays in memory are taken to have been made for their base."""
+    if delta.layout or not (base.layout and delta.files):
+        return
+    known = infer_roles(base).entries
+    linear = [
+        key for key in delta if key in base and (known[key].is_linear if known[key].axes else looks_linear(key, base))
+    ]
+    if linear and all(delta[key].shape == swapped(delta[key].shape) for key in linear):
+        raise LayoutError(
+            f"{delta.label} does not say its layout, and its square weights ({some(linear, 3)}) fit either way round.",
+            Fix("write it again first, with the layout option saying which framework made it", call="convert"),
+            keys=linear,
+        )
+
+
+def check_not_quantized(base: Checkpoint, keys: Iterable[str]) -> None:
+    """A packed weight has another key than the weight that it stands for, so this goes by layer."""
+    layers = {parent(key): entry.quantized for key, entry in base.entries.items() if entry.quantized}
+    for key in keys:
+        if (mark := layers.get(parent(key))) and (
+            base.entries[key].quantized if key in base else key.endswith("weight")
+        ):
+            raise mark.error("added to")
+
+
 def apply(base: Checkpoint, delta: Checkpoint, *, grow: bool) -> Checkpoint:
+    check_not_quantized(base, delta)
     if not any(key in base for key in delta):
         raise DiffError(f"The diff ({delta.label}) has no key in common with its base. It has {some(delta, 3)}.")
     sums = {key: summed(key, base[key], tensor, grow=grow) for key, tensor in delta.items() if key in base}

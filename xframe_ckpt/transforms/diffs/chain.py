@@ -3,32 +3,31 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from xframe_ckpt.base.errors import DiffError, LayoutError
-from xframe_ckpt.base.text import on_command_line, option, some
-from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.base import DiffError, Fix, LayoutError, some
+from xframe_ckpt.checkpoint import KEEP, Checkpoint, Kind
+from xframe_ckpt.checkpoint.evidence import UNKNOWN_LAYOUT
 from xframe_ckpt.rules import wrappers
-from xframe_ckpt.tensors import measures
-from xframe_ckpt.tensors.lazy_backend import LAZY
+from xframe_ckpt.tensors import LAZY, measures
 from xframe_ckpt.transforms.diffs import additive, lora, recorded
-from xframe_ckpt.transforms.layouts.conversion import layout_step
-from xframe_ckpt.transforms.locate import without_wrapper
-from xframe_ckpt.transforms.parallel.rank_folders import ACCESSORY_DIFF, ACCESSORY_PREFIX, has_accessory_prefix
-from xframe_ckpt.transforms.roles.inference import with_evidence
-from xframe_ckpt.transforms.roles.unknown import UnsettledError
-from xframe_ckpt.transforms.target import Aim
+from xframe_ckpt.transforms.layouts.conversion import convert_layout
+from xframe_ckpt.transforms.locating.models import locate
+from xframe_ckpt.transforms.parallel.rank_folders import ACCESSORY_PREFIX, has_accessory_prefix
+from xframe_ckpt.transforms.roles.inference import infer_roles
+from xframe_ckpt.transforms.roles.survey import needs_axes
+from xframe_ckpt.transforms.roles.unknown import UnknownRoleError
+from xframe_ckpt.transforms.target import Target
 
 
 def is_diff(checkpoint: Checkpoint) -> bool:
-    """Whether its record, its folder or its keys say so."""
-    by_format = checkpoint.format.startswith(ACCESSORY_DIFF) or checkpoint.label.endswith(".model-diff.pth")
+    """Whether its metadata, its file's name or its keys say so."""
     marked = recorded.SECTION in checkpoint.sections or any(key.endswith("::xor") for key in checkpoint)
-    return marked or by_format or lora.is_adapter(checkpoint)
+    return marked or checkpoint.origin.is_diff or lora.is_adapter(checkpoint)
 
 
 def check_not_diff(checkpoint: Checkpoint) -> Checkpoint:
     if is_diff(checkpoint):
-        way = "xframe-ckpt apply BASE DIFF OUT" if on_command_line.get() else "give the list [base, diff] as the source"
-        raise DiffError(f"{checkpoint.label} is a diff, not a model. It needs its base first: {way}.")
+        fix = Fix("apply it to its base", call="apply_diff")
+        raise DiffError(f"{checkpoint.label} is a diff, not a model, so it needs its base before it.", fix)
     return checkpoint
 
 
@@ -41,13 +40,14 @@ def chain(
     result = check_not_diff(links[0])
     for link in links[1:]:
         if not any(key in result for key in _keys(link)):  # one of them may be a whole training checkpoint
-            result, link = without_wrapper(result), link if recorded.mode_of(link) else without_wrapper(link)
+            result, link = model_part(result), link if recorded.mode_of(link) else model_part(link)
         base = aligned(result, link)
         if lora.is_adapter(link):
-            result = lora.apply(with_evidence(base), link, untie=untie)
+            result = lora.apply(infer_roles(base), link, untie=untie)
             if not untie:
                 result = _with_ties_kept(base, result, [key for key in base if result[key] != base[key]])
         else:
+            link = replace(link, layout=layout_of(link, base))
             result = _with_ties_kept(base, _applied(base, link, all_diffs, grow), _keys(link))
         if base.folder and (grown := [key for key in result if key in base and result[key].shape != base[key].shape]):
             result = result.noting(f"{some(grown, 3)} changed shape, so the base's config and tokenizer may not fit.")
@@ -58,14 +58,42 @@ def chain(
     return result
 
 
+def model_part(source: Checkpoint) -> Checkpoint:
+    location = locate(source)
+    return source.select(location.scope).noting(f"Found the weights {location}.") if location.scope else source
+
+
+def layout_of(link: Checkpoint, base: Checkpoint) -> str | None:
+    """What the link says or shows, by itself or beside the base's linear weights."""
+    return link.layout if link.layout or recorded.mode_of(link) else infer_roles(link, infer_roles(base)).layout
+
+
 def _applied(base: Checkpoint, link: Checkpoint, all_diffs: bool, grow: bool) -> Checkpoint:
     if recorded.mode_of(link):
-        return recorded.apply(base, link)
+        return _with_doubts(recorded.apply(base, link), base, link)
     if any(key.endswith("::xor") for key in link):
-        raise DiffError(f"{link.label} is an exact diff that has lost its record. Use the file as it was written.")
+        raise DiffError(f"{link.label} is an exact diff that has lost its metadata. Use the file as it was written.")
     if not any(key in base for key in link):
         lora.check_not_lone_adapter(link, base)
-    return additive.apply(base, link, grow=grow) if all_diffs or is_diff(link) else base.updated(link.entries)
+    if not (all_diffs or is_diff(link)):
+        return _with_doubts(base.updated(link.entries), base, link)
+    additive.check_layout(base, link)
+    return additive.apply(base, link, grow=grow)
+
+
+def _with_doubts(result: Checkpoint, base: Checkpoint, link: Checkpoint) -> Checkpoint:
+    """Weights from a link that does not say its layout need not be stored as those that they replace were."""
+    if link.layout or not base.layout:
+        return result
+    doubtful = {
+        key: replace(entry, axes=None, evidence=UNKNOWN_LAYOUT)
+        for key, entry in infer_roles(result).entries.items()
+        if entry.tensor != base.get(key)
+        and needs_axes(key, entry)
+        and entry.axes != KEEP
+        and not entry.known_by(Kind.BIAS)
+    }
+    return result.updated(doubtful)
 
 
 def _with_ties_kept(base: Checkpoint, result: Checkpoint, listed: Collection[str]) -> Checkpoint:
@@ -78,7 +106,7 @@ def _with_ties_kept(base: Checkpoint, result: Checkpoint, listed: Collection[str
             continue
         old, new = base[leader], result[leader]
         if measures.same_bits(entry.tensor, old):
-            followers[key] = entry.after(f"tied to {leader}", new)
+            followers[key] = entry.replaced(f"tied to {leader}", new)
         elif old.ndim == new.ndim == 2 and measures.same_bits(entry.tensor, LAZY.permute(old, (1, 0))):
             followers[key] = entry.after(f"tied to {leader}", LAZY.permute(new, (1, 0)))  # a head in Paddle's layout
     notes = [f"Being tied to what it changed, {some(followers, 3)} changed with it."] if followers else []
@@ -98,14 +126,15 @@ def aligned(base: Checkpoint, link: Checkpoint) -> Checkpoint:
         base = base.with_entries({ACCESSORY_PREFIX + key: entry for key, entry in base.entries.items()})
     if not lora.is_adapter(link):
         base = wrappers.wrapped_like(base, _keys(link))
-    layout = link.layout or (None if recorded.mode_of(link) else with_evidence(link).layout)
+    layout = layout_of(link, base)
     if layout is None or layout == base.layout:
         return base
-    base = with_evidence(base)
+    base = infer_roles(base)
     try:
-        return base if base.layout in (None, layout) else layout_step(base, Aim(layout))
-    except UnsettledError:
+        return base if base.layout in (None, layout) else convert_layout(base, Target(layout))
+    except UnknownRoleError:
         raise LayoutError(
             f"{link.label} is in the {layout} layout, and nothing says how {base.label}, in the {base.layout} layout, "
-            f"stores its matrices. Convert that first: {option('to', layout, call='convert', command='convert')}."
+            "stores its matrices.",
+            Fix(f"convert that to the {layout} layout first", call="convert"),
         ) from None

@@ -4,16 +4,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from xframe_ckpt.base.errors import DiffError
-from xframe_ckpt.base.text import option, some
-from xframe_ckpt.checkpoint import OUT_IN, Checkpoint, Entry, Was
-from xframe_ckpt.formats.folders import ADAPTER_SECTION
-from xframe_ckpt.formats.reading import parsing
-from xframe_ckpt.tensors import measures
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.lazy_backend import LAZY
-from xframe_ckpt.transforms.diffs import lora_config, lora_products
+from xframe_ckpt.base import DiffError, Fix, about, some
+from xframe_ckpt.checkpoint import OUT_IN, Change, Checkpoint, Entry
+from xframe_ckpt.tensors import LAZY, LazyTensor, measures
+from xframe_ckpt.transforms.diffs import additive, lora_config, lora_products
 from xframe_ckpt.transforms.diffs.lora_config import USE_PEFT
+from xframe_ckpt.transforms.locating.models import Wanted, locate
+from xframe_ckpt.transforms.locating.places import Location
 from xframe_ckpt.transforms.roles import families
 
 _PART = re.compile(r"(?P<module>.+)\.lora_(?P<part>A\.weight|B\.weight|B\.bias|embedding_A|embedding_B)", re.S)
@@ -21,7 +18,7 @@ _WRAPPING_MODULES = re.compile(r"(?<![^.])(model|vision_model)\.")
 
 
 def is_adapter(checkpoint: Checkpoint) -> bool:
-    return ADAPTER_SECTION in checkpoint.sections
+    return checkpoint.origin.adapter_config is not None
 
 
 def check_not_lone_adapter(link: Checkpoint, base: Checkpoint) -> None:
@@ -35,25 +32,27 @@ def check_not_lone_adapter(link: Checkpoint, base: Checkpoint) -> None:
 
 def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool) -> Checkpoint:
     """`base` is in torch's layout, with its roles."""
-    config = adapter.sections[ADAPTER_SECTION]
-    lora_config.check_variant(adapter, config)
+    config = lora_config.config_of(adapter)
+    names = {key: key.removeprefix("base_model.model.").replace(".base_layer.", ".") for key in adapter}
+    weights = {f"{parts['module']}.weight": None for name in names.values() if (parts := _PART.fullmatch(name))}
+    location = locate(base, Wanted(weights, is_partial=True)) if weights.keys().isdisjoint(base) else Location()
     modules: dict[str, dict[str, LazyTensor]] = {}
     whole: dict[str, Entry] = {}  # modules_to_save, trained biases and resized embeddings
     for key, entry in adapter.entries.items():
-        name = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
+        name = names[key]
         if parts := _PART.fullmatch(name):
             modules.setdefault(parts["module"], {})[parts["part"]] = entry.tensor
         elif ".lora_" in name:
             raise DiffError(f"{adapter.label} has {key!r}, from a variant of LoRA that is not implemented. {USE_PEFT}")
         else:
-            whole[_base_key(name, base)] = entry
-    adapted = {module: _adapted_key(module, base) for module in modules}
-    with parsing(adapter.label):
-        copied = {key for key in whole if lora_config.is_a_copy(key, config)}
+            whole[_base_key(name, base, location)] = entry
+    adapted = {module: _adapted_key(module, base, location) for module in modules}
+    additive.check_not_quantized(base, [*adapted.values(), *whole])
+    copied = {key for key in whole if lora_config.is_a_copy(key, config)}
     base = _with_ties_settled(base, adapter, set(adapted.values()), whole, copied, untie=untie)
     entries = dict(base.entries)
     for key, entry in whole.items():
-        old, was = base.entries.get(key), Was.LORA_MERGED if key in copied else Was.UNTOUCHED
+        old, was = base.entries.get(key), Change.LORA_MERGED if key in copied else Change.NONE
         entries[key] = old.after("set by a LoRA", LAZY.cast(entry.tensor, old.tensor.dtype), was) if old else entry
     base = base.noting(*_new_key_notes(base, adapter, entries, {*adapted.values(), *copied}))
     base = base.with_entries(dict(entries))
@@ -61,7 +60,7 @@ def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool) -> Checkpoint:
         key = adapted[module]
         if key not in base:
             raise DiffError(f"{adapter.label} adapts {key!r}, which {base.label} lacks. Is that its base model?")
-        with parsing(adapter.label):
+        with about(f"Cannot merge {adapter.label}"):
             deltas = lora_products.deltas(key, module, tensors, base.entries[key], config)
         for name, delta in deltas.items():
             if name not in base or base[name].shape != delta.shape:
@@ -69,7 +68,7 @@ def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool) -> Checkpoint:
                     f"{adapter.label} adds {list(delta.shape)} to {name!r}, which does not fit {base.label}."
                 )
             entries[name] = entries[name].after(
-                "merged with a LoRA", LAZY.add(base[name], delta), Was.LORA_MERGED, tie=None
+                "merged with a LoRA", LAZY.add(base[name], delta), Change.LORA_MERGED, tie=None
             )
     return base.with_entries(entries)
 
@@ -88,19 +87,18 @@ def _new_key_notes(base: Checkpoint, adapter: Checkpoint, entries: Mapping[str, 
     return [f"The adapter added {some(new)}."] if new else []
 
 
-def _base_key(key: str, base: Checkpoint) -> str:
-    """A file may lack a prefix, such as "transformer.", that the adapted class has, or nest its parts otherwise."""
-    if key in base:
-        return key
-    if "." in (bare := key.partition(".")[2]) and bare in base:
-        return bare
+def _base_key(key: str, base: Checkpoint, location: Location) -> str:
+    """The base may lack a prefix, such as "transformer.", that the adapted class has, or nest its parts otherwise."""
+    for found in (location.prefix + key.removeprefix(location.model_prefix), key, key.partition(".")[2]):
+        if found in base and (found == key or "." in found):
+            return found
     alike = [other for other in base if _WRAPPING_MODULES.sub("", other) == _WRAPPING_MODULES.sub("", key)]
     return alike[0] if len(alike) == 1 else key
 
 
-def _adapted_key(module: str, base: Checkpoint) -> str:
-    key = _base_key(f"{module}.weight", base)
-    return packed if key not in base and (packed := _base_key(f"{module}.in_proj_weight", base)) in base else key
+def _adapted_key(module: str, base: Checkpoint, location: Location) -> str:
+    keys = [_base_key(f"{module}.{leaf}", base, location) for leaf in ("weight", "in_proj_weight")]
+    return next((key for key in keys if key in base), keys[0])
 
 
 def _with_ties_settled(
@@ -122,7 +120,7 @@ def _with_ties_settled(
     has_tied_head = base.config.get("tie_word_embeddings") and not lora_config.is_for_new_head(adapter)
     if embedding and (has_tied_head or (head not in base and head in {*adapted, *copied})):
         ties.append([embedding, head])
-        entries.setdefault(head, replace(base.entries[embedding], role=OUT_IN))
+        entries.setdefault(head, replace(base.entries[embedding], axes=OUT_IN))
 
     def stays_tied(keys: list[str]) -> bool:
         stored = [key for key in keys if key in whole] if copied.isdisjoint(keys) else keys
@@ -142,7 +140,7 @@ def _with_ties_settled(
 def check_ties(checkpoint: Checkpoint, model: Checkpoint) -> None:
     """A tensor that a LoRA changed must not also fill one that only the model ties to it."""
     for key, entry in checkpoint.entries.items():
-        if Was.LORA_MERGED in entry.was and key in model:
+        if Change.LORA_MERGED in entry.changes and key in model:
             tied = (other for other, tensor in model.items() if other not in checkpoint and tensor == model[key])
             if partner := next(tied, None):
                 raise _tie_refusal(checkpoint.label, key, partner)
@@ -150,6 +148,7 @@ def check_ties(checkpoint: Checkpoint, model: Checkpoint) -> None:
 
 def _tie_refusal(label: str, key: str, partner: str) -> DiffError:
     return DiffError(
-        f"{label} changes {key!r}, which is tied to {partner!r}. Apply it with "
-        f"{option('untie', True, call='apply_diff')}, and load the result into a model that keeps them apart."
+        f"{label} changes {key!r}, which is tied to {partner!r}.",
+        Fix("make them two tensors, for a model that keeps them apart", {"untie": True}, "apply_diff"),
+        keys=[key, partner],
     )

@@ -7,13 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from xframe_ckpt.base.errors import DiffError
+from xframe_ckpt.base import DiffError, SourceError
 from xframe_ckpt.checkpoint import IN_OUT, OUT_IN, Entry
-from xframe_ckpt.tensors import blocks, kernels
-from xframe_ckpt.tensors.blocks import Box
-from xframe_ckpt.tensors.dtypes import Array
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.lazy_backend import LAZY
+from xframe_ckpt.checkpoint.companions import bias_key
+from xframe_ckpt.tensors import LAZY, Array, Box, LazyTensor, blocks, kernels
 from xframe_ckpt.transforms.diffs.lora_config import for_module
 
 
@@ -49,12 +46,14 @@ def deltas(
     key: str, module: str, tensors: Mapping[str, LazyTensor], weight: Entry, config: Mapping[str, Any]
 ) -> dict[str, LazyTensor]:
     is_embedding = "embedding_A" in tensors
-    a, b = (tensors[f"embedding_{part}" if is_embedding else f"{part}.weight"] for part in "AB")
+    a, b = (tensors.get(f"embedding_{part}" if is_embedding else f"{part}.weight") for part in "AB")
+    if a is None or b is None or min(a.ndim, b.ndim) < 2 or tensors.get("B.bias", b).shape[:1] != b.shape[:1]:
+        raise SourceError(f"It lacks a usable lora_A or lora_B for {module!r}.")
     rank = for_module(config, "r", "rank_pattern", module)
     if a.ndim > 2 and a.shape[0] == rank != b.shape[1]:
         raise DiffError(f"{module!r} is a grouped convolution, whose LoRA cannot be merged. Keep it as an adapter.")
-    if not a.shape[0] == b.shape[1] == math.prod(b.shape[1:]) == rank:
-        raise ValueError(f"{module!r} has rank {a.shape[0]}, but its config says {rank}")
+    if not a.shape[0] == b.shape[1] == math.prod(b.shape[1:]) == rank > 0:
+        raise SourceError(f"{module!r} has rank {a.shape[0]}, but its config says {rank}.")
     alpha = for_module(config, "lora_alpha", "alpha_pattern", module)
     scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
     delta = _product(b, a, scale)
@@ -66,11 +65,11 @@ def deltas(
         return {key: delta}
     bias = LAZY.reshape(tensors["B.bias"], (1, b.shape[0]))
     scaled = _product(LAZY.from_host(np.ones((1, 1), np.float32), "float32"), bias, scale)
-    return {key: delta, key.removesuffix("weight") + "bias": LAZY.reshape(scaled, (b.shape[0],))}
+    return {key: delta, bias_key(key): LAZY.reshape(scaled, (b.shape[0],))}
 
 
 def _is_in_out(weight: Entry, delta: LazyTensor, config: Mapping[str, Any]) -> bool:
-    """peft corrects the config's flag layer by layer, so it has the last word only."""
-    if weight.role in (IN_OUT, OUT_IN):
-        return weight.role == IN_OUT
+    """peft corrects the config's fan_in_fan_out layer by layer, so that is the weakest evidence."""
+    if weight.axes in (IN_OUT, OUT_IN):
+        return weight.axes == IN_OUT
     return bool(config.get("fan_in_fan_out")) if delta.shape == delta.shape[::-1] else weight.shape != delta.shape

@@ -4,20 +4,18 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from xframe_ckpt.base.errors import DiffError
-from xframe_ckpt.base.text import count, some
+from xframe_ckpt.base import DiffError, Fix, count, some
+from xframe_ckpt.base.errors import DamagedError
 from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
 from xframe_ckpt.formats import values
 from xframe_ckpt.formats.reading import parsing
-from xframe_ckpt.tensors import dtypes, executor, measures
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.lazy_backend import LAZY
+from xframe_ckpt.tensors import LAZY, LazyTensor, dtypes, executor, measures
 
 SECTION = "diff"
 MODES = ("exact", "add")
 
 
-class Change(NamedTuple):
+class TensorChange(NamedTuple):
     operation: str  # "same", "xor", "add", "set" or "remove"
     base: str | None  # the fingerprints; None where there is no such tensor
     result: str | None
@@ -41,7 +39,7 @@ def _stored_key(key: str, operation: str, mode: str) -> str:
     return f"{key}::{operation}" if mode == "exact" else key
 
 
-def _result(base: LazyTensor | None, stored: LazyTensor, change: Change) -> LazyTensor:
+def _result(base: LazyTensor | None, stored: LazyTensor, change: TensorChange) -> LazyTensor:
     if base is None or change.operation == "set":
         return stored
     if change.operation == "xor":
@@ -68,15 +66,17 @@ def make(base: Checkpoint, tuned: Checkpoint, mode: str) -> Checkpoint:
     changes, entries, sums = {}, {}, {}
     for key, entry in tuned.entries.items():
         if before.get(key) == after[key]:
-            changes[key] = Change("same", before[key], after[key])
+            changes[key] = TensorChange("same", before[key], after[key])
             continue
         operation, stored = _difference(base.get(key), entry.tensor, mode)
-        changes[key] = Change(operation, before.get(key), after[key], entry.tensor.dtype)
-        entries[_stored_key(key, operation, mode)] = entry.without_history().after(operation, stored)
+        changes[key] = TensorChange(operation, before.get(key), after[key], entry.tensor.dtype)
+        entries[_stored_key(key, operation, mode)] = entry.without_history().replaced(operation, stored)
         if operation == "add":
+            if entry.quantized:
+                raise entry.quantized.error("subtracted from", Fix("store its bits", {"mode": "exact"}))
             sums[key] = _result(base[key], stored, changes[key])
     changes |= {key: changes[key]._replace(result=actual) for key, actual in fingerprints(sums).items()}
-    changes |= {key: Change("remove", before[key], None) for key in base if key not in tuned}
+    changes |= {key: TensorChange("remove", before[key], None) for key in base if key not in tuned}
     inexact = [key for key in sums if changes[key].result != after[key]]
     gaps = executor.each([(partial(measures.gap, sums[key], tuned[key]), sums[key].nbytes) for key in inexact])
     lost = sum(gap.values for gap in gaps)
@@ -90,7 +90,7 @@ def make(base: Checkpoint, tuned: Checkpoint, mode: str) -> Checkpoint:
     if lost:
         notes.append(f"Adding this diff will not restore {count(lost, 'value')} exactly. The exact mode would.")
     label, files = f"the diff from {base.label} to {tuned.label}", (*base.files, *tuned.files)
-    diff = Checkpoint(entries, {}, tuned.layout or base.layout, label, files=files, sections={SECTION: section})
+    diff = Checkpoint(entries, {}, tuned.layout, label, files=files, sections={SECTION: section})
     return diff.noting(*notes)
 
 
@@ -98,7 +98,7 @@ def apply(base: Checkpoint, diff: Checkpoint) -> Checkpoint:
     """Reads all of `base` once, to be sure that it is the right one."""
     section, mode = diff.sections[SECTION], str(mode_of(diff))
     with parsing(diff.label):
-        changes = {key: Change(*fields) for key, fields in section["tensors"].items()}
+        changes = {key: TensorChange(*fields) for key, fields in section["tensors"].items()}
         skeleton = values.from_json(section["structure"]) if "structure" in section else {}
     _check_base(base, diff, changes)
     entries: dict[str, Entry] = {}
@@ -106,26 +106,24 @@ def apply(base: Checkpoint, diff: Checkpoint) -> Checkpoint:
         if change.operation == "same":
             entries[key] = base.entries[key]
         elif change.operation != "remove":
-            with parsing(diff.label):
-                stored, old = diff.entries[_stored_key(key, change.operation, mode)], base.entries.get(key)
-                _check_fit(key, change, old, stored.tensor)
+            stored, old = diff.entries.get(_stored_key(key, change.operation, mode)), base.entries.get(key)
+            if stored is None or not _fits(change, old, stored.tensor):
+                raise DamagedError(f"{diff.label} is damaged: its tensor for {key!r} is not what its metadata says.")
             tensor = _result(old.tensor if old else None, stored.tensor, change)
-            known = old if old and change.operation != "set" and (old.role or not stored.role) else stored
-            entries[key] = known.after("changed by a diff", tensor, sources=())
+            known = old if old and change.operation != "set" and (old.axes or not stored.axes) else stored
+            entries[key] = known.replaced("changed by a diff", tensor, sources=())
     others = {key: entry for key, entry in base.entries.items() if key not in changes}
     return base.with_entries(entries | others, skeleton=skeleton)
 
 
-def _check_fit(key: str, change: Change, old: Entry | None, stored: LazyTensor) -> None:
-    if change.operation == "set":
-        return
-    fits = old is not None and old.shape == stored.shape and change.dtype in dtypes.NAMES
-    is_xor = change.operation == "xor" and old is not None and old.tensor.nbytes == stored.nbytes
-    if not (fits and (is_xor or change.operation == "add")):
-        raise ValueError(f"its tensor for {key!r} is not what its record says")
+def _fits(change: TensorChange, old: Entry | None, stored: LazyTensor) -> bool:
+    if change.operation == "set" or old is None:
+        return change.operation == "set"
+    is_xor = change.operation == "xor" and old.tensor.nbytes == stored.nbytes
+    return old.shape == stored.shape and change.dtype in dtypes.NAMES and (is_xor or change.operation == "add")
 
 
-def _check_base(base: Checkpoint, diff: Checkpoint, changes: Mapping[str, Change]) -> None:
+def _check_base(base: Checkpoint, diff: Checkpoint, changes: Mapping[str, TensorChange]) -> None:
     # What the diff removes or replaces whole need not be there: a model, for one, has no place for it.
     present = base.only(key for key in changes if key in base)
     present.check()

@@ -1,13 +1,12 @@
-"""Stock attention layers: torch packs Q, K and V into one weight, and Paddle keeps three Linears."""
+"""Built-in attention layers: torch packs Q, K and V into one weight, and Paddle keeps three Linears."""
 
 from dataclasses import replace
 
-from xframe_ckpt.checkpoint import IN_OUT, OUT_IN, Entry, Was
+from xframe_ckpt.checkpoint import IN_OUT, OUT_IN, Change, Entry, Kind, RoundTrip
 from xframe_ckpt.rules.table import Table
-from xframe_ckpt.tensors.lazy_backend import LAZY
+from xframe_ckpt.tensors import LAZY
 from xframe_ckpt.tensors.shards import joined, share
-from xframe_ckpt.transforms.roles.names import STOCK_NAME
-from xframe_ckpt.transforms.target import Aim
+from xframe_ckpt.transforms.target import Target
 
 _LAYERS = ("attention", "cross_attention")
 _SPELLINGS = ("in_proj_{}", "{part}_proj_{}", "{part}_proj.{}")  # packed; with kdim or vdim; Paddle's own
@@ -18,10 +17,10 @@ def _keys(prefix: str, spelling: str, leaf: str) -> list[str]:
     return list(dict.fromkeys(prefix + spelling.format(leaf, part=part) for part in "qkv"))
 
 
-def respell_attention(table: Table, aim: Aim) -> None:
+def rename_attention(table: Table, target: Target) -> None:
     for prefix in table.prefixes("out_proj.weight"):
         if _spelling(table, prefix, "weight"):
-            _convert(table, aim, _with_decoder_name(table, aim, prefix))
+            _convert(table, target, _with_decoder_name(table, target, prefix))
 
 
 def _spelling(table: Table, prefix: str, leaf: str) -> str | None:
@@ -33,7 +32,7 @@ def _members(table: Table, prefix: str) -> list[str]:
     return [key for key in (*names, prefix + "out_proj.weight", prefix + "out_proj.bias") if key in table.entries]
 
 
-def _with_decoder_name(table: Table, aim: Aim, prefix: str) -> str:
+def _with_decoder_name(table: Table, target: Target, prefix: str) -> str:
     """A decoder layer's second attention is `multihead_attn` in torch and `cross_attn` in Paddle."""
     for old, new, layout in (("multihead_attn.", "cross_attn.", "paddle"), ("cross_attn.", "multihead_attn.", "torch")):
         layer = prefix.removesuffix(old)
@@ -44,8 +43,8 @@ def _with_decoder_name(table: Table, aim: Aim, prefix: str) -> str:
             and layer + "norm3.weight" in table.entries
             and _spelling(table, prefix, "weight") == _PACKED
         )
-        if aim.has(f"{layer}{new}out_proj.weight", "cross_attention") or (
-            known and aim.wants_stock(layout, table.source.layout)
+        if target.has(f"{layer}{new}out_proj.weight", "cross_attention") or (
+            known and target.wants_builtin(layout, table.source.layout)
         ):
             for key in _members(table, prefix):
                 table.put(key, {layer + new + key[len(prefix) :]: replace(table.entries[key], layer="cross_attention")})
@@ -53,23 +52,25 @@ def _with_decoder_name(table: Table, aim: Aim, prefix: str) -> str:
     return prefix
 
 
-def _convert(table: Table, aim: Aim, prefix: str) -> None:
+def _convert(table: Table, target: Target, prefix: str) -> None:
     output = table.entries[prefix + "out_proj.weight"]
     have = _spelling(table, prefix, "weight")
-    if aim.wants_stock("paddle", table.source.layout) and have != _LINEARS:
-        if output.home.get("packed") or prefix + "bias_k" in table.entries:  # only paddle.compat.nn has such a layer
+    if target.wants_builtin("paddle", table.source.layout) and have != _LINEARS:
+        if output.round_trip.packed or prefix + "bias_k" in table.entries:  # only paddle.compat.nn has such a layer
             for key in _members(table, prefix):
-                table.entries[key] = replace(table.entries[key], home={"role": OUT_IN})
+                table.entries[key] = replace(table.entries[key], round_trip=RoundTrip(OUT_IN))
             wanted = {"weight": have, "bias": have}
         else:
             wanted = {"weight": _LINEARS, "bias": _LINEARS}
-    elif aim.wants_stock("torch", table.source.layout) and (have != _LINEARS or output.layer in _LAYERS):
-        table.entries[prefix + "out_proj.weight"] = replace(output, home={**output.home, "packed": have != _LINEARS})
+    elif target.wants_builtin("torch", table.source.layout) and (have != _LINEARS or output.layer in _LAYERS):
+        table.entries[prefix + "out_proj.weight"] = replace(
+            output, round_trip=replace(output.round_trip, packed=have != _LINEARS)
+        )
         same = len({table.entries[key].shape for key in _keys(prefix, str(have), "weight")}) == 1
         wanted = {"weight": _PACKED if same else _APART, "bias": _PACKED}
     else:
         wanted = {
-            leaf: next((form for form in _SPELLINGS if _is_stock(aim, _keys(prefix, form, leaf)[0])), None)
+            leaf: next((form for form in _SPELLINGS if _is_builtin(target, _keys(prefix, form, leaf)[0])), None)
             for leaf in ("weight", "bias")
         }
     for leaf, spelling in wanted.items():
@@ -82,8 +83,8 @@ def _convert(table: Table, aim: Aim, prefix: str) -> None:
                 table.entries[key] = replace(table.entries[key], layer="attention")
 
 
-def _is_stock(aim: Aim, key: str) -> bool:
-    return any(aim.has(key, layer) for layer in _LAYERS)
+def _is_builtin(target: Target, key: str) -> bool:
+    return any(target.has(key, layer) for layer in _LAYERS)
 
 
 def _respell(table: Table, old: list[str], new: list[str]) -> None:
@@ -92,6 +93,9 @@ def _respell(table: Table, old: list[str], new: list[str]) -> None:
         table.put(old, dict(zip(new, parts)))
         return
     axis = table.axis(parts[0], "out")
+    if unlike := [key for key, part in zip(old, parts) if table.axis(part, "out") != axis]:
+        parts = [part.transposed() if key in unlike else part for key, part in zip(old, parts)]
+
     if len(old) == 1:
         spans = [share(parts[0].shape[axis], 3, index) for index in range(3)]
         pieces = [
@@ -99,13 +103,12 @@ def _respell(table: Table, old: list[str], new: list[str]) -> None:
         ]
     else:
         pieces = [
-            parts[0].after("fused", joined([part.tensor for part in parts], axis), Was.FUSED, name=None, tie=None)
+            parts[0].after("fused", joined([part.tensor for part in parts], axis), Change.FUSED, name=None, tie=None)
         ]
     table.put(old, dict(zip(new, pieces)))
 
 
 def _with_default_role(entry: Entry, table: Table) -> Entry:
-    """Paddle's attention layer is the one with these names that a stock torch layer is the twin of."""
-    if len(entry.shape) == 2 and entry.role is None and table.source.layout == "paddle" and not entry.turned:
-        return replace(entry, role=IN_OUT, reason=STOCK_NAME)
-    return entry
+    """Keys that end up in torch's MultiheadAttention are those of Paddle's, which is made of Linears."""
+    is_paddles = len(entry.shape) == 2 and entry.is_open and table.source.layout == "paddle"
+    return entry.with_axes(IN_OUT, Kind.NAME) if is_paddles else entry

@@ -1,4 +1,4 @@
-"""Stock recurrent layers. Paddle keeps each tensor in a cell, and lists it again under torch's flat name.
+"""Built-in recurrent layers. Paddle keeps each tensor in a cell, and lists it again under torch's flat name.
 
 With projections, Paddle's flat names slip and point at the wrong tensors, so only the cells' keys are trusted.
 """
@@ -7,8 +7,8 @@ import re
 from dataclasses import replace
 
 from xframe_ckpt.rules.table import Table
-from xframe_ckpt.tensors.copies import agreed
-from xframe_ckpt.transforms.target import Aim
+from xframe_ckpt.tensors.copies import require_identical
+from xframe_ckpt.transforms.target import Target
 
 _LEAVES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 _FLAT = re.compile(
@@ -43,17 +43,17 @@ def _cell_key(prefix: str, place: _Place, bidirectional: bool) -> str:
     return f"{prefix}{layer}.{cell}.{_LEAVES[leaf].replace('_hr', '_ho')}"
 
 
-def respell_recurrent(table: Table, aim: Aim) -> None:
+def rename_recurrent(table: Table, target: Target) -> None:
     flats, cells = _layers(table, _FLAT), _layers(table, _CELL)
     for prefix, keys in cells.items():
-        into_torch = aim.has(prefix + "weight_ih_l0") and not any(map(aim.has, keys.values()))
-        if into_torch or (prefix in flats and aim.wants_stock("torch", table.source.layout)):
+        into_torch = target.has(prefix + "weight_ih_l0") and not any(map(target.has, keys.values()))
+        if into_torch or (prefix in flats and target.wants_builtin("torch", table.source.layout)):
             _to_flat(table, prefix, keys, flats.get(prefix, {}))
     for prefix, keys in flats.items():
         bidirectional = any(backward for _, backward, _ in keys)
-        into_paddle = aim.has(_cell_key(prefix, (0, False, 0), bidirectional))
-        if prefix not in cells and (into_paddle or aim.wants_stock("paddle", table.source.layout)):
-            _to_cells(table, prefix, keys, bidirectional, with_aliases=not aim.is_model)
+        into_paddle = target.has(_cell_key(prefix, (0, False, 0), bidirectional))
+        if prefix not in cells and (into_paddle or target.wants_builtin("paddle", table.source.layout)):
+            _to_cells(table, prefix, keys, bidirectional, with_aliases=not target.is_live)
 
 
 def _to_flat(table: Table, prefix: str, cells: dict[_Place, str], aliases: dict[_Place, str]) -> None:
@@ -61,7 +61,7 @@ def _to_flat(table: Table, prefix: str, cells: dict[_Place, str], aliases: dict[
     entries = {}
     for place, key in sorted(cells.items()):
         copies = [key] if slipped else [key, aliases[place]]
-        tensor = agreed({repr(name): table.entries[name].tensor for name in copies})
+        tensor = require_identical({repr(name): table.entries[name].tensor for name in copies})
         entries[_flat_key(prefix, place)] = replace(table.entries[key], tensor=tensor, tie=None)
     table.put([*cells.values(), *aliases.values()], entries)
 

@@ -1,31 +1,28 @@
 """Weight norm's magnitudes. torch keeps the direction's axes in them, and Paddle flattens them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection
 
-from xframe_ckpt.base.errors import LayoutError
-from xframe_ckpt.checkpoint import KEEP, Entry
+from xframe_ckpt.base import LayoutError
+from xframe_ckpt.checkpoint import KEEP, Checkpoint, Entry
+from xframe_ckpt.checkpoint.companions import MAGNITUDES
 from xframe_ckpt.rules.table import Table
-from xframe_ckpt.tensors.dtypes import Shape
-from xframe_ckpt.tensors.lazy_backend import LAZY
-from xframe_ckpt.transforms.target import Aim
-
-_PAIRS = {"weight_g": "weight_v", "parametrizations.weight.original0": "parametrizations.weight.original1"}
+from xframe_ckpt.tensors import LAZY, Shape
+from xframe_ckpt.transforms.target import Target
 
 
-def follow_directions(table: Table, aim: Aim, before: Mapping[str, Entry]) -> list[str]:
-    """Shape each magnitude for its direction, which was `before` and may now be transposed. Returns notes."""
+def follow_directions(table: Table, target: Target, before: Checkpoint, transposed: Collection[str]) -> list[str]:
+    """Shape each magnitude for its direction, which may have been transposed since `before`. Returns notes."""
     notes = []
-    for magnitude, direction in _PAIRS.items():
+    for direction, magnitude in MAGNITUDES.items():
         for prefix in table.prefixes(magnitude):
-            if prefix + direction in before and not table.entries[prefix + magnitude].turned:
-                old, new = before[prefix + direction], table.entries[prefix + direction]
-                notes += _follow(table, aim, prefix + magnitude, old, transposed=old.role not in (None, new.role))
+            if (key := prefix + direction) in before and not table.entries[prefix + magnitude].transposed_by_rule:
+                notes += _follow(table, target, prefix + magnitude, before.entries[key], transposed=key in transposed)
     return notes
 
 
-def _follow(table: Table, aim: Aim, key: str, direction: Entry, *, transposed: bool) -> list[str]:
-    entry, wanted = table.entries[key], aim.entries.get(key)
+def _follow(table: Table, target: Target, key: str, direction: Entry, *, transposed: bool) -> list[str]:
+    entry, wanted = table.entries[key], target.entries.get(key)
     if wanted and not transposed and wanted.shape == entry.shape and entry.full_shape in (None, (), wanted.full_shape):
         return []
     full_shape = _full_shape(key, entry, direction, wanted, transposed)[:: -1 if transposed else 1]
@@ -34,11 +31,11 @@ def _follow(table: Table, aim: Aim, key: str, direction: Entry, *, transposed: b
         _check_axis(key, full_shape, wanted.full_shape or wanted.shape)
     if wanted and math.prod(wanted.shape) == size:
         shape = wanted.shape
-    elif aim.layout == "paddle":
+    elif target.layout == "paddle":
         shape = (size,) if size > 1 or entry.shape else ()
     else:
         shape = full_shape
-    table.put(key, {key: entry.after("reshaped", LAZY.reshape(entry.tensor, shape), full_shape=full_shape, role=KEEP)})
+    table.put(key, {key: entry.after("reshaped", LAZY.reshape(entry.tensor, shape), full_shape=full_shape, axes=KEEP)})
     if transposed and not wanted and size > 1:
         return [f"{key!r} needs a weight norm built with dim={full_shape.index(size)}."]
     return []

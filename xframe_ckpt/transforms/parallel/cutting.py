@@ -1,18 +1,16 @@
-"""One tensor to a rank's shard, and all ranks' shards to one tensor, as its `Cut` says."""
+"""One tensor to a rank's shard, and all ranks' shards to one tensor, as its `ShardSpec` says."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from xframe_ckpt.base.errors import MismatchError
-from xframe_ckpt.checkpoint.entry import Cut
-from xframe_ckpt.tensors import fusion, orders, shards
-from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.lazy_backend import LAZY
+from xframe_ckpt.base import MismatchError
+from xframe_ckpt.checkpoint import ShardSpec
+from xframe_ckpt.tensors import LAZY, LazyTensor, fusion, orders, shards
 from xframe_ckpt.tensors.orders import Fusion
 
 
-def _rows(cut: Cut, size: int, tp_size: int) -> Sequence[int]:
+def _rows(cut: ShardSpec, size: int, tp_size: int) -> Sequence[int]:
     """The whole tensor's rows as the ranks hold them, one rank after another."""
     if cut.kind == "gate_up":
         return orders.interleaved([len(shards.share(size, 2, 0))] * 2, tp_size).rows
@@ -30,12 +28,12 @@ def _rows(cut: Cut, size: int, tp_size: int) -> Sequence[int]:
     return range(size)
 
 
-def _kv_copies(cut: Cut, tp_size: int) -> int:
+def _kv_copies(cut: ShardSpec, tp_size: int) -> int:
     """Also refuses a number of ranks that would cut through a head."""
     return orders.kv_copies(cut.heads, cut.kv_heads or cut.heads, tp_size) if cut.heads else 1
 
 
-def shard(tensor: LazyTensor, cut: Cut, tp_size: int, tp_rank: int) -> LazyTensor:
+def shard(tensor: LazyTensor, cut: ShardSpec, tp_size: int, tp_rank: int) -> LazyTensor:
     if cut.axis is None or tp_size == 1:
         return tensor
     size = tensor.shape[cut.axis]
@@ -45,7 +43,7 @@ def shard(tensor: LazyTensor, cut: Cut, tp_size: int, tp_rank: int) -> LazyTenso
     return shards.split(by_rank, tp_size, tp_rank, cut.axis)
 
 
-def whole(parts: Sequence[LazyTensor], cut: Cut) -> LazyTensor:
+def whole(parts: Sequence[LazyTensor], cut: ShardSpec) -> LazyTensor:
     """Without the padding and the repeated KV heads that `shard` adds. `cut` has an axis."""
     assert cut.axis is not None
     if len({part.shape for part in parts}) > 1 and cut.kind not in ("column", "row", "vocabulary"):

@@ -6,14 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from xframe_ckpt.base.errors import SourceError
-from xframe_ckpt.base.text import some
+from xframe_ckpt.base import SourceError, some
 from xframe_ckpt.checkpoint import Checkpoint, tree
 from xframe_ckpt.formats import folders
 from xframe_ckpt.rules import heads as configs
 from xframe_ckpt.transforms.parallel import plans, ranks
-from xframe_ckpt.transforms.parallel.plans import Plan
-from xframe_ckpt.transforms.roles.inference import with_evidence
+from xframe_ckpt.transforms.parallel.plans import ShardingPlan
+from xframe_ckpt.transforms.roles.inference import infer_roles
 
 ACCESSORY_PREFIX = "llma."
 ACCESSORY_DIFF = "accessory-diff"
@@ -68,7 +67,7 @@ def file_name(format: str, tp_size: int, tp_rank: int) -> str:
     return NAMINGS[format].template.format(rank=tp_rank, size=tp_size)
 
 
-def read(folder: Path, names: Sequence[str], plan: Plan, replicas: str) -> Checkpoint | None:
+def read(folder: Path, names: Sequence[str], plan: ShardingPlan, replicas: str) -> Checkpoint | None:
     """The ranks merged, or None if the folder has no rank files."""
     if stage := next(filter(_PIPELINE_STAGE.fullmatch, names), None):
         raise SourceError(
@@ -101,7 +100,7 @@ def read(folder: Path, names: Sequence[str], plan: Plan, replicas: str) -> Check
     parts[0] = replace(
         parts[0],
         label=str(folder),
-        format=f"{format} ranks",
+        origin=replace(parts[0].origin, ranks=format, is_diff=format == ACCESSORY_DIFF),
         files=tuple(folder / name for name in wanted),
         checksums=tuple(check for part in parts for check in part.checksums),
         folder=folder,
@@ -110,7 +109,7 @@ def read(folder: Path, names: Sequence[str], plan: Plan, replicas: str) -> Check
     )
     whole = ranks.merged(parts, plan, replicas)
     if ranks.SECTION not in first.sections and first.config:
-        _check_complete(whole if size > 1 else plans.planned(with_evidence(whole), Plan()), format, size)
+        _check_complete(whole if size > 1 else plans.with_cuts(infer_roles(whole), ShardingPlan()), format, size)
     return whole
 
 

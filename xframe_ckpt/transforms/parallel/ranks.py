@@ -3,36 +3,38 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from xframe_ckpt.base.errors import CheckpointError, MismatchError, SourceError
-from xframe_ckpt.base.text import option, some
-from xframe_ckpt.checkpoint import KEEP, Checkpoint, Entry, Was
-from xframe_ckpt.checkpoint.entry import REPLICATED
+from xframe_ckpt.base import CheckpointError, Fix, MismatchError, SourceError, about, some
+from xframe_ckpt.checkpoint import KEEP, REPLICATED, Change, Checkpoint, Entry
+from xframe_ckpt.checkpoint.companions import mark_quantized
 from xframe_ckpt.rules import heads as configs
 from xframe_ckpt.rules.patterns import first_match
-from xframe_ckpt.tensors import dtypes
+from xframe_ckpt.tensors import LazyTensor, dtypes
 from xframe_ckpt.tensors.arithmetic import Mean
-from xframe_ckpt.tensors.copies import agreed
-from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.copies import require_identical
 from xframe_ckpt.transforms.parallel import cutting, plans
-from xframe_ckpt.transforms.parallel.plans import Plan
-from xframe_ckpt.transforms.roles.inference import is_matrix, with_evidence
+from xframe_ckpt.transforms.parallel.plans import ShardingPlan
+from xframe_ckpt.transforms.roles.inference import infer_roles
+from xframe_ckpt.transforms.roles.survey import needs_axes
 
 SECTION = "rank"
 REPLICAS = ("error", "first", "mean")
 
 
-def prepared(checkpoint: Checkpoint, plan: Plan, tp_size: int) -> Checkpoint:
+def with_checked_cuts(checkpoint: Checkpoint, plan: ShardingPlan, tp_size: int) -> Checkpoint:
     """A whole checkpoint with its cuts, ready for `one_rank`."""
-    checkpoint = plans.planned(checkpoint, plan)
+    checkpoint = plans.with_cuts(checkpoint, plan)
     if tp_size == 1:
         return checkpoint
-    plans.check_cuts_something(checkpoint, option("plan"))
+    _check_not_quantized(checkpoint, "cut across ranks")
+    plans.check_cuts_something(checkpoint)
     cuts = {key: entry.cut or REPLICATED for key, entry in checkpoint.entries.items()}
-    matrices = (key for key, entry in checkpoint.entries.items() if is_matrix(key, entry) and entry.role != KEEP)
+    matrices = (key for key, entry in checkpoint.entries.items() if needs_axes(key, entry) and entry.axes != KEEP)
     whole = [key for key in matrices if cuts[key].axis is None]
     unplanned = [key for key in whole if first_match(plan.cuts, key) is None]
-    if fused := [key for key in unplanned if Was.FUSED in checkpoint.entries[key].was and plan.like is None]:
-        raise MismatchError(f"A rule fused {some(fused, 3)}, so say with {option('plan')} how to cut that.")
+    if fused := [key for key in unplanned if Change.FUSED in checkpoint.entries[key].changes and plan.like is None]:
+        raise MismatchError(
+            f"A rule fused {some(fused, 3)}, so no family knows how to cut it.", Fix("say how", {"plan": ...})
+        )
     if unplanned and plan.like is None:
         checkpoint = checkpoint.noting(f"No plan cuts these matrices, so each rank has them whole: {some(unplanned)}.")
     if any(cut.kind in ("query", "kv") and cut.heads is None for cut in cuts.values()):
@@ -43,14 +45,31 @@ def prepared(checkpoint: Checkpoint, plan: Plan, tp_size: int) -> Checkpoint:
     return checkpoint
 
 
+def _check_not_quantized(checkpoint: Checkpoint, done: str) -> None:
+    for entry in checkpoint.entries.values():
+        if entry.quantized:
+            raise entry.quantized.error(done)
+
+
+def for_model(checkpoint: Checkpoint, plan: ShardingPlan, tp_size: int, tp_rank: int) -> Checkpoint:
+    """One rank's share for the model `plan.like`. What has its whole shape in that model is not cut."""
+    whole, model = with_checked_cuts(checkpoint, plan, tp_size), dict(plan.like or {})
+    kept_whole = {
+        key: replace(entry, cut=REPLICATED)
+        for key, entry in whole.entries.items()
+        if key in model and sorted(model[key].shape) == sorted(entry.shape)
+    }
+    if tp_size > 1 and kept_whole.keys() == model.keys() & whole.keys():
+        whole = whole.noting(f"The model has whole shapes, not those of one of {tp_size} ranks, so nothing was cut.")
+    return one_rank(whole.updated(kept_whole), tp_size, tp_rank)
+
+
 def one_rank(checkpoint: Checkpoint, tp_size: int, tp_rank: int) -> Checkpoint:
     entries = {}
     for key, entry in checkpoint.entries.items():
         cut = entry.cut or REPLICATED
-        try:
+        with about(f"Cannot cut {key!r} of {checkpoint.label}"):
             tensor = cutting.shard(entry.tensor, cut, tp_size, tp_rank)
-        except MismatchError as error:
-            raise MismatchError(f"Cannot cut {key!r} of {checkpoint.label}. {error}") from None
         if tensor is not entry.tensor:
             size = entry.shape[cut.axis or 0] if cut.kind == "vocabulary" else None
             entry = entry.after(f"cut on axis {cut.axis}, as {cut.kind}", tensor, cut=replace(cut, size=size))
@@ -60,7 +79,7 @@ def one_rank(checkpoint: Checkpoint, tp_size: int, tp_rank: int) -> Checkpoint:
     )
 
 
-def merged(ranks: Sequence[Checkpoint], plan: Plan, replicas: str) -> Checkpoint:
+def merged(ranks: Sequence[Checkpoint], plan: ShardingPlan, replicas: str) -> Checkpoint:
     """The first of `ranks` gives the label, the config and the plain values."""
     first = ranks[0]
     for rank, other in enumerate(ranks):
@@ -71,8 +90,10 @@ def merged(ranks: Sequence[Checkpoint], plan: Plan, replicas: str) -> Checkpoint
     sections = {name: value for name, value in first.sections.items() if name != SECTION}
     if len(ranks) == 1:
         return replace(first, sections=sections)
-    first = plans.planned(with_evidence(first, plan.like), plan, is_shard=True)
-    plans.check_cuts_something(first, _merging_option("plan"))
+    if not first.origin.has_record:
+        _check_not_quantized(mark_quantized(first), "merged from ranks")
+    first = plans.with_cuts(infer_roles(first, plan.like), plan, is_shard=True)
+    plans.check_cuts_something(first, "open")  # any call may open a folder of ranks, but few take a plan
     entries = {key: _merged_entry(first, key, [rank[key] for rank in ranks], replicas) for key in first}
     if any(entry.cut and entry.cut.kind == "kv" and entry.cut.heads is None for entry in entries.values()):
         first = first.noting("No config gives the head counts, so KV heads that several ranks held are still repeated.")
@@ -96,13 +117,8 @@ def _merged_entry(first: Checkpoint, key: str, parts: list[LazyTensor], replicas
         return entry
     if replicas == "mean" and alike and dtypes.kind(entry.tensor.dtype) == "float":
         return replace(entry, tensor=Mean(entry.shape, entry.tensor.dtype, tuple(parts)))
-    advice = (
-        f"If it is cut, say how with {_merging_option('plan')}. If its copies have drifted, take the first with "
-        f"{_merging_option('replicas', 'first')}, or likewise their 'mean'."
+    fixes = (
+        Fix("say how it is cut", {"plan": ...}, "open"),
+        Fix("take the first of copies that have drifted", {"replicas": "first"}, "open"),
     )
-    return replace(entry, tensor=agreed({f"rank {rank}": part for rank, part in enumerate(parts)}, advice))
-
-
-def _merging_option(name: str, value: str | None = None) -> str:
-    """Any job may open a folder of ranks, but only these two can be told how."""
-    return option(name, value, call="open", command="reshard --tp 1")
+    return replace(entry, tensor=require_identical({f"rank {rank}": part for rank, part in enumerate(parts)}, *fixes))

@@ -6,10 +6,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from xframe_ckpt.base import toml_files
-from xframe_ckpt.base.errors import RuleError, check_choice, warned
-from xframe_ckpt.base.text import option, option_name
-from xframe_ckpt.checkpoint import KEEP, OUT_IN, Checkpoint
+from xframe_ckpt.base import Fix, RuleError, check_choice, toml_files, warn
+from xframe_ckpt.checkpoint import KEEP, OUT_IN, Axes, Checkpoint, Kind, RoundTrip
+from xframe_ckpt.checkpoint.axes import ROLES
 from xframe_ckpt.rules import heads
 from xframe_ckpt.rules.base import Rule
 from xframe_ckpt.rules.patterns import any_ending
@@ -17,7 +16,8 @@ from xframe_ckpt.rules.sequence import RuleList
 from xframe_ckpt.rules.table import Table
 from xframe_ckpt.rules.toml_form import from_table
 from xframe_ckpt.transforms.recipes import trtllm
-from xframe_ckpt.transforms.roles.inference import is_matrix, with_evidence
+from xframe_ckpt.transforms.roles.inference import infer_roles
+from xframe_ckpt.transforms.roles.survey import needs_axes
 
 
 @dataclass(frozen=True)
@@ -38,20 +38,19 @@ class Recipe:
     def forward(self, checkpoint: Checkpoint) -> Checkpoint:
         tidy = _run(self.data["ours"].get("tidy", ()), checkpoint)
         renamed = self._rules().run(tidy)
-        homes = {}
+        known = {}
         for key, entry in renamed.entries.items():
-            if role := self._role(key, renamed):
+            if axes := self._axes(key, renamed):
                 # An embedding that serves as an output head is that Linear's weight, [out, in].
-                own = OUT_IN if entry.role == KEEP != role else entry.role
-                homes[key] = replace(entry, role=own, home={"role": role})  # the layout step aims at its home role
-        return self._configured(renamed.updated(homes), "theirs")
+                own = OUT_IN if entry.axes == KEEP != axes else entry.axes
+                known[key] = replace(entry, axes=own, round_trip=RoundTrip(axes))
+        return self._configured(renamed.updated(known), "theirs")
 
     def backward(self, checkpoint: Checkpoint) -> Checkpoint:
-        reason = f"the {self.name} recipe"
         known = {
-            key: replace(entry, role=role, reason=reason)
+            key: entry.with_axes(axes, Kind.RECIPE, self.name)
             for key, entry in checkpoint.entries.items()
-            if not entry.role and (role := self._role(key, checkpoint))
+            if not entry.axes and (axes := self._axes(key, checkpoint))
         }
         if checkpoint.layout == self.data["layout"]:
             checkpoint = checkpoint.updated(known)
@@ -62,10 +61,10 @@ class Recipe:
     def _rules(self) -> RuleList:
         return RuleList([_rule(table) for table in self.data.get("rules", ())])
 
-    def _role(self, key: str, checkpoint: Checkpoint) -> str | None:
+    def _axes(self, key: str, checkpoint: Checkpoint) -> Axes | None:
         """How their library stores that matrix."""
-        roles = self.data["theirs"].get("roles", {}).items() if is_matrix(key, checkpoint.entries[key]) else ()
-        return next((role for role, patterns in roles if any_ending(patterns).search(key)), None)
+        roles = self.data["theirs"].get("roles", {}).items() if needs_axes(key, checkpoint.entries[key]) else ()
+        return next((ROLES[role] for role, patterns in roles if any_ending(patterns).search(key)), None)
 
     def _configured(self, checkpoint: Checkpoint, side: str) -> Checkpoint:
         """The config as that side's library wants it."""
@@ -78,7 +77,7 @@ class Recipe:
         for name, places in wanted.get("copy", {}).items():
             if (value := next((found for place in places if (found := _at(old, place)) is not None), None)) is not None:
                 config[name] = value
-        table = Table(with_evidence(checkpoint))
+        table = Table(infer_roles(checkpoint))
         for name, (key, dim) in wanted.get("measure", {}).items():
             if entry := table.entries.get(key):
                 config[name] = entry.shape[table.axis(entry, dim)]
@@ -90,7 +89,9 @@ class Recipe:
                 f"The {self.name} recipe cannot express the {odd[0]} of {checkpoint.label}, {old.get(odd[0])!r}."
             )
         lost = [place for place in wanted.get("warn", ()) if _at(old, place) not in (None, False, "default")]
-        notes = [f"The config's {place} has no twin in the other library. Set it there yourself." for place in lost]
+        notes = [
+            f"The config's {place} has no counterpart in the other library. Set it there yourself." for place in lost
+        ]
         return replace(checkpoint, config=config, config_name=wanted.get("file", "config.json")).noting(*notes)
 
 
@@ -142,18 +143,19 @@ def architectures() -> dict[str, list[str]]:
     return found | {trtllm.NAME: list(trtllm.TYPES)}
 
 
-def hint(checkpoint: Checkpoint) -> str:
+def suggestions(checkpoint: Checkpoint) -> list[Fix]:
     """For keys that did not fit: the recipe for them, if they are a known library's and not Hugging Face's."""
-    names = (r.name for r in shipped() if r.fits(checkpoint, "theirs") and not r.fits(checkpoint, "ours"))
-    name = next(names, None)
-    return f"\nIts keys look like those that {option('recipe', name)} turns into Hugging Face's." if name else ""
+    names = [r.name for r in shipped() if r.fits(checkpoint, "theirs") and not r.fits(checkpoint, "ours")]
+    return [
+        Fix(f"turn {name}'s keys, which these look like, into Hugging Face's", {"recipe": name}) for name in names[:1]
+    ]
 
 
-def applied(name: str, checkpoint: Checkpoint, to: str | None) -> Checkpoint:
+def apply(name: str, checkpoint: Checkpoint, to: str | None) -> Checkpoint:
     """Runs toward the recipe's library, or back from it if the keys are that library's."""
-    check_choice(option_name("recipe"), name, architectures(), RuleError)
+    check_choice("recipe", name, architectures(), RuleError)
     if name == trtllm.NAME:
-        raise RuleError(f"{option('recipe', name)} writes one file a rank, so it goes with reshard.")
+        raise RuleError(f"The {name} recipe writes one file for each rank.", Fix("write those", call="reshard"))
     library = name.removesuffix("-fused")
     for recipe in (recipe for recipe in shipped() if recipe.name.removesuffix("-fused") == library):
         theirs = recipe.fits(checkpoint, "theirs")
@@ -164,7 +166,7 @@ def applied(name: str, checkpoint: Checkpoint, to: str | None) -> Checkpoint:
             return recipe.forward(checkpoint)
         if ours:
             note = f"It got {name}'s names in the {to} layout, but that library reads {recipe.data['layout']}'s."
-            return recipe.forward(checkpoint).noting(*warned([note]))
+            return recipe.forward(checkpoint).noting(*warn([note]))
     model_type = checkpoint.config.get("model_type")
     raise RuleError(
         f"The {name} recipe knows {', '.join(architectures()[name])}, and {checkpoint.label} is none of them"

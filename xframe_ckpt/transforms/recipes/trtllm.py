@@ -8,15 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xframe_ckpt.base.errors import RuleError
-from xframe_ckpt.base.text import some
-from xframe_ckpt.checkpoint import KEEP, Checkpoint, Entry, Was
-from xframe_ckpt.checkpoint.entry import Cut
+from xframe_ckpt.base import RuleError, some
+from xframe_ckpt.checkpoint import KEEP, Change, Checkpoint, Entry, ShardSpec
 from xframe_ckpt.checkpoint.tree import Placeholder
 from xframe_ckpt.rules import heads as head_counts
-from xframe_ckpt.tensors import measures
-from xframe_ckpt.tensors.lazy_backend import LAZY
-from xframe_ckpt.tensors.leaves import Constant
+from xframe_ckpt.tensors import LAZY, Constant, measures
 from xframe_ckpt.tensors.shards import joined
 
 NAME = "trtllm"
@@ -118,7 +114,7 @@ class _Component:
         self._copy(f"{name}.{self._names.final_norm}", "transformer.ln_f", needed=self._names is not _BART)
         if name == "decoder":
             heads = ("lm_head", "decoder.lm_head", "decoder.output_projection", "shared", "decoder.embed_tokens")
-            self.entries["lm_head.weight"] = replace(self._first(heads), cut=Cut("vocabulary", 0))
+            self.entries["lm_head.weight"] = replace(self._first(heads), cut=ShardSpec("vocabulary", 0))
             if self._names is not _BART:
                 self.entries["rel_attn_table"] = self._relative_table()
 
@@ -128,13 +124,13 @@ class _Component:
             raise RuleError(
                 f"{self._source.label} is not a whole {self._kind} encoder-decoder: it lacks {some(layers)}."
             )
-        return replace(self._source.entries[key], sources=(key,), cut=Cut("replicated"), tie=None)
+        return replace(self._source.entries[key], sources=(key,), cut=ShardSpec("replicated"), tie=None)
 
-    def _copy(self, old: str, new: str, cut: Cut | None = None, *, needed: bool = True) -> None:
+    def _copy(self, old: str, new: str, cut: ShardSpec | None = None, *, needed: bool = True) -> None:
         if needed or f"{old}.weight" in self._source:
-            self.entries[f"{new}.weight"] = replace(self._first((old,)), cut=cut or Cut("replicated"))
+            self.entries[f"{new}.weight"] = replace(self._first((old,)), cut=cut or ShardSpec("replicated"))
         if bias := self._source.entries.get(f"{old}.bias"):
-            follows = cut if cut and cut.axis == 0 else Cut("replicated")
+            follows = cut if cut and cut.axis == 0 else ShardSpec("replicated")
             self.entries[f"{new}.bias"] = replace(bias, sources=(f"{old}.bias",), cut=follows)
 
     def _embed(self) -> None:
@@ -160,11 +156,11 @@ class _Component:
         attentions = ("self_attention", "cross_attention") if is_decoder else ("attention",)
         for attention, theirs, norm in zip(names.attentions, attentions, names.norms):
             self._fuse([f"{old}{attention}.{part}" for part in names.projections[:3]], f"{new}{theirs}.qkv")
-            self._copy(f"{old}{attention}.{names.projections[3]}", f"{new}{theirs}.dense", Cut("row", 1))
+            self._copy(f"{old}{attention}.{names.projections[3]}", f"{new}{theirs}.dense", ShardSpec("row", 1))
             self._copy(old + norm, f"{new}{theirs}_layernorm")
         self._copy(old + names.norms[2].format(mlp=1 + is_decoder), f"{new}mlp_layernorm")
         for part, theirs in names.mlp.items():
-            cut = Cut("row", 1) if theirs == "proj" else Cut("column", 0)
+            cut = ShardSpec("row", 1) if theirs == "proj" else ShardSpec("column", 0)
             self._copy(old + part.format(mlp=1 + is_decoder), f"{new}mlp.{theirs}", cut, needed=theirs == "proj")
         if names is not _BART:
             self.entries[f"{new}{attentions[0]}.rel_attn_table"] = self._relative_table()
@@ -175,17 +171,17 @@ class _Component:
             if (keys := [f"{layer}.{leaf}" for layer in layers])[0] in self._source:
                 self.entries[f"{new}.{leaf}"] = Entry(
                     joined([self._source[key] for key in keys], 0),
-                    first.role if leaf == "weight" else None,
-                    cut=Cut("qkv_concat", 0, self._heads, self._heads),
+                    first.axes if leaf == "weight" else None,
+                    cut=ShardSpec("qkv_concat", 0, self._heads, self._heads),
                     sources=tuple(keys),
                     history=("fused",),
-                    was=Was.FUSED,
+                    changes=Change.FUSED,
                 )
 
     def _relative_table(self) -> Entry:
         """The first layer's, which serves them all."""
         first = f"{self._name}.{self._names.layer.format(n=0)}{self._names.attentions[0]}.relative_attention_bias"
-        return replace(self._first((first,)).transposed(), cut=Cut("column", 0))
+        return replace(self._first((first,)).transposed(), cut=ShardSpec("column", 0))
 
 
 def _head_count(config: Mapping[str, Any], component: str) -> int:

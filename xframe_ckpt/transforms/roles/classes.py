@@ -1,50 +1,41 @@
-"""Roles from the transformers class that a config.json names."""
+"""Axes from the transformers class that a config.json names."""
 
 import importlib.util
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any, Protocol, cast
 
-from xframe_ckpt.checkpoint import KEEP, OUT_IN, Checkpoint, Entry
-from xframe_ckpt.models.adapter import adapter_named
-from xframe_ckpt.models.live import LiveModel
+from xframe_ckpt.checkpoint import KEEP, LINEAR_AXES, OUT_IN, Checkpoint, Entry, Kind
 from xframe_ckpt.rules import heads
+from xframe_ckpt.tensors import backend_named
 
 
-def with_class_roles(checkpoint: Checkpoint) -> Checkpoint:
+class KnowsClasses(Protocol):
+    """What torch's adapter can do beyond the other adapters."""
+
+    def describe_class(self, config: Mapping[str, Any], keys: Iterable[str]) -> tuple[str, dict[str, Entry]] | None:
+        """The class's name, and its tensors for those of these saved keys that it has. None if it is not installed."""
+
+
+def with_class_axes(checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint as it is, unless the class is installed and all of its matrices that are there fit."""
     layers = heads.number(checkpoint.config, ("num_hidden_layers", "num_layers", "n_layer")) or 0
     if (
-        "architectures" not in checkpoint.config
+        not {"architectures", "model_type"} & checkpoint.config.keys()
         or layers > len(checkpoint)
-        or importlib.util.find_spec("torch") is None
+        or not importlib.util.find_spec("torch")
     ):
         return checkpoint
-    probe = adapter_named("torch").probe
-    model = probe.model_for(checkpoint.config)
-    if model is None:
-        return checkpoint
-    live, prefix = LiveModel(model).inner.entries, f"{model.base_model_prefix}."
-    own = {**live, **{saved: live[key] for saved, key in probe.saved_names(model).items() if key in live}}
-    twins = {
-        key: twin
-        for key, tensor in checkpoint.items()
-        if tensor.ndim == 2 and (twin := own.get(key) or own.get(prefix + key) or own.get(key.removeprefix(prefix)))
-    }
-    for layout in [checkpoint.layout] if checkpoint.layout else ["torch", "paddle"]:
-        if twins and all(checkpoint[key].shape == _stored(twin, layout).shape for key, twin in twins.items()):
-            reason = f"transformers' {type(model).__name__}"
-            found = {
-                key: replace(
-                    entry,
-                    role=_stored(twins[key], layout).role or KEEP,
-                    reason=reason,
-                    home={"role": twins[key].role} if layout == "paddle" and twins[key].is_linear else entry.home,
-                )
-                for key, entry in checkpoint.entries.items()
-                if key in twins and entry.role is None and not entry.turned
-            }
+    matrices = (key for key, tensor in checkpoint.items() if tensor.ndim == 2)
+    name, own = cast(KnowsClasses, backend_named("torch")).describe_class(checkpoint.config, matrices) or ("", {})
+    for layout in [checkpoint.layout] if checkpoint.layout else LINEAR_AXES:
+        stored = {key: e.transposed() if layout == "paddle" and e.axes == OUT_IN else e for key, e in own.items()}
+        if own and all(checkpoint[key].shape == entry.shape for key, entry in stored.items()):
+            found = {}
+            for key in own:
+                entry = checkpoint.entries[key]
+                if layout == "paddle" and own[key].is_linear and entry.round_trip.axes is None:
+                    entry = replace(entry, round_trip=replace(entry.round_trip, axes=own[key].axes))
+                found[key] = entry.with_axes(stored[key].axes or KEEP, Kind.CLASS, name) if entry.is_open else entry
             return checkpoint.updated(found, layout=layout)
     return checkpoint
-
-
-def _stored(twin: Entry, layout: str | None) -> Entry:
-    return twin.transposed() if layout == "paddle" and twin.role == OUT_IN else twin

@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from xframe_ckpt.base import toml_files
-from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN, Checkpoint
-from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
+from xframe_ckpt.checkpoint import IN_OUT, KEEP, LINEAR_AXES, OUT_IN, Axes, Checkpoint, Entry
 from xframe_ckpt.rules.patterns import any_ending
-from xframe_ckpt.tensors.dtypes import Shape
+from xframe_ckpt.tensors import Shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +30,15 @@ class Family:
     def kind(self, key: str) -> str | None:
         return next((kind for kind, regex in self._kinds.items() if regex.search(key)), None)
 
-    def role(self, kind: str, layout: str | None) -> str | None:
+    @property
+    def is_always_in_out(self) -> bool:
+        return bool(self.data.get("in_out"))
+
+    def axes(self, kind: str, layout: str | None) -> Axes | None:
         """How this family stores that kind of matrix in that layout."""
         if kind == "keep":
             return KEEP
-        return IN_OUT if self.data.get("in_out") and kind != "heads" else LINEAR_ROLE.get(layout or "")
+        return IN_OUT if self.is_always_in_out and kind != "heads" else LINEAR_AXES.get(layout or "")
 
     def widths(self, checkpoint: Checkpoint) -> set[int]:
         regex = any_ending(self.data.get("width", ()))
@@ -45,7 +48,30 @@ class Family:
         return config.get("model_type") in self.data.get("model_types", ())
 
 
-def role_by_width(kind: str, shape: Shape, widths: set[int]) -> str | None:
+class FamilyMember(NamedTuple):
+    """A matrix that a family knows."""
+
+    family: Family
+    kind: str
+    measured: Axes | None  # what its shape says
+
+    def axes(self, layout: str | None) -> Axes | None:
+        if self.kind == "heads":  # Paddle's libraries store them either way
+            return self.measured or (OUT_IN if layout == "torch" else None)
+        return self.family.axes(self.kind, layout)
+
+
+def members(checkpoint: Checkpoint, matrices: Mapping[str, Entry]) -> dict[str, FamilyMember]:
+    found: dict[str, FamilyMember] = {}
+    for family in recognise(checkpoint) if matrices else ():
+        widths = family.widths(checkpoint)
+        for key, entry in matrices.items():
+            if key not in found and (kind := family.kind(key)):
+                found[key] = FamilyMember(family, kind, _axes_by_width(kind, entry.shape, widths))
+    return found
+
+
+def _axes_by_width(kind: str, shape: Shape, widths: set[int]) -> Axes | None:
     """How a matrix is stored, if just one of its sides is the model's width."""
     if kind not in ("reads_width", "writes_width", "heads") or (shape[0] in widths) == (shape[1] in widths):
         return None

@@ -1,133 +1,98 @@
-"""Finding out how a source stores each matrix.
+"""Finding out how a source stores each weight.
 
-Some evidence is proof: the user's word, a live layer, our record, a bias's length. A family or Paddle's name table
-only makes claims, and one claim shown false voids the rest: the keys may be a look-alike's.
+A live layer, a file's record and the user's `roles` put axes on an entry directly. For the rest, `SOURCES` are asked
+in order. Each gives groups of claims, and a group that one shape contradicts is dropped whole, because the keys may be
+a look-alike's: nanoGPT has GPT-2's keys, but stores its weights transposed.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
-from xframe_ckpt.base.errors import LayoutError, check_choice
-from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN, ROLES, Checkpoint, Entry
-from xframe_ckpt.checkpoint.entry import LINEAR_ROLE
+from xframe_ckpt.base import Fix, LayoutError
+from xframe_ckpt.checkpoint import IN_OUT, KEEP, Axes, Checkpoint, Evidence, Kind
+from xframe_ckpt.checkpoint.axes import ROLES
+from xframe_ckpt.checkpoint.evidence import UNKNOWN_LAYOUT
 from xframe_ckpt.rules.patterns import first_match
-from xframe_ckpt.tensors import dtypes
-from xframe_ckpt.transforms.roles import families
-from xframe_ckpt.transforms.roles import names as stock_names
-from xframe_ckpt.transforms.roles.families import Family
+from xframe_ckpt.transforms.roles import classes, names
+from xframe_ckpt.transforms.roles.survey import Survey, needs_axes
 
-STATED = "the role that you gave"
-BIAS = "its bias's length"
-
-_LAYOUT_OF_ROLE = {role: layout for layout, role in LINEAR_ROLE.items()}
+Claims = Iterator[tuple[Evidence, Mapping[str, Axes | None]]]
 
 
-class _Claim(NamedTuple):
-    family: Family
-    kind: str
-    measured: str | None  # what its shape says
+def _from_biases(survey: Survey) -> Claims:
+    yield Evidence(Kind.BIAS), survey.by_bias
 
 
-def is_matrix(key: str, entry: Entry) -> bool:
-    """Whether it could be a linear weight, so that it needs a role."""
-    could_be = dtypes.kind(entry.tensor.dtype) in ("float", "complex") or key.endswith("weight")
-    return len(entry.shape) == 2 and entry.shape != (1, 1) and could_be
+def _from_name_table(survey: Survey) -> Claims:
+    attention = names.attention_axes(survey.checkpoint.entries, survey.layout)  # which may be paddle.compat's
+    named = {key: entry.layer for key, entry in survey.weights.items() if entry.name and key not in attention}
+    yield Evidence(Kind.NAME_TABLE), {key: KEEP for key, layer in named.items() if layer in ("embedding", "bilinear")}
+    yield Evidence(Kind.NAME_TABLE), {key: IN_OUT for key, layer in named.items() if layer == "linear"}
 
 
-def with_stated_roles(checkpoint: Checkpoint, roles: Mapping[str, str]) -> Checkpoint:
-    """The first pattern that matches a matrix wins."""
-    if not isinstance(roles, Mapping) or not all(isinstance(text, str) for text in roles):
-        raise LayoutError(f"roles must map key patterns to one of {', '.join(ROLES)}.")
-    for text, role in roles.items():
-        check_choice(f"The role of {text!r}", role, ROLES, LayoutError)
-    entries = dict(checkpoint.entries)
-    for key, entry in entries.items() if roles else ():
-        if len(entry.shape) == 2 and entry.reason != STATED and not entry.turned:
-            stated = first_match(roles, key)
-            entries[key] = replace(entry, role=stated, reason=STATED) if stated else entry
-    return checkpoint.with_entries(entries)
+def _from_families(survey: Survey) -> Claims:
+    for family in dict.fromkeys(member.family for member in survey.members.values()):
+        claims = {key: member.axes(survey.layout) for key, member in survey.members.items() if member.family is family}
+        yield Evidence(Kind.FAMILY, family.name), {key: axes for key, axes in claims.items() if axes == KEEP}
+        yield Evidence(Kind.FAMILY, family.name), {key: axes for key, axes in claims.items() if axes}
 
 
-def with_evidence(checkpoint: Checkpoint, target: Checkpoint | None = None) -> Checkpoint:
-    """Settle all the roles that can be, and the layout if the source did not say it."""
-    entries = {key: stock_names.informed(key, entry, checkpoint) for key, entry in checkpoint.entries.items()}
-    matrices = {key: entry for key, entry in entries.items() if is_matrix(key, entry) and not entry.turned}
-    claims = _family_claims(checkpoint, matrices)
-    kept = {key for key, entry in matrices.items() if entry.role == KEEP or _kind(claims, key) == "keep"}
-    proofs = {key: role for key in matrices if key not in kept and (role := _role_by_bias(key, checkpoint))}
-    # An output head takes the embedding's shape in either layout, so it says nothing about the other matrices.
-    kept_shapes = {matrices[key].shape for key in kept}
-    telling = {
-        key: role
-        for key, entry in matrices.items()
-        if (role := proofs.get(key) or (claims[key].measured if key in claims else None))
-        and _kind(claims, key) != "heads"
-        and (key in claims or entry.shape not in kept_shapes)
-    }
-    layout = checkpoint.layout or _inferred_layout(checkpoint, telling, claims, target)
-    refuted = {
-        claim.family
-        for key, claim in claims.items()
-        if key in telling and claim.family.role(claim.kind, layout) not in (None, telling[key])
-    }
-    table_holds = not any(matrices[key].layer == "linear" and role == OUT_IN for key, role in telling.items())
-    for key, entry in matrices.items():
-        claim = claims.get(key)
-        found: tuple[str | None, str] = (proofs.get(key), BIAS)
-        if claim and (claim.kind == "keep" or claim.family not in refuted):
-            found = _claimed_role(claim, layout) or proofs.get(key), f"the {claim.family.name} family"
-        if found[0] is None and entry.layer == "linear" and entry.name and table_holds:
-            found = IN_OUT, stock_names.NAME_TABLE
-        if entry.role is None and found[0]:
-            entries[key] = replace(entry, role=found[0], reason=found[1])
-    return checkpoint.with_entries(entries, layout=layout)
+def _from_builtin_names(survey: Survey) -> Claims:
+    attention = names.attention_axes(survey.checkpoint.entries, survey.layout)
+    yield (
+        Evidence(Kind.NAME),
+        {key: axes for key in survey.weights if (axes := attention.get(key) or names.axes_by_key(key))},
+    )
+    doubt = Evidence(Kind.CONTESTED, "Paddle models store an attention layer with these keys either way round")
+    yield doubt, {key: None for key, axes in attention.items() if axes is None}
 
 
-def _kind(claims: Mapping[str, _Claim], key: str) -> str | None:
-    return claims[key].kind if key in claims else None
+SOURCES: tuple[Callable[[Survey], Claims], ...] = (_from_biases, _from_name_table, _from_families, _from_builtin_names)
 
 
-def _family_claims(checkpoint: Checkpoint, matrices: Mapping[str, Entry]) -> dict[str, _Claim]:
-    claims: dict[str, _Claim] = {}
-    for family in families.recognise(checkpoint) if matrices else ():
-        widths = family.widths(checkpoint)
-        for key, entry in matrices.items():
-            if key not in claims and (kind := family.kind(key)):
-                claims[key] = _Claim(family, kind, families.role_by_width(kind, entry.shape, widths))
-    return claims
+def infer_roles(checkpoint: Checkpoint, target: Checkpoint | None = None, *, ask_class: bool = False) -> Checkpoint:
+    """The checkpoint with all the axes that can be known, and with its layout if it did not say that itself.
+
+    With `ask_class`, the last source is the transformers class that the config names, which takes seconds to import.
+    """
+    entries = {key: names.with_layer(entry) for key, entry in checkpoint.entries.items()}
+    survey = Survey(checkpoint.with_entries(entries), target)
+    for evidence, claims in (group for source in SOURCES for group in source(survey)):
+        if all(survey.proven.get(key, axes) == axes for key, axes in claims.items()):
+            open_keys = (key for key in claims if key in survey.weights and entries[key].is_open)
+            entries |= {key: entries[key].with_axes(claims[key], *evidence) for key in open_keys}
+    checkpoint = checkpoint.with_entries(entries, layout=survey.layout)
+    return classes.with_class_axes(checkpoint) if ask_class else checkpoint
 
 
-def _claimed_role(claim: _Claim, layout: str | None) -> str | None:
-    if claim.kind == "heads":  # Paddle's libraries store them either way
-        return claim.measured or (OUT_IN if layout == "torch" else None)
-    return claim.family.role(claim.kind, layout)
+def with_stated_roles(checkpoint: Checkpoint, roles: Mapping[str, str], prefixes: Sequence[str] = ("",)) -> Checkpoint:
+    """The first pattern that matches a weight wins. Patterns may name its key with any of `prefixes` before it."""
+    stated = {}
+    for key, entry in checkpoint.entries.items() if roles else ():
+        is_free = not (entry.known_by(Kind.USER) or entry.transposed_by_rule)
+        if is_free and (len(entry.shape) == 2 or needs_axes(key, entry)):
+            found = (first_match(roles, prefix + key) for prefix in prefixes)
+            if role := next(filter(None, found), None):
+                stated[key] = entry.with_axes(ROLES[role], Kind.USER)
+    return checkpoint.updated(stated)
 
 
-def _role_by_bias(key: str, checkpoint: Checkpoint) -> str | None:
-    weight = stock_names.WEIGHT.search(key)
-    bias = checkpoint.get(key[: weight.start()] + "bias") if weight else None
-    rows, columns = checkpoint[key].shape
-    if bias is None or rows == columns:
-        return None
-    return {(rows,): OUT_IN, (columns,): IN_OUT}.get(bias.shape)
-
-
-def _inferred_layout(
-    checkpoint: Checkpoint, telling: Mapping[str, str], claims: Mapping[str, _Claim], target: Checkpoint | None
-) -> str | None:
-    """The layout that all the evidence points to, if there is one."""
-    votes = stock_names.layout_votes(checkpoint)
-    for key, role in telling.items():
-        if key not in claims or claims[key].family.role(claims[key].kind, None) is None:
-            votes.add(_LAYOUT_OF_ROLE[role])
-    if not votes and target is not None and target.layout in LINEAR_ROLE:
-        embeddings = {entry.tensor for entry in target.entries.values() if entry.role == KEEP}
-        (other,) = LINEAR_ROLE.keys() - {target.layout}
-        for key, wanted in target.entries.items():
-            shape = checkpoint[key].shape if key in checkpoint else ()
-            usable = wanted.is_linear and wanted.tensor not in embeddings and not wanted.turned
-            if usable and shape != shape[::-1] and not checkpoint.entries[key].turned:
-                votes.add({wanted.shape: str(target.layout), wanted.shape[::-1]: other}.get(shape, ""))
-    votes.discard("")
-    return votes.pop() if len(votes) == 1 else None
+def with_stated_layout(checkpoint: Checkpoint, layout: str | None, *, has_roles: bool) -> Checkpoint:
+    """A file's format is only a claim, which the user may overrule unless its shapes and names agree with it."""
+    if layout is None:
+        return checkpoint
+    if layout not in ("same", checkpoint.layout):
+        is_proven = checkpoint.layout and any(entry.is_linear for entry in checkpoint.entries.values())
+        shown = None if is_proven or has_roles else infer_roles(replace(checkpoint, layout=None)).layout
+        if known := checkpoint.layout if is_proven else shown != layout and shown:
+            raise LayoutError(
+                f"{checkpoint.label} is in the {known} layout. The layout option describes the source, not the result.",
+                Fix("say what the source is", {"layout": known}),
+                Fix("overrule single weights", {"roles": ...}),
+            )
+        if checkpoint.layout:
+            note = f"Read it in the {layout} layout, as you said, though it says {checkpoint.layout}."
+            checkpoint = checkpoint.noting(note)
+        checkpoint = replace(checkpoint, layout=layout)
+    doubts = {key: entry for key, entry in checkpoint.entries.items() if entry.evidence == UNKNOWN_LAYOUT}
+    return checkpoint.updated({key: replace(entry, evidence=None) for key, entry in doubts.items()})

@@ -1,19 +1,13 @@
 """What the names that the frameworks give to their own layers' tensors say about them."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 
-from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN, Checkpoint, Entry
+from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN, Axes, Checkpoint, Entry
 
-EXTRA_STATE = "_extra_state"  # torch's key for whatever else a layer wants saved, of any type
-NAME_TABLE = "Paddle's name table"
-STOCK_NAME = "its name, which a stock layer gives"
-
-# The tensors that hold a layer's weight, by how their keys end.
-WEIGHT = re.compile(r"(?<![^./])(parametrizations\.weight\.original1?|weight(_v|_orig)?)\Z")
-
-_ROLES = [
-    (re.compile(r"(?<![^./])(in|q|k|v)_proj_weight\Z|weight_hr_l\d+(_reverse)?\Z"), OUT_IN),
+_AXES = [
+    (re.compile(r"weight_hr_l\d+(_reverse)?\Z"), OUT_IN),
     (re.compile(r"(?<![^./])weight_ho\Z"), IN_OUT),
     (re.compile(r"(?<![^./])(weight_[ih]h(_l\d+(_reverse)?)?|weight_g|parametrizations\.weight\.original0)\Z"), KEEP),
     (re.compile(r"(?<![^./])bias_[ih]h_l\d+(_reverse)?\Z"), KEEP),  # a matrix, in a Paddle LSTM with projections
@@ -24,37 +18,47 @@ _LAYOUTS = [
 ]
 _PADDLE_NAME = re.compile(r"(?P<layer>[a-z_]+?)(\dd)?_\d+\.[wb]_\d+(_deepcopy_\d+)*")
 _PADDLE_LAYERS = {
-    "linear": "linear",
-    "column_parallel_linear": "linear",
-    "row_parallel_linear": "linear",
-    "embedding": "embedding",
-    "vocab_parallel_embedding": "embedding",
+    **dict.fromkeys(("linear", "column_parallel_linear", "row_parallel_linear"), "linear"),
+    **dict.fromkeys(("embedding", "vocab_parallel_embedding"), "embedding"),
     "instance_norm": "instance_norm",
     "p_re_lu": "prelu",
     "bilinear": "bilinear",
 }
-
-
-def parent(key: str) -> str:
-    """The key up to and with its last separator."""
-    return key[: max(key.rfind("."), key.rfind("/")) + 1]
+_PROJECTIONS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 
 def layout_votes(checkpoint: Checkpoint) -> set[str]:
     return {layout for regex, layout in _LAYOUTS if any(map(regex.search, checkpoint))}
 
 
-def informed(key: str, entry: Entry, checkpoint: Checkpoint) -> Entry:
-    """The entry with the layer, and the role, that its key or Paddle's name for it prove."""
+def with_layer(entry: Entry) -> Entry:
+    """The entry with the kind of layer that Paddle's name for it shows."""
     named = _PADDLE_NAME.fullmatch(entry.name) if entry.name and entry.layer is None else None
-    if named and named["layer"] in _PADDLE_LAYERS:
-        entry = replace(entry, layer=_PADDLE_LAYERS[named["layer"]])
-    if len(entry.shape) != 2 or entry.role or entry.turned:
-        return entry
-    if entry.layer in ("embedding", "bilinear"):
-        return replace(entry, role=KEEP, reason=NAME_TABLE)
-    role = next((role for regex, role in _ROLES if regex.search(key)), None)
-    attention = key.removesuffix("out_proj.weight")
-    if attention + "in_proj_weight" in checkpoint or attention + "q_proj_weight" in checkpoint:
-        role = OUT_IN
-    return replace(entry, role=role, reason=STOCK_NAME) if role else entry
+    return replace(entry, layer=_PADDLE_LAYERS[named["layer"]]) if named and named["layer"] in _PADDLE_LAYERS else entry
+
+
+def axes_by_key(key: str) -> Axes | None:
+    return next((axes for regex, axes in _AXES if regex.search(key)), None)
+
+
+def attention_axes(entries: Mapping[str, Entry], layout: str | None) -> dict[str, Axes | None]:
+    """For the layers that have the keys of torch's MultiheadAttention. None where a weight could be either way.
+
+    paddle.compat stores such a layer as torch does, PaddleDetection as Paddle does, and other ports mix the two.
+    """
+    found: dict[str, Axes | None] = {}
+    for output in (key for key in entries if key.endswith("out_proj.weight") and len(entries[key].shape) == 2):
+        prefix, width = output.removesuffix("out_proj.weight"), entries[output].shape[0]
+        inputs = {key: entries[key] for name in _PROJECTIONS if (key := prefix + name) in entries}
+        shown = {
+            IN_OUT if (entry.shape[0] == width) == key.endswith("in_proj_weight") else OUT_IN
+            for key, entry in inputs.items()
+            if len(set(entry.shape)) == 2
+        }
+        is_compat = any((entry.name or "").startswith("multihead_attention_") for entry in inputs.values())
+        is_like_torch = layout != "paddle" or is_compat
+        axes = shown.pop() if len(shown) == 1 else OUT_IN if is_like_torch else None
+        found |= dict.fromkeys(inputs, axes)
+        if inputs and (is_like_torch or entries[output].layer != "linear"):  # or else Paddle's name table tells
+            found[output] = axes if is_like_torch or axes == IN_OUT else None
+    return found

@@ -1,97 +1,81 @@
-"""The refusal for matrices whose role nothing settles, and the guesses that it proposes."""
+"""The error for weights whose axes nothing settles, and the guesses that it proposes."""
 
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
 
-from xframe_ckpt.base.errors import LayoutError
-from xframe_ckpt.base.text import count, folded, on_command_line, option, some, table
-from xframe_ckpt.checkpoint import KEEP, Checkpoint, Entry
-from xframe_ckpt.checkpoint.entry import FLIPPED
-from xframe_ckpt.rules.patterns import escape
-from xframe_ckpt.transforms.roles import names as stock_names
-
-GUESSED = "a guess from its name"
+from xframe_ckpt.base import Fix, LayoutError, count, folded, some, table
+from xframe_ckpt.checkpoint import LINEAR_AXES, Axes, Checkpoint, Kind
+from xframe_ckpt.checkpoint.axes import role_of
+from xframe_ckpt.checkpoint.companions import bias_key
+from xframe_ckpt.checkpoint.keys import WEIGHT
+from xframe_ckpt.rules.patterns import escape, pattern
+from xframe_ckpt.transforms.roles.survey import needs_axes
 
 _EMBEDDING = re.compile(r"emb|(?<![a-z])(wte|wpe|shared|pos|position|table|codebook|lookup|vocab)(?![a-z])", re.I)
 _PROJECTION = re.compile(r"proj|linear|fc|dense|mlp|_out$|head", re.I)
-_MOST_PATTERNS = 40
+_MOST_ROWS = 40
 
 
-class UnsettledError(LayoutError):
-    """More evidence about the source's matrices would let the job go on."""
+class UnknownRoleError(LayoutError):
+    """More evidence about the source's weights would let the job go on."""
 
 
-class Ways(NamedTuple):
-    """The options of the call that is being refused, so that the message offers no others."""
-
-    options: tuple[str, ...] = ("layout", "roles", "guess", "like", "select")
-    part: str | None = None  # where the call takes `roles` by part
-
-
-ALL_WAYS = Ways()
-
-
-def proposal(key: str, linear_role: str, wanted: Entry | None) -> str:
-    """`linear_role` is how the source most likely stores a linear weight."""
-    if wanted and wanted.is_linear:  # as the same layer, with the same attached rules, would store it
-        return FLIPPED[linear_role] if wanted.turned else linear_role
-    weight = stock_names.WEIGHT.search(key)
-    names = [name for name in re.split(r"[./]", key[: weight.start()] if weight else "") if name and not name.isdigit()]
-    if not weight or (names and _EMBEDDING.search(names[-1]) and not _PROJECTION.search(names[-1])):
-        return KEEP
-    return linear_role
+def looks_linear(key: str, checkpoint: Checkpoint) -> bool:
+    """A guess from its name and its bias: an embedding has none."""
+    weight = WEIGHT.search(key)
+    if not weight or checkpoint[key].ndim != 2 or bias_key(key) in checkpoint:
+        return bool(weight) and checkpoint[key].ndim == 2
+    names = [name for name in re.split(r"[./]", key[: weight.start()]) if name and not name.isdigit()]
+    return not (names and _EMBEDDING.search(names[-1]) and not _PROJECTION.search(names[-1]))
 
 
 def guess_note(keys: Collection[str]) -> str:
     return f"Guessed the roles of {count(len(keys), 'matrix', 'matrices')}: {some(keys, 3)}."
 
 
-def refusal(
-    checkpoint: Checkpoint, keys: Collection[str], target: Mapping[str, Entry], linear_role: str, ways: Ways
-) -> LayoutError:
-    groups = _by_pattern(checkpoint, keys)
-    shown = dict(list(groups.items())[:_MOST_PATTERNS])
-    roles = {text: proposal(members[0], linear_role, target.get(members[0])) for text, members in shown.items()}
-    rows = [(text, len(members), list(checkpoint[members[0]].shape), roles[text]) for text, members in shown.items()]
-    offers = _offers(checkpoint, roles, ways.part, has_target=bool(target))
+def unknown_roles(checkpoint: Checkpoint, proposals: Mapping[str, Axes], *, has_target: bool) -> UnknownRoleError:
+    groups = _by_pattern(checkpoint, proposals)
+    roles = {text: role_of(proposals[keys[0]]) for text, keys in groups.items()}
+    rows = [(text, len(keys), list(checkpoint[keys[0]].shape), roles[text]) for text, keys in groups.items()]
+    doubts = dict.fromkeys(
+        e.evidence.detail for key in proposals if (e := checkpoint.entries[key]).known_by(Kind.CONTESTED) and e.evidence
+    )
     lines = [
-        f"Cannot tell how {checkpoint.label} stores {count(len(keys), 'matrix', 'matrices')}. "
-        "A wrong guess would load cleanly and compute garbage.",
-        table(rows, ("pattern", "count", "shape", "proposed role"), "  "),
-        *([f"  and {count(len(groups) - len(shown), 'more pattern')}"] if len(groups) > len(shown) else []),
-        "Check the proposals, then go on with one of:",
-        *(f"  {offer}" for name, offer in offers.items() if name in ways.options),
+        f"Cannot tell how {checkpoint.label} stores {count(len(proposals), 'matrix', 'matrices')}. "
+        "A wrong guess would load without error and compute wrong results.",
+        *(f"One reason: {doubt}." for doubt in doubts),
+        table(rows[:_MOST_ROWS], ("pattern", "count", "shape", "proposed role"), "  "),
+        *([f"  and {count(len(rows) - _MOST_ROWS, 'more pattern')}"] if len(rows) > _MOST_ROWS else []),
     ]
-    return UnsettledError("\n".join(lines))
-
-
-def _by_pattern(checkpoint: Checkpoint, keys: Collection[str]) -> dict[str, list[str]]:
-    """The keys, by patterns for the source's keys that they come from."""
-    origins = [(escape(source), key) for key in keys for source in checkpoint.entries[key].sources or (key,)]
-    twins = Counter(folded(source) for source in {source for source, _ in origins})
-    groups: dict[str, list[str]] = {}
-    for source, key in origins:  # a pattern for a lone key would catch its neighbours too
-        groups.setdefault(folded(source) if twins[folded(source)] > 1 else source, []).append(key)
-    return groups
-
-
-def _offers(checkpoint: Checkpoint, roles: Mapping[str, str], part: str | None, *, has_target: bool) -> dict[str, str]:
-    """By option, the words that would settle it."""
-    offers = {}
-    if not checkpoint.layout:
-        layouts = f"{option('layout', 'torch')} or {option('layout', 'paddle')}"
-        offers["layout"] = f"{layouts}  (say who wrote it)"
-    if on_command_line.get():
-        offers["roles"] = " ".join(option("roles", f"{text}={role}") for text, role in roles.items())
-    else:
-        offers["roles"] = option("roles", roles if part is None else {part: roles})
-    offers["guess"] = f"{option('guess', True)}  (accept the proposals)"
+    fixes = [Fix(f"say that {name} wrote it", {"layout": name}) for name in LINEAR_AXES if not checkpoint.layout]
+    fixes.append(
+        Fix("give the roles, once you have checked them", {"roles": roles if len(rows) <= _MOST_ROWS else ...})
+    )
+    fixes.append(Fix("accept the proposed roles", {"guess": True}))
     if not has_target:
-        like = option("like", "package.module:factory") if on_command_line.get() else "like=model"
-        offers["like"] = f"{like}  (ask the destination model)"
-    if tops := sorted({key.partition("/")[0] for key in checkpoint if "/" in key}):
-        likely = next((top for top in tops if not top.startswith("opt")), tops[0])
-        offers["select"] = f"{option('select', likely)}  (take one part only)"
-    return offers
+        fixes.append(Fix("ask the model that will load the result", {"like": ...}))
+    if any("/" in key for key in checkpoint):
+        fixes.append(Fix("take one part only", {"select": ...}))
+    return UnknownRoleError("\n".join(lines), *fixes, keys=list(proposals), proposed_roles=roles)
+
+
+def _by_pattern(checkpoint: Checkpoint, proposals: Mapping[str, Axes]) -> dict[str, list[str]]:
+    """The keys, by patterns for the source's keys that they come from. A pattern covers no key that differs."""
+    origins = [
+        (escape(source), key)
+        for key, entry in checkpoint.entries.items()
+        for source in entry.sources or (key,)
+        if needs_axes(key, entry)
+    ]
+    wanted = [(source, key) for source, key in origins if key in proposals]
+    folds = Counter(folded(source) for source, _ in wanted)
+    safe = {
+        text
+        for text, size in folds.items()
+        if size > 1 and len({proposals.get(key) for source, key in origins if pattern(text).match(source)}) == 1
+    }
+    groups: dict[str, list[str]] = {}
+    for source, key in wanted:
+        groups.setdefault(folded(source) if folded(source) in safe else source, []).append(key)
+    return groups

@@ -1,0 +1,59 @@
+"""Giving keys to a moving average that has none of its own, by lining it up with its network's weights."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from xframe_ckpt.base import MismatchError, count, some
+from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.checkpoint.keys import container
+from xframe_ckpt.models.loading import ModelLoad
+from xframe_ckpt.tensors import LazyTensor
+from xframe_ckpt.transforms.locating.places import Location
+
+
+def with_average(
+    source: Checkpoint, location: Location, networks: Mapping[str, ModelLoad]
+) -> tuple[Checkpoint, list[str]]:
+    """`source` with the average in the place of its network's weights, and notes. `networks` are by prefix."""
+    if not location.average:
+        return source, []
+    raw = {
+        key: tensor
+        for key, tensor in source.items()
+        if key.startswith(location.prefix) and container(key) == container(location.prefix)
+    }
+    first = {tensor: key for key, tensor in reversed(raw.items())}
+    distinct = [key for key, tensor in raw.items() if first[tensor] == key]
+    replaces = location.replaces or _line_up(source, location, raw, distinct, networks.get(location.prefix))
+    new = {raw[key]: source[other] for key, other in replaces.items() if key in raw}
+    entries = {key: replace(source.entries[key], tensor=new[tensor]) for key, tensor in raw.items() if tensor in new}
+    note = f"The average has {len(new)} of {count(len(distinct), 'tensor')}. The rest are its network's."
+    return source.updated(entries), [note] * (len(new) < len(distinct))
+
+
+def _line_up(
+    source: Checkpoint, location: Location, raw: Mapping[str, LazyTensor], distinct: list[str], load: ModelLoad | None
+) -> dict[str, str]:
+    """A bare list may hold all the keys, the parameters or the trainable ones. Just one of these must fit."""
+    if load is None:
+        raise MismatchError(
+            f"The list under {location.average!r} has no keys. Restore its network too, to line it up with."
+        )
+    live = load.live
+    trainable = {
+        node: live.is_trainable(key)
+        for key, own in live.parameters.items()
+        if own in load.values
+        for node in load.values[own].nodes()
+    }
+    parameters = [key for key in distinct if trainable.get(raw[key]) is not None]
+    choices = [list(raw), distinct, parameters, [key for key in parameters if trainable[raw[key]]]]
+    shapes = [source[key].shape for key in location.listed]
+    fitting = {tuple(choice) for choice in choices if [raw[key].shape for key in choice] == shapes}
+    if len(fitting) != 1:
+        raise MismatchError(
+            f"{source.label} has a list of {count(len(shapes), 'tensor')} under {location.average!r}, which lines up with "
+            f"{'more than one' if fitting else 'none'} of the model's lists of all keys, parameters and trainable "
+            f"parameters (of {some(sorted(set(map(len, choices))))}). Freeze the same parameters as when it was saved."
+        )
+    return dict(zip(fitting.pop(), location.listed))

@@ -1,0 +1,27 @@
+"""What happens at the edge of every public call."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+from xframe_ckpt.base import CheckpointError
+from xframe_ckpt.base.storage import recording_reads
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """An error from the call offers only the fixes that its caller can use, and its output replaces nothing that it read."""
+
+    @wraps(function)
+    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        try:
+            with recording_reads():
+                return function(*arguments, **options)
+        except CheckpointError as error:
+            error.show_fixes(error.usable_fixes(inspect.signature(function).parameters))
+            raise
+
+    return call

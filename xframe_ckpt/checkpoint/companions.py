@@ -1,0 +1,77 @@
+"""The tensors that belong with a weight: its bias, its weight norm's magnitude, and a quantized weight's scales.
+
+Whatever cuts or reorders a weight does the same to its companions, or refuses.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from xframe_ckpt.checkpoint.entry import Entry, Quantized
+from xframe_ckpt.checkpoint.keys import WEIGHT, parent
+from xframe_ckpt.checkpoint.mapping import Checkpoint
+
+# Weight norm's magnitude, by its direction.
+MAGNITUDES = {"weight_v": "weight_g", "parametrizations.weight.original1": "parametrizations.weight.original0"}
+
+_CODES = re.compile(r"u?int(8|32)|float8.*|F[46].*")  # the dtypes in which quantized values are stored
+_SCALE = re.compile(r"scale|zero|absmax|quant_(map|state)|\bSCB\b|g_idx|weight_(shape|format)")
+
+
+class Companion(NamedTuple):
+    key: str
+    follows: tuple[int | None, ...]  # for each of its axes, the weight's axis that it runs along, if any
+
+
+def bias_key(weight: str) -> str:
+    """The key, or key pattern, of a weight's bias: "fc.bias", "in_proj_bias", or for "up_proj", "up_proj_bias"."""
+    if found := WEIGHT.search(weight):
+        return weight[: found.start()] + "bias"
+    return weight.removesuffix("weight") + "bias" if weight.endswith("weight") else weight + "_bias"
+
+
+def companions(key: str, entries: Mapping[str, Entry], out_axis: int) -> Iterator[Companion]:
+    """The bias and the magnitude of the weight `key`, where it has them."""
+    weight = entries[key]
+    if bias := entries.get(bias_key(key)):
+        stack = range(len(weight.shape) - 2) if len(bias.shape) > 1 else ()
+        yield Companion(bias_key(key), (*stack, out_axis))
+    for direction, name in MAGNITUDES.items():
+        if key.endswith(direction) and (magnitude := entries.get(other := key.removesuffix(direction) + name)):
+            shape = magnitude.full_shape or magnitude.shape
+            along = [axis if size > 1 else None for axis, size in enumerate(shape)]
+            if len(shape) != len(weight.shape):  # Paddle's is flat, and does not say which axis it is for
+                along = [out_axis if shape == (weight.shape[out_axis],) else None]
+            elif len(magnitude.shape) == 1:
+                along = [axis for axis in along if axis is not None]
+            yield Companion(other, tuple(along))
+
+
+def mark_quantized(checkpoint: Checkpoint) -> Checkpoint:
+    """Mark each weight that is stored as codes, with the scales beside it, so that nothing changes one of them."""
+    codes = [key for key, t in checkpoint.items() if t.ndim > 1 and _CODES.fullmatch(t.dtype)]
+    by_layer: dict[str, list[str]] = {}
+    for key in checkpoint if codes else ():
+        layer = found[0] if (found := re.match(r"(.*[./])?(?=weight\.[^/]*\Z)", key, re.S)) else parent(key)
+        if _SCALE.search(key, len(layer)):
+            by_layer.setdefault(layer, []).append(key)
+    marked, says_so = dict[str, Entry](), bool(checkpoint.config.get("quantization_config"))
+    for key in codes:
+        scales = by_layer.get(parent(key), [])
+        is_weight = re.search(r"weight|proj|blocks", key[len(parent(key)) :]) or "float8" in checkpoint[key].dtype
+        if is_weight and key not in scales and (scales or says_so):
+            marked |= {
+                name: replace(checkpoint.entries[name], quantized=Quantized(key, name == key))
+                for name in (key, *scales)
+            }
+    return checkpoint.updated(marked) if marked else checkpoint
+
+
+def check_scales_kept(before: Checkpoint, after: Checkpoint) -> None:
+    """Codes without their scales would pass for an ordinary weight."""
+    had, has = ({entry.quantized for entry in side.entries.values()} for side in (before, after))
+    for mark in filter(None, has):
+        scales = Quantized(mark.weight, False)
+        if mark.is_codes and scales in had and scales not in has:
+            raise mark.error("separated from its scales")

@@ -1,0 +1,32 @@
+"""What kind of source a checkpoint came from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+
+class Format(Enum):
+    MEMORY = "memory"
+    SAFETENSORS = "safetensors"
+    NPZ = "npz"
+    PICKLE = "pickle"
+    PDPARAMS = "pdparams"
+    PADDLE_INFERENCE = "Paddle inference"
+    PADDLE_DISTRIBUTED = "paddle distributed"
+    TORCH = "torch"
+    TORCH_LEGACY = "torch (legacy)"
+    TORCHSCRIPT = "TorchScript"
+    TORCH_DISTRIBUTED = "torch distributed"
+
+
+@dataclass(frozen=True)
+class Origin:
+    format: Format = Format.MEMORY
+    ranks: str | None = None  # for a folder with one file for each rank, the naming that it follows
+    is_diff: bool = False  # its file names say that it is an additive diff
+    has_record: bool = False  # xframe_ckpt wrote it
+    adapter_config: Mapping[str, Any] | None = None  # for a PEFT adapter
+
+    def __str__(self) -> str:
+        return f"{self.ranks} ranks" if self.ranks else self.format.value

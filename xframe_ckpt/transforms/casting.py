@@ -1,0 +1,51 @@
+"""What a checkpoint's dtypes really are, and changing them."""
+
+from dataclasses import replace
+
+from xframe_ckpt.base import CheckpointError, Fix, LayoutError, check_choice, some
+from xframe_ckpt.checkpoint import Checkpoint, Format
+from xframe_ckpt.checkpoint.keys import WEIGHT
+from xframe_ckpt.formats.paddle_file import with_paddle_dtypes
+from xframe_ckpt.rules.single import cast_entry
+from xframe_ckpt.rules.table import Table
+from xframe_ckpt.tensors import dtypes
+
+
+def with_known_dtypes(checkpoint: Checkpoint, stated_layout: str | None = None) -> Checkpoint:
+    """Paddle's bfloat16 becomes uint16 on its way through numpy. In our own files, a uint16 is just that."""
+    is_foreign = (
+        checkpoint.origin.format in (Format.SAFETENSORS, Format.NPZ, Format.PICKLE) and not checkpoint.origin.has_record
+    )
+    says_bfloat16 = "bfloat16" in (checkpoint.config.get("dtype"), checkpoint.config.get("torch_dtype"))
+    if (is_foreign and (checkpoint.layout == "paddle" or (says_bfloat16 and not checkpoint.layout))) or (
+        stated_layout == "paddle" and not (checkpoint.origin.has_record and checkpoint.origin.format is Format.PDPARAMS)
+    ):
+        return with_paddle_dtypes(checkpoint)
+    return checkpoint
+
+
+def check_dtypes_known(checkpoint: Checkpoint) -> None:
+    keys = [key for key, tensor in checkpoint.items() if tensor.dtype == "uint16" and WEIGHT.search(key)]
+    if keys and checkpoint.layout is None:
+        raise LayoutError(
+            f"{some(keys, 3)} of {checkpoint.label} may be bfloat16, which Paddle's tools store as uint16.",
+            Fix("read them as bfloat16", {"layout": "paddle"}),
+            Fix("keep them as integers", {"layout": "torch"}),
+            keys=keys,
+        )
+
+
+def cast_floats(checkpoint: Checkpoint, dtype: object) -> Checkpoint:
+    name = dtypes.spelled(dtype)
+    if dtypes.kind(name) not in ("float", "other"):
+        raise CheckpointError(f"dtype is for floating tensors, so it cannot be {name}. Use a Cast rule.")
+    check_choice("dtype", name, [each for each in dtypes.NAMES if dtypes.kind(each) == "float"])
+    check_dtypes_known(checkpoint)
+    table = Table(checkpoint)
+    for key, entry in checkpoint.entries.items():
+        if entry.quantized and entry.tensor.dtype != name:
+            raise entry.quantized.error(f"cast to {name}")
+        if dtypes.kind(entry.tensor.dtype) == "float":
+            table.put(key, {key: cast_entry(entry, name)})
+    config = {key: name if key in ("dtype", "torch_dtype") else value for key, value in checkpoint.config.items()}
+    return replace(table.checkpoint(), config=config)

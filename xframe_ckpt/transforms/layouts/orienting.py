@@ -1,0 +1,144 @@
+"""Deciding which way round each weight goes: its axes in the source, compared with those that the target needs."""
+
+from dataclasses import replace
+
+from xframe_ckpt.base import LayoutError
+from xframe_ckpt.checkpoint import IN_OUT, KEEP, LINEAR_AXES, OUT_IN, Axes, Change, Checkpoint, Entry, Evidence, Kind
+from xframe_ckpt.checkpoint.axes import swapped
+from xframe_ckpt.tensors import Unshaped
+from xframe_ckpt.transforms.roles import families
+from xframe_ckpt.transforms.roles.survey import by_shape, needs_axes
+from xframe_ckpt.transforms.roles.unknown import looks_linear
+from xframe_ckpt.transforms.target import Target
+
+
+class Orienter:
+    """`results` has each weight as the target needs it, or None for the `unknown` ones."""
+
+    def __init__(self, source: Checkpoint, target: Target) -> None:
+        self.source, self._target = source, target
+        self._same_layout = source.layout == target.layout
+        self._families = families.recognise(source)
+        self._embeddings = {entry.tensor for entry in target.entries.values() if entry.axes == KEEP}
+        weights = {
+            key: entry
+            for key, entry in source.entries.items()
+            if (needs_axes(key, entry) or len(target.entries.get(key, entry).axes or ()) == 3 == len(entry.shape))
+            and not entry.transposed_by_rule
+        }
+        paired = [(entry, target.entries[key]) for key, entry in weights.items() if key in target.entries]
+        self._doubtful_votes = {by_shape(*pair) for pair in paired if self._is_doubtful(*pair)} - {None}
+        exceptions = {axes for pair in paired if (axes := self._unlike_default(*pair))}
+        self._default_holds = not exceptions
+        self._likely = exceptions.pop() if len(exceptions) == 1 else LINEAR_AXES.get(source.layout or "", OUT_IN)
+        self.results = {key: self._orient(key, entry) for key, entry in weights.items()}
+        self.unknown = [key for key, entry in self.results.items() if entry is None]
+
+    def propose(self, key: str) -> Axes:
+        entry, wanted = self.source.entries[key], self._target.entries.get(key)
+        if entry.axes:
+            return entry.axes
+        if wanted and wanted.is_linear:  # as the same layer, with the same attached rules, would store it
+            return swapped(self._likely) if wanted.transposed_by_rule else self._likely
+        return self._likely if looks_linear(key, self.source) else KEEP
+
+    def guess(self, key: str) -> Entry:
+        """What the weight becomes if the user accepts the proposal."""
+        stated = self.source.entries[key].with_axes(self.propose(key), Kind.USER)
+        return replace(self._orient(key, stated) or stated, evidence=Evidence(Kind.GUESS))
+
+    def _orient(self, key: str, entry: Entry) -> Entry | None:
+        if wanted := self._target.entries.get(key):
+            return self._for_model(key, entry, wanted)
+        if self._target.is_live or self._same_layout or entry.axes == KEEP:
+            return entry
+        axes = self._axes_in_file(key, entry) if entry.axes else None
+        return entry.with_axes_in_order(axes) if axes else None
+
+    def _axes_in_file(self, key: str, entry: Entry) -> Axes | None:
+        """How a file in the target's layout should store a linear weight."""
+        default = LINEAR_AXES.get(self._target.layout or "")
+        if entry.round_trip.axes not in (None, KEEP):
+            return entry.round_trip.axes
+        for family in self._families:
+            if (kind := family.kind(key)) and (axes := family.axes(kind, self._target.layout)) not in (KEEP, default):
+                if family.is_named_by(self.source.config) or "model_type" not in self.source.config:
+                    return axes
+                return default if entry.known_by(Kind.USER) else None  # another class with that family's keys
+        return default
+
+    def _for_model(self, key: str, entry: Entry, wanted: Entry) -> Entry | None:
+        self._check_earlier_guess(key, entry, wanted)
+        is_embedding = entry.layer == "embedding" or Change.TIED in entry.changes
+        if entry.axes == KEEP and is_embedding and wanted.is_linear and not entry.known_by(Kind.USER):
+            entry = entry.with_axes(OUT_IN, Kind.TIE)  # as an output head, it is [out, in]
+        if KEEP in (entry.axes, wanted.axes) or not (wanted.axes or len(wanted.shape) == len(entry.shape)):
+            return replace(entry, axes=entry.axes or KEEP, evidence=entry.evidence if entry.axes else wanted.evidence)
+        if self._is_doubtful(entry, wanted):
+            votes = self._doubtful_votes if (fits := by_shape(entry, wanted)) is None else {fits}
+            return self._by_shape(entry, *votes) if len(votes) == 1 else None
+        if wanted.axes is None:
+            return self._for_custom_layer(entry, wanted)
+        if entry.axes is None:
+            axes = self._default_for(entry, wanted)
+            if axes is None:
+                could_fit = entry.shape in (wanted.shape, swapped(wanted.shape)) or isinstance(wanted.tensor, Unshaped)
+                return None if could_fit else entry  # the load will refuse its shape
+            entry = entry.with_axes(axes, Kind.DEFAULT, self.source.layout or "same")
+        return entry.with_axes_in_order(wanted.axes[-len(entry.shape) :])
+
+    def _for_custom_layer(self, entry: Entry, wanted: Entry) -> Entry | None:
+        if self._same_layout and not entry.known_by(Kind.CONTESTED):
+            return entry
+        if (fits := by_shape(entry, wanted)) is not None:
+            return self._by_shape(entry, fits)
+        if entry.known_by(Kind.USER):
+            return entry.with_axes_in_order(LINEAR_AXES.get(self._target.layout or "", OUT_IN))
+        return None if entry.shape == wanted.shape else entry
+
+    @staticmethod
+    def _by_shape(entry: Entry, transpose: bool | None) -> Entry:
+        entry = replace(entry, evidence=Evidence(Kind.SHAPE))
+        return entry.transposed() if transpose else entry
+
+    def _default_for(self, entry: Entry, wanted: Entry) -> Axes | None:
+        if wanted.tensor in self._embeddings and entry.shape == wanted.shape:
+            return wanted.axes
+        if self._same_layout:  # one that is not square answers for itself, by fitting or not
+            return wanted.axes if self._default_holds or entry.shape != swapped(entry.shape) else None
+        return LINEAR_AXES.get(self.source.layout or "") if self._default_holds else None
+
+    def _is_doubtful(self, entry: Entry, wanted: Entry) -> bool:
+        """Whether only shapes can tell, because the usual evidence fits both ways."""
+        if not wanted.is_linear:
+            return False
+        if entry.known_by(Kind.CONTESTED) or (len(entry.shape) == 3 and entry.axes is None and not self._same_layout):
+            return True  # and no framework has a usual way to stack experts
+        if self._same_layout:  # the name table calls paddle.compat.nn.Linear "linear" too
+            return entry.known_by(Kind.NAME_TABLE) and entry.is_linear and wanted.axes != entry.axes
+        return wanted.transposed_by_rule and entry.axes is None  # saved with the same rules, or by a built-in layer
+
+    def _unlike_default(self, entry: Entry, wanted: Entry) -> Axes | None:
+        """The weight's axes, if its shape shows that they are not its layout's, or within one layout, the model's."""
+        if wanted.axes not in (OUT_IN, IN_OUT) or wanted.transposed_by_rule or wanted.tensor in self._embeddings:
+            return None
+        if entry.axes:
+            shown = entry.axes if entry.known_by(Kind.BIAS) else None
+        else:
+            shown = {False: wanted.axes, True: swapped(wanted.axes or ()), None: None}[by_shape(entry, wanted)]
+        default = wanted.axes if self._same_layout else LINEAR_AXES.get(self.source.layout or "")
+        return None if shown == default else shown
+
+    def _check_earlier_guess(self, key: str, entry: Entry, wanted: Entry) -> None:
+        is_known = (
+            wanted.axes
+            and not wanted.known_by(Kind.GUESS)
+            and not (wanted.is_linear and wanted.tensor in self._embeddings)
+        )
+        if entry.known_by(Kind.GUESS) and is_known and entry.is_linear != wanted.is_linear:
+            raise LayoutError(
+                f"{self.source.label} was converted with a guess that {key!r} is {'a' if entry.is_linear else 'no'} "
+                "linear weight, and the model shows that the guess was wrong. Use the checkpoint that it was converted "
+                "from.",
+                keys=[key],
+            )

@@ -1,0 +1,108 @@
+"""Finding a moving average of a network's weights: under the same keys, under keys without dots, or as a bare list."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from xframe_ckpt.base import Fix, MismatchError, some
+from xframe_ckpt.checkpoint import Checkpoint, parent, tree
+from xframe_ckpt.checkpoint.keys import container
+from xframe_ckpt.transforms.locating.names import ambiguous, belonging, is_exactly, meaning, named
+from xframe_ckpt.transforms.locating.places import Location, Place, best
+
+
+def locate_average(
+    source: Checkpoint,
+    name: str,
+    select: str | None,
+    found: Mapping[str, Place],
+    networks: Mapping[str, Location],
+    taken: Iterable[Location],
+    rivals: Collection[str],
+) -> Location:
+    """`found` are the places with its keys, and `networks` the parts that it could be the average of."""
+    raw = best(found, [prefix for prefix in found if not meaning(prefix).is_average])
+    owner = _owner(name, raw, found, networks)
+    options = {p: found[p].location for p in found if meaning(p).is_average}
+    options = {p: options[p] for p in options if p in best(found, options) or is_exactly(p, name)}
+    keyless = {**_lists(source, owner), **(_without_dots(source, owner) if owner else {})}
+    if select is not None:
+        prefix = source.with_separator(select)
+        return _with_owner(keyless[prefix], owner) if prefix in keyless else Location(prefix)
+    options = options or {prefix: location for prefix, location in keyless.items() if meaning(prefix).is_average}
+    owners = {meaning(owner.prefix).words} if owner else set()
+    strangers = {meaning(prefix).words for prefix in raw} - owners if owner or len(raw) > 1 else set()
+    chosen, is_sure = belonging(options, name, owners, strangers, rivals)
+    if len(chosen) == 1 and is_sure and not any(chosen[0] == (other.average or other.prefix) for other in taken):
+        return _with_owner(options[chosen[0]], owner)
+    if chosen:
+        raise ambiguous(source, repr(name), chosen, " That may be another network's average." * (len(chosen) == 1))
+    return _raw_instead(source, name, owner, [p for p in raw if not any(p == other.prefix for other in taken)])
+
+
+def _owner(
+    name: str, raw: Sequence[str], found: Mapping[str, Place], networks: Mapping[str, Location]
+) -> Location | None:
+    """Where the network is that it averages."""
+    words = meaning(name).words
+    by_part, in_file = (
+        [networks[part] for part in named(networks, words)],
+        [found[p].location for p in named(raw, words)],
+    )
+    by_name = (by_part, in_file) if words else (by_part, list(networks.values()), in_file)
+    only = [found[prefix].location for prefix in raw] or list(networks.values())
+    return next((each[0] for each in (*by_name, only) if len(each) == 1), None)
+
+
+def _with_owner(location: Location, owner: Location | None) -> Location:
+    if location.average and owner is None:
+        raise MismatchError(
+            f"The list under {location.average!r} has no keys. Restore its network too, to line it up with."
+        )
+    return location
+
+
+def _lists(source: Checkpoint, owner: Location | None) -> dict[str, Location]:
+    return {
+        (prefix := tree.prefix_of(path)): replace(
+            owner or Location(), notes=(), average=prefix, listed=tuple(item.key for item in node)
+        )
+        for path, node in tree.walk(source.skeleton)
+        if isinstance(node, list | tuple) and node and all(isinstance(item, tree.Slot) for item in node)
+    }
+
+
+def _without_dots(source: Checkpoint, owner: Location) -> dict[str, Location]:
+    """A buffer's name may have no dot, so Stable Diffusion's LitEma keeps "block.0.weight" as "block0weight"."""
+    own, found = [key for key in source if key.startswith(owner.prefix)], {}
+    for prefix in dict.fromkeys(parent(key) for key in source if meaning(parent(key)).is_average):
+        # The averaged module may be the network, or any of its parents.
+        for start in (at + 1 for at, char in enumerate("." + owner.prefix, -1) if char in "./"):
+            replaces = {key: flat for key in own if (flat := prefix + key[start:].replace(".", "")) in source}
+            if replaces and len(set(replaces.values())) == len(replaces):
+                found[prefix] = replace(owner, notes=(), average=prefix, replaces=replaces)
+    return found
+
+
+def _raw_instead(source: Checkpoint, name: str, owner: Location | None, untaken: Sequence[str]) -> Location:
+    """An average may start from its network's weights, but only if nothing else in the file could be it."""
+    starts = dict.fromkeys(
+        container(key) + key[len(container(key)) :].rpartition(".")[0].partition(".")[0] for key in source
+    )
+    inside = owner.prefix if owner and owner.prefix else None
+    if averaged := [p for p in starts if meaning(p).is_average and not (inside and p.startswith(inside))]:
+        fixes = [Fix("start it from its network's weights", {"select": owner.prefix})] if owner else []
+        raise MismatchError(
+            f"{source.label} has averaged weights under {some(averaged, 3)}, but they are another network's or have other keys.",
+            Fix("rename their keys", {"rules": ...}),
+            *fixes,
+        )
+    others = [prefix for prefix in untaken if not owner or prefix != owner.prefix]
+    if owner is None and not others:
+        raise MismatchError(
+            f"{source.label} has no weights that are clearly its own.", Fix("say where they are", {"select": ...})
+        )
+    if owner is None or others:
+        raise ambiguous(
+            source, repr(name), [*others, *([owner.prefix] if owner else [])], " None of these is named as an average."
+        )
+    return replace(owner, notes=(f"The checkpoint has no averaged weights, so it took those {owner}.",))

@@ -1,0 +1,155 @@
+"""Choosing each model's place in a checkpoint. `load`, `convert`, `restore`, chains, adapters and `match` all ask here."""
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from xframe_ckpt.base import Fix, MismatchError, some
+from xframe_ckpt.checkpoint import EXTRA_STATE, Checkpoint
+from xframe_ckpt.checkpoint.keys import container
+from xframe_ckpt.rules.sequence import RuleList
+from xframe_ckpt.tensors import Unshaped
+from xframe_ckpt.transforms.locating import averages
+from xframe_ckpt.transforms.locating.names import ambiguous, is_exactly, meaning, named
+from xframe_ckpt.transforms.locating.places import Location, Place, Shapes, best, places, weight_containers
+
+_USUAL_DICT = re.compile(r"((model|state_dict|model_state(_dict)?|module|net(work)?|weights|params)/)+")
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A model that is to be found."""
+
+    shapes: Shapes | None = None  # None if there is no model to ask, so that only the file's names can tell
+    name: str = ""
+    rules: RuleList = field(default_factory=RuleList)
+    select: str | None = None
+    is_partial: bool = False  # `shapes` has only some of the model's keys, as an adapter's do
+
+    @classmethod
+    def like(cls, model: Checkpoint | None, **options: Any) -> "Wanted":
+        known = {key: None if isinstance(t, Unshaped) else t.shape for key, t in (model or {}).items()}
+        return cls(None if model is None else known, **options)
+
+
+def locate(source: Checkpoint, wanted: Wanted | None = None) -> Location:
+    wanted = wanted or Wanted()
+    return locate_all(source, [wanted])[wanted.name]
+
+
+def locate_all(
+    source: Checkpoint, models: Sequence[Wanted], context: Callable[[str], AbstractContextManager[object]] = nullcontext
+) -> dict[str, Location]:
+    """Each model's place, by name. `context(name)` is entered while that model is being looked for."""
+    found: dict[str, Location] = {}
+    for wanted in sorted(models, key=lambda model: meaning(model.name).is_average):  # an average needs its network
+        with context(wanted.name):
+            found[wanted.name] = location = _locate(source, wanted, models, found)
+            for label, keys in source.links.items():
+                if location.prefix and not any(key.startswith(location.scope) for key in keys):
+                    raise MismatchError(
+                        f"The weights are {location}, and {label} has none there. Give it as xc.open(...).select(...)."
+                    )
+    return found
+
+
+def _locate(source: Checkpoint, wanted: Wanted, models: Sequence[Wanted], taken: Mapping[str, Location]) -> Location:
+    is_average = meaning(wanted.name).is_average
+    if wanted.select is not None and not is_average:
+        return Location(source.with_separator(wanted.select))
+    if wanted.shapes is None:
+        return _by_name(source, wanted)
+    if not (wanted.rules or is_average or taken) and source.keys() == wanted.shapes.keys():
+        return Location()
+    found = places(source, wanted.shapes, wanted.rules, is_partial=wanted.is_partial)
+    rivals = [m.name for m in models if m is not wanted and meaning(m.name).is_average == is_average]
+    if is_average:
+        twins = {
+            m.name: taken[m.name]
+            for m in models
+            if m.name in taken and m.name not in rivals and not wanted.shapes.keys().isdisjoint(m.shapes or ())
+        }
+        return averages.locate_average(source, wanted.name, wanted.select, found, twins, taken.values(), rivals)
+    location = _network(source, wanted, found, rivals)
+    if any((location.prefix, location.model_prefix) == (other.prefix, other.model_prefix) for other in taken.values()):
+        if not found:
+            fix = Fix("rename the keys", {"rules": ...})
+            raise MismatchError(f"{source.label} has none of its keys, such as {some(wanted.shapes, 2)}.", fix)
+        raise MismatchError(
+            f"The only weights that fit it, {location}, are another part's.",
+            Fix("use them for both", {"select": location.prefix}),
+        )
+    return location
+
+
+def _network(source: Checkpoint, wanted: Wanted, found: Mapping[str, Place], rivals: Collection[str]) -> Location:
+    """Raw weights come before averaged ones, and a place with the model's name before one that merely fits."""
+    name, words, size = wanted.name, meaning(wanted.name).words, len(wanted.shapes or ())
+    what = repr(name) if name else "the model"
+    averaged = [prefix for prefix in found if meaning(prefix).is_average]
+    most = max((place.score for place in found.values()), default=None)
+    raw = [
+        p
+        for p in found
+        if p not in averaged
+        and (found[p].score == most or 2 * found[p].shapes > size or meaning(p).words in (words, frozenset()))
+    ]
+    own_dicts = [p for p in weight_containers(source) if meaning(p) == (words, False) and p not in found]
+    if not found:
+        return _by_name(source, wanted)
+    # A dict with its name holds its weights, even if under other keys. Another network's would be no substitute.
+    if own_dicts and (words or not raw) and not any(found[p].changed or meaning(p) == (words, False) for p in found):
+        raise ambiguous(
+            source,
+            what,
+            [*own_dicts, *best(found, raw or averaged)],
+            f" The keys under {own_dicts[0]!r} are not the model's.",
+        )
+    fitting = best(found, raw or averaged)
+    own = named(
+        [p for p in raw or averaged if 2 * found[p].shapes > size or p in fitting or (words and p == container(p))],
+        words,
+        name,
+    )
+    if any(found[p].changed and not found[p].location.rest for p in fitting) and not words:
+        own = [p for p in own if p in fitting]  # the rules lead elsewhere
+    if own and (words or is_exactly(own[0], name) or set(own) & set(fitting)):
+        chosen = best(found, own)
+    elif own:
+        chosen = [*own, *fitting]
+    else:
+        # Names rule out another part's place. That the last one is then this part's needs more than being last.
+        free = [p for p in fitting if not any(named([p], meaning(rival).words) for rival in rivals)]
+        chosen = free if len(free) == 1 and not (words and meaning(free[0]).words) else fitting
+    if len(chosen) > 1:
+        raise ambiguous(
+            source,
+            what,
+            sorted(chosen, key=lambda p: next((at for at, key in enumerate(source) if key.startswith(p)), 0)),
+        )
+    notes = [] if raw else [f"The checkpoint has no raw weights, so it took the averaged ones under {chosen[0]!r}."]
+    if not name and (others := [p for p in found if p != chosen[0] and found[p].score >= found[chosen[0]].score]):
+        notes.append(f"Left the weights under {some(others)}, which fit too.")
+    return replace(found[chosen[0]].location, notes=tuple(notes))
+
+
+def _by_name(source: Checkpoint, wanted: Wanted) -> Location:
+    """The dict that has the model's name, or one such as "model" or "state_dict". The top, if there is none."""
+    dicts = dict.fromkeys(container(key) for key in source if "/" in key and f"{EXTRA_STATE}/" not in key)
+    usual = [p for p in dicts if _USUAL_DICT.fullmatch(p)]
+    words = meaning(wanted.name).words
+    found = (words and named([p for p in dicts if not meaning(p).is_average], words, wanted.name)) or usual
+    found = [p for p in found if is_exactly(p, wanted.name)] or found
+    has_weights = weight_containers(source)
+    found = [p for p in found if p in has_weights] or found
+    if found and wanted.rules:  # they may name keys with their prefix, and are then for the whole
+        inner, whole = (wanted.rules.rename_keys(source.select(scope)) for scope in (found[0], ""))
+        if whole.is_complete and sum(map(bool, whole.matched)) > sum(map(bool, inner.matched)):
+            return Location()
+    if found and (len(found) > 1 or "" in has_weights):
+        raise ambiguous(
+            source, repr(wanted.name) if wanted.name else "the model", [*found, *[""] * ("" in has_weights)]
+        )
+    return Location(found[0] if found else "")

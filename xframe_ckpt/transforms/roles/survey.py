@@ -1,0 +1,73 @@
+"""What a checkpoint's shapes prove about its weights and its layout. Claims from names are checked against this."""
+
+import re
+
+from xframe_ckpt.checkpoint import IN_OUT, KEEP, LINEAR_AXES, OUT_IN, Axes, Checkpoint, Entry
+from xframe_ckpt.checkpoint.axes import swapped
+from xframe_ckpt.checkpoint.companions import bias_key
+from xframe_ckpt.checkpoint.keys import WEIGHT
+from xframe_ckpt.tensors import dtypes
+from xframe_ckpt.transforms.roles import families, names
+
+_LAYOUT_OF_AXES = {axes: layout for layout, axes in LINEAR_AXES.items()}
+_STACKED_EXPERTS = re.compile(r"(?<![a-z])(experts?|moe)(?![a-z])(?!.*(conv|\.\d+\.))", re.I)
+
+
+def needs_axes(key: str, entry: Entry) -> bool:
+    """Whether it could be a linear weight, or a stack of them, which the frameworks store differently."""
+    if entry.quantized and not entry.quantized.is_codes:
+        return False
+    could_be = dtypes.kind(entry.tensor.dtype) in ("float", "complex") or key.endswith("weight")
+    if len(entry.shape) == 3:  # any other is a convolution's kernel or a table, and the same in both
+        looks_stacked = could_be and entry.layer is None and 1 not in entry.shape and _STACKED_EXPERTS.search(key)
+        return len(entry.axes or ()) == 3 or bool(looks_stacked)
+    return len(entry.shape) == 2 and entry.shape != (1, 1) and could_be
+
+
+class Survey:
+    def __init__(self, checkpoint: Checkpoint, target: Checkpoint | None) -> None:
+        self.checkpoint = checkpoint
+        self.weights = {k: e for k, e in checkpoint.entries.items() if needs_axes(k, e) and not e.transposed_by_rule}
+        matrices = {key: entry for key, entry in self.weights.items() if len(entry.shape) == 2}
+        self.members = members = families.members(checkpoint, matrices)
+        kept = {
+            key
+            for key, entry in matrices.items()
+            if entry.axes == KEEP or entry.layer == "embedding" or (key in members and members[key].kind == "keep")
+        }
+        self.by_bias = {key: axes for key in matrices if key not in kept and (axes := _by_bias(key, checkpoint))}
+        # An output head has the embedding's shape in either layout, so it says nothing about the other matrices.
+        embedding_shapes = {matrices[key].shape for key in kept}
+        self.proven = {
+            key: axes
+            for key, entry in matrices.items()
+            if (axes := self.by_bias.get(key) or (members[key].measured if key in members else None))
+            and (members[key].kind != "heads" if key in members else entry.shape not in embedding_shapes)
+        }
+        self.layout = checkpoint.layout or self._layout(target)
+
+    def _layout(self, target: Checkpoint | None) -> str | None:
+        """The layout that all the evidence points to, if there is one."""
+        votes = names.layout_votes(self.checkpoint)
+        for key, axes in self.proven.items():
+            if key not in self.members or not self.members[key].family.is_always_in_out:
+                votes.add(_LAYOUT_OF_AXES[axes])
+        if not votes and target is not None and target.layout in LINEAR_AXES:
+            own = LINEAR_AXES[str(target.layout)]
+            embeddings = {entry.tensor for entry in target.entries.values() if entry.axes == KEEP}
+            for key, wanted in target.entries.items():
+                usable = wanted.is_linear and wanted.tensor not in embeddings and not wanted.transposed_by_rule
+                if usable and key in self.weights and (transpose := by_shape(self.weights[key], wanted)) is not None:
+                    votes.add(_LAYOUT_OF_AXES[swapped(own) if transpose else own])
+        return votes.pop() if len(votes) == 1 else None
+
+
+def by_shape(entry: Entry, wanted: Entry) -> bool | None:
+    """Whether to transpose, if only one way round fits."""
+    fits = {entry.shape: False, swapped(entry.shape): True}
+    return fits.get(wanted.shape) if len(fits) == 2 else None
+
+
+def _by_bias(key: str, checkpoint: Checkpoint) -> Axes | None:
+    bias, (rows, columns) = checkpoint.get(bias_key(key)) if WEIGHT.search(key) else None, checkpoint[key].shape
+    return None if bias is None or rows == columns else {(rows,): OUT_IN, (columns,): IN_OUT}.get(bias.shape)
