@@ -100,6 +100,10 @@ def torch_job(ranks, rank):
     assert_close(ddp(torch.eye(4)), values((4, 4)))
     xc.CheckpointManager(f"ddp{ranks}", distributed=True).save(1, {"network": ddp})
 
+    # A gloo thread that is still freeing a collective's tensors when Python exits aborts the process.
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
 
 def paddle_job(ranks, rank):
     import paddle
