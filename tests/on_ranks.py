@@ -105,11 +105,29 @@ def torch_job(ranks, rank):
     torch.distributed.destroy_process_group()
 
 
+def give_each_group_its_own_store():
+    """Paddle's gloo groups all publish their addresses under the same keys of one store.
+
+    So in any group but the first, a rank that is early reads an old address, and is refused or waits for ever.
+    """
+    from paddle.base import core
+    from paddle.distributed import collective
+
+    create = collective._new_process_group_impl
+
+    def create_apart(backend, shared_store, rank, size, *arguments, group_id, **options):
+        store = core.TCPStore("127.0.0.1", 21000 + group_id, rank == 0, size)  # free, in our own network namespace
+        return create(backend, store, rank, size, *arguments, group_id=group_id, **options)
+
+    collective._new_process_group_impl = create_apart
+
+
 def paddle_job(ranks, rank):
     import paddle
     import paddle.distributed as dist
     from paddle.distributed import fleet
 
+    give_each_group_its_own_store()
     fw, strategy = Framework("paddle"), fleet.DistributedStrategy()
     strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": ranks, "pp_degree": 1}
     fleet.init(is_collective=True, strategy=strategy)

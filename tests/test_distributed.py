@@ -22,10 +22,6 @@ def run_on_ranks(framework, ranks, folder, job):
     for path in (*folder.glob("done*"), *folder.glob("saved.*")):
         path.unlink()
     status, printed = launch(framework, ranks, folder, ROOT / "tests" / "on_ranks.py", job)
-    if status and "in _init_hybrid_parallel_env" in printed and "Connection refused" in printed:
-        # Paddle's `fleet.init` now and then fails to connect its gloo groups, before any test has begun.
-        shutil.rmtree(folder / "logs")
-        status, printed = launch(framework, ranks, folder, ROOT / "tests" / "on_ranks.py", job)
     assert status == 0 and len(list(folder.glob("done*"))) == ranks, printed
 
 
