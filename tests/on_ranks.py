@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -169,6 +170,28 @@ def killed_job(ranks, rank):
         overwrite=True,
         distributed=True,
     )
+
+
+def hasty_job(ranks, rank):
+    """Exits straight after a save, with gloo's threads made as late as they can be on a busy machine."""
+    import torch.distributed as dist
+
+    global kept_group
+    dist.init_process_group("gloo")
+    kept_group = dist.group.WORLD  # as a device mesh does, so that destroying the group does not join its threads
+    cores = sorted(os.sched_getaffinity(0))
+    for thread in map(int, os.listdir("/proc/self/task")):
+        os.sched_setaffinity(thread, {cores[rank % len(cores)]})
+        if thread != os.getpid():
+            os.setpriority(os.PRIO_PROCESS, thread, os.nice(0) + 3)
+    Path(f"done{rank}").touch()
+    sys.setswitchinterval(5)
+    xc.convert({"w": values((4,))}, "saved.safetensors", distributed=True)
+    dist.destroy_process_group()
+    until = time.monotonic() + 0.03
+    while time.monotonic() < until:  # a sleep would hand over the GIL
+        pass
+    sys.exit()
 
 
 if __name__ == "__main__":

@@ -106,6 +106,10 @@ def test_a_killed_rank_leaves_no_half_checkpoint(torch, whole, tmp_path):
     assert status and (tmp_path / "old.pdparams").read_text() == "the older output"
 
 
+def test_a_job_may_exit_straight_after_a_save(torch, tmp_path):
+    run_on_ranks("torch", 2, tmp_path, "hasty_job")
+
+
 def edited(folder, tmp_path, change):
     """A copy of a sample of Paddle's, with its metadata changed."""
     pytest.importorskip("paddle.distributed.flex_checkpoint")

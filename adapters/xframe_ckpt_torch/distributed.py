@@ -1,14 +1,22 @@
 """torch.distributed: its process group, and DTensors as blocks of a whole."""
 
 import atexit
+import pickle
 import sys
+from collections import deque
 from typing import Any
 
+import numpy as np
+import torch
 import torch.distributed as dist
 
 from xframe_ckpt.errors import CheckpointError
 from xframe_ckpt.models.adapter import Block
 from xframe_ckpt.team import ALONE, Team
+
+# A gloo thread that is the last to hold a collective needs the GIL to free its tensors, and aborts the process if
+# Python has begun to exit. So we hold on to our latest ones.
+_latest_collectives: deque[Any] = deque(maxlen=4)
 
 
 def is_dtensor(tensor: Any) -> bool:
@@ -39,13 +47,34 @@ def block_of(tensor: Any) -> Block | None:
 def team(start: bool) -> Team:
     if start and not dist.is_initialized():
         dist.init_process_group("gloo")
-        atexit.register(dist.destroy_process_group)
+        atexit.register(_leave_group)
     if not (dist.is_available() and dist.is_initialized()):
         return ALONE
+    is_gloo = "cpu:gloo" in dist.get_backend_config()
+    return Team(dist.get_rank(), dist.get_world_size(), _all_gather_on_gloo if is_gloo else _all_gather)
 
-    def all_gather(value: Any) -> list[Any]:
-        values = [None] * dist.get_world_size()
-        dist.all_gather_object(values, value)
-        return values
 
-    return Team(dist.get_rank(), dist.get_world_size(), all_gather)
+def _leave_group() -> None:
+    if dist.is_initialized():  # the program may have destroyed it already
+        dist.destroy_process_group()
+
+
+def _all_gather(value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def _all_gather_on_gloo(value: Any) -> list[Any]:
+    """As `all_gather_object`, which gives no handle to hold on to."""
+
+    def gathered(numbers: Any) -> list[Any]:
+        parts = [np.empty_like(numbers) for _ in range(dist.get_world_size())]
+        work = dist.all_gather(list(map(torch.from_numpy, parts)), torch.from_numpy(numbers), async_op=True)
+        _latest_collectives.append(work)
+        work.wait()
+        return parts
+
+    data = bytearray(pickle.dumps(value))
+    longest = max(int(size[0]) for size in gathered(np.array([len(data)], np.int64)))
+    return [pickle.loads(part.data) for part in gathered(np.frombuffer(data.ljust(longest), np.uint8))]
