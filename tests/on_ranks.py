@@ -162,7 +162,12 @@ def paddle_job(ranks, rank):
 
 
 def killed_job(ranks, rank):
-    executor.progress.set(lambda done, added: done and rank == 1 and os._exit(9))
+    def die_once_writing(done, added):
+        if done and rank == 1:
+            Path("killed").touch()
+            os._exit(9)
+
+    executor.progress.set(die_once_writing)
     xc.convert(
         "block.pt",
         "old.pdparams",

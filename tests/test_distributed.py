@@ -1,6 +1,7 @@
 """Real gloo jobs on two and three processes, compared with what one process does."""
 
 import pickle
+import re
 import shutil
 import sys
 
@@ -102,8 +103,10 @@ def test_a_killed_rank_leaves_no_half_checkpoint(torch, whole, tmp_path):
     from launching import launch
 
     (tmp_path / "old.pdparams").write_text("the older output")
-    status, _ = launch("torch", 2, tmp_path, ROOT / "tests" / "on_ranks.py", "killed_job")
-    assert status and (tmp_path / "old.pdparams").read_text() == "the older output"
+    status, printed = launch("torch", 2, tmp_path, ROOT / "tests" / "on_ranks.py", "killed_job")
+    assert status and (tmp_path / "killed").exists(), printed
+    assert re.search(r"\(local_rank: 1\)\s+exitcode\s*: 9\b", printed), printed
+    assert (tmp_path / "old.pdparams").read_text() == "the older output"
 
 
 def test_a_job_may_exit_straight_after_a_save(torch, tmp_path):
