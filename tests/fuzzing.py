@@ -78,27 +78,44 @@ def _placed(seed, data, folder):
     return folder / "file"
 
 
-def exercise(seed, data, folder):
-    """Whether `data`, in the seed's place, opens."""
+def _open(seed, data, folder):
+    import xframe_ckpt as xc
+
+    return (xc.Rules.read if seed.endswith(".toml") else xc.open)(_placed(seed, data, folder))
+
+
+def _use(opened, folder, dry_run):
     import xframe_ckpt as xc
     from xframe_ckpt.jobs.inspection import inspect
 
-    path = _placed(seed, data, folder)
-    opened = False
+    if isinstance(opened, xc.Rules):
+        opened.inverse(like=STORED / "v1" / "model.pt")
+        return
+    str(inspect(opened, check=opened.nbytes < 1 << 20))
+    fits_safetensors = all(tensor.dtype != "complex128" for tensor in opened.values())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name in ["out.pt", "out.pdparams"] + ["out.safetensors"] * fits_safetensors:
+            xc.convert(opened, folder / name, guess=True, dry_run=dry_run)
+
+
+def convert_undamaged(seed, folder):
+    _use(_open(seed, SEEDS[seed](), folder), folder, dry_run=False)
+
+
+def exercise(seed, data, folder):
+    """What becomes of `data` in the seed's place: "converted", "opened", or the name of what stopped it opening."""
+    import xframe_ckpt as xc
+
     try:
-        if seed.endswith(".toml"):
-            rules, opened = xc.Rules.read(path), True
-            rules.inverse(like=STORED / "v1" / "model.pt")
-            return True
-        checkpoint, opened = xc.open(path), True
-        str(inspect(checkpoint, check=checkpoint.nbytes < 1 << 20))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            for name in ("out.pt", "out.safetensors", "out.pdparams"):
-                xc.convert(checkpoint, folder / name, guess=True, dry_run=True)
+        opened = _open(seed, data, folder)
+    except xc.CheckpointError as error:
+        return type(error.__cause__ or error).__name__
+    try:
+        _use(opened, folder, dry_run=True)
     except xc.CheckpointError:
-        pass
-    return opened
+        return "opened"
+    return "converted"
 
 
 def mutations(seed, count):
@@ -111,6 +128,14 @@ def mutations(seed, count):
                 [rng.randbytes(1), b"\xff" * size, data[elsewhere : elsewhere + size]]
             )
         yield bytes(data)
+
+
+def typos(seed, count):
+    """Each has one wrong letter or digit. Many leave the syntax whole, and so reach the code behind the parser."""
+    rng, original = random.Random(seed), SEEDS[seed]()
+    places = [at for at in range(len(original)) if original[at : at + 1].isalnum()]
+    for at in rng.choices(places, k=count):
+        yield original[:at] + bytes([original[at] ^ 1]) + original[at + 1 :]
 
 
 def main(seconds, *seeds):

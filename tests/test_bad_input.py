@@ -8,12 +8,13 @@ import struct
 import tarfile
 import tracemalloc
 import zipfile
+from collections import Counter
 
 import numpy as np
 import pytest
 
 import xframe_ckpt as xc
-from fuzzing import SEEDS, exercise, mutations
+from fuzzing import SEEDS, convert_undamaged, exercise, mutations, typos
 from kit import SAMPLES, assert_same, cli, posix_only, values
 from xframe_ckpt.formats import zip_archive
 
@@ -184,6 +185,17 @@ def test_check_reports_crc_failures_nan_and_inf(tmp_path):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+def test_an_undamaged_seed_converts(tmp_path, seed):
+    convert_undamaged(seed, tmp_path)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_mutated_files_give_a_result_or_a_checkpoint_error(tmp_path, seed):
-    outcomes = [exercise(seed, data, tmp_path) for data in mutations(seed, 150)]
-    assert exercise(seed, SEEDS[seed](), tmp_path) and not all(outcomes)
+    """A bug in a reader is reported as damage too, so the outcomes are counted."""
+    light = Counter(exercise(seed, data, tmp_path) for data in typos(seed, 100))
+    heavy = Counter(exercise(seed, data, tmp_path) for data in mutations(seed, 150))
+    fewest = 5 if seed.endswith(".index.json") else 15  # nearly all of an index is names that must match
+    assert light["converted"] and light["converted"] + light["opened"] >= fewest, light
+    assert heavy["converted"] + heavy["opened"] < heavy.total() / 2, heavy
+    both = light + heavy
+    assert both["AttributeError"] + both["TypeError"] <= both.total() / 10, both  # what a bug most often raises
