@@ -10,30 +10,73 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 import xframe_ckpt as xc
-from kit import LazyMaker, assert_same, noise, values
+from kit import LazyMaker, assert_same, noise, numpy_dtype, values
 from xframe_ckpt.tensors import arithmetic, executor, kernels, leaves, measures, moves
 from xframe_ckpt.tensors.lazy_backend import LAZY
 from xframe_ckpt.tensors.lookup import as_lazy, backend_named
+
+BAND, BLOCK, TILE = 96, 256, 3
+INTEGERS, FLOATS = ["int16", "int32", "int64"], ["float16", "bfloat16", "float32", "float64"]
 
 
 @pytest.fixture
 def tiny_buffers(monkeypatch):
     for module in (arithmetic, executor, leaves, moves):
-        monkeypatch.setattr(module, "BAND_BYTES", 96)
+        monkeypatch.setattr(module, "BAND_BYTES", BAND)
     for module, name, value in (
-        (executor, "BLOCK_BYTES", 256),
+        (executor, "BLOCK_BYTES", BLOCK),
         (executor, "_SHORTEST_READ_BYTES", 16),
         (leaves, "_PAGE_BYTES", 16),
-        (kernels, "_TILE", 3),
+        (kernels, "_TILE", TILE),
         (kernels, "_SMALL_PLANE", 4),
     ):
         monkeypatch.setattr(module, name, value)
 
 
+def saved_in_blocks(tensor, path):
+    """Save it, and give the size of each block that was written."""
+    sizes = []
+    token = executor.progress.set(lambda done, added: done and sizes.append(done))
+    try:
+        xc.save({"w": tensor}, path, overwrite=True)
+    finally:
+        executor.progress.reset(token)
+    assert sum(sizes) == tensor.nbytes
+    return sizes
+
+
+def test_tiny_buffers_cut_every_kind_of_work(tmp_path, tiny_buffers, monkeypatch):
+    """If the code took a size from elsewhere, the property below would cross no boundary, and still pass."""
+    stored = LazyMaker(tmp_path).tensor(values((100, 20)))
+    turned, reads, tiles = LAZY.permute(stored, (1, 0)), [], []
+    for tensor in (stored, turned, LAZY.permute(as_lazy(values((20, 100))), (1, 0))):
+        assert max(saved_in_blocks(tensor, tmp_path / "out.safetensors")) <= (BAND if tensor is stored else BLOCK)
+
+    read_into, cut = stored.storage.read_into, kernels.cut
+    monkeypatch.setattr(stored.storage, "read_into", lambda out, at: reads.append(out.nbytes) or read_into(out, at))
+    monkeypatch.setattr(kernels, "cut", lambda box, steps: tiles.append(max(steps)) or cut(box, steps))
+
+    def longest_read(tensor):
+        reads.clear()
+        tensor.fill(tuple(map(range, tensor.shape)), np.empty(tensor.shape, tensor.dtype))
+        return max(reads)
+
+    assert longest_read(turned) <= BAND
+    assert longest_read(LAZY.cast(stored, "float64")) <= BAND
+    assert longest_read(LAZY.take(stored, [0, 9, 2, 7, 4, 99], 0)) <= BAND
+    assert longest_read(LAZY.take(stored, range(2), 1)) == 8  # the gaps are skipped
+    kernels.copy(np.empty((8, 8), "float32"), values((8, 8)).T)
+    assert tiles and set(tiles) == {TILE}
+
+
 def random_step(draw, tensor, expected, leaf):
     axis = draw(st.integers(0, expected.ndim - 1))
     size = expected.shape[axis]
-    step = draw(st.sampled_from(["permute", "reshape", "slice", "take", "concat", "cast", "add", "xor"]))
+    is_float = expected.dtype.name in FLOATS
+    # A float's xor can be a NaN, and casts do not agree on a NaN's bits.
+    step = draw(
+        st.sampled_from(["permute", "reshape", "slice", "take", "concat", "cast", "add"] + ["xor"] * (not is_float))
+    )
     if step == "permute":
         axes = draw(st.permutations(range(expected.ndim)))
         return LAZY.permute(tensor, axes), expected.transpose(axes)
@@ -47,8 +90,8 @@ def random_step(draw, tensor, expected, leaf):
         )
         return LAZY.take(tensor, indices, axis), np.take(expected, list(indices), axis)
     if step == "cast":
-        dtype = draw(st.sampled_from(["int16", "int32", "int64"]))
-        return LAZY.cast(tensor, dtype), expected.astype(dtype)
+        dtype = draw(st.sampled_from(FLOATS if is_float else INTEGERS))
+        return LAZY.cast(tensor, dtype), expected.astype(numpy_dtype(dtype))
     other = values(expected.shape[::-1], expected.dtype.name, seed=1)
     lazy = LAZY.permute(leaf(other), range(other.ndim)[::-1])
     if step == "concat":
@@ -58,20 +101,26 @@ def random_step(draw, tensor, expected, leaf):
     )
 
 
-@settings(max_examples=300)
-@given(data=st.data())
-def test_any_expression_streams_to_what_numpy_computes(data, tmp_path, tiny_buffers):
-    leaf = data.draw(st.sampled_from([LazyMaker(tmp_path).tensor, as_lazy]))
-    expected = values(tuple(data.draw(st.lists(st.integers(1, 13), min_size=1, max_size=3))), "int32")
-    tensor = leaf(expected)
-    for _ in range(data.draw(st.integers(1, 5))):
-        tensor, expected = random_step(data.draw, tensor, expected, leaf)
-    assert_same(tensor, expected)
-    assert measures.fingerprint(tensor) == measures.fingerprint(as_lazy(expected.copy()))
-    path = tmp_path / "out.safetensors"
-    path.unlink(missing_ok=True)
-    xc.save({"w": tensor}, path)
-    assert_same(load_file(path)["w"], expected)
+@pytest.mark.parametrize("dtypes", [INTEGERS, FLOATS], ids=["integers", "floats"])
+def test_any_expression_streams_to_what_numpy_computes(tmp_path, tiny_buffers, dtypes):
+    path, block_counts = tmp_path / "out.safetensors", []
+
+    @settings(max_examples=200)
+    @given(data=st.data())
+    def check(data):
+        leaf = data.draw(st.sampled_from([LazyMaker(tmp_path).tensor, as_lazy]))
+        shape = tuple(data.draw(st.lists(st.integers(1, 13), min_size=1, max_size=3)))
+        expected = values(shape, data.draw(st.sampled_from(dtypes)))
+        tensor = leaf(expected)
+        for _ in range(data.draw(st.integers(1, 5))):
+            tensor, expected = random_step(data.draw, tensor, expected, leaf)
+        assert_same(tensor, expected)
+        assert measures.fingerprint(tensor) == measures.fingerprint(as_lazy(expected.copy()))
+        block_counts.append(len(saved_in_blocks(tensor, path)))
+        assert_same(load_file(path)["w"], expected)
+
+    check()
+    assert sum(count >= 3 for count in block_counts) >= len(block_counts) / 5
 
 
 def test_memory_does_not_grow_with_the_tensor(tmp_path, monkeypatch):
