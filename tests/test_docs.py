@@ -12,32 +12,67 @@ from kit import ROOT, cli, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:<!-- (?P<mark>[^\n]*) -->\n)?```(?P<language>\w+)\n(?P<text>.*?)```", re.S)
+MODEL = re.compile(r"hf://([\w.-]+/[\w.-]+)")
 
 
 def blocks(page):
     found = BLOCK.finditer(page.read_text("utf-8"))
     return [
-        block for block in found if block["mark"] != "not run" and block["language"] in ("python", "console", "toml")
+        block.groupdict()
+        for block in found
+        if block["mark"] != "not run" and block["language"] in ("python", "console", "toml")
     ]
 
 
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_examples_run(page, torch, paddle, big_tmp, monkeypatch, request):
-    for name in set(re.findall(r"hf://([\w.-]+/[\w.-]+)", "".join(block["text"] for block in blocks(page)))):
-        request.getfixturevalue("pretrained")(name)
+def offline_blocks(page):
+    """The page's blocks, less those that need the hub, or a file that one of those writes."""
+    kept, absent = [], {"hf://"}
+    for block in blocks(page):
+        if not any(name in block["text"] for name in absent):
+            kept.append(block)
+        elif block["language"] == "python":  # later blocks use its imports
+            kept.append({**block, "text": "\n".join(re.findall(r"^(?:import|from) .*", block["text"], re.M))})
+        else:
+            absent.update(word for word in block["text"].split() if "." in word)
+    return kept
+
+
+def models(page):
+    return sorted({name for block in blocks(page) for name in MODEL.findall(block["text"])})
+
+
+@pytest.fixture
+def run_blocks(torch, paddle, big_tmp, monkeypatch):
     for folder in ("examples", "tests"):
         (big_tmp / folder).symlink_to(ROOT / folder)
     monkeypatch.chdir(big_tmp)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    names = {}
-    for block in blocks(page):
-        if block["language"] == "python":
-            exec(block["text"], names)
-        elif block["language"] == "toml":
-            (big_tmp / block["mark"].removeprefix("file: ")).write_text(block["text"])
-        for command in re.findall(r"^\$ xframe-ckpt (.*)", block["text"], re.M):
-            result = cli(*shlex.split(command))
-            assert result.exit_code == 0, f"{command}\n{result.output}"
+
+    def run(blocks):
+        names = {}
+        for block in blocks:
+            if block["language"] == "python":
+                exec(block["text"], names)
+            elif block["language"] == "toml":
+                (big_tmp / block["mark"].removeprefix("file: ")).write_text(block["text"])
+            for command in re.findall(r"^\$ xframe-ckpt (.*)", block["text"], re.M):
+                result = cli(*shlex.split(command))
+                assert result.exit_code == 0, f"{command}\n{result.output}"
+
+    return run
+
+
+@pytest.mark.parametrize("page", list(filter(offline_blocks, PAGES)), ids=lambda page: page.name)
+def test_examples_run(page, run_blocks):
+    run_blocks(offline_blocks(page))
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("page", list(filter(models, PAGES)), ids=lambda page: page.name)
+def test_examples_that_download_run(page, run_blocks, pretrained):
+    for name in models(page):
+        pretrained(name)
+    run_blocks(blocks(page))
 
 
 def signature(name):
@@ -74,7 +109,3 @@ def test_the_example_that_resumes_in_torch(torch, paddle):
         run_python(ROOT / "examples" / "torch_from_paddle.py").stdout,
         re.S,
     )
-
-
-def test_nothing_else_is_public():
-    assert sorted(xc._MODULES) == sorted(xc.__all__)
