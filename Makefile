@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test lint test-huge test-ecosystem bench
+.PHONY: demo test test-fast lint test-huge test-ecosystem bench
 
 demo: $(VENV)/.package
 	$(BIN)/xframe-ckpt inspect examples/tiny-llama
@@ -13,6 +13,9 @@ demo: $(VENV)/.package
 
 test: $(VENV)/.development
 	$(BIN)/python -m pytest -q -n 2
+
+test-fast: $(VENV)/.development
+	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -q -m 'not (slow or hub or huge or ecosystem)'
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .

@@ -189,6 +189,7 @@ def test_an_undamaged_seed_converts(tmp_path, seed):
     convert_undamaged(seed, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_mutated_files_give_a_result_or_a_checkpoint_error(tmp_path, seed):
     """A bug in a reader is reported as damage too, so the outcomes are counted."""

@@ -14,7 +14,7 @@ from on_ranks import block
 from tiny_models import llama_state
 from training import Run
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's namespaces")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's namespaces")]
 
 
 def run_on_ranks(framework, ranks, folder, job):

@@ -103,6 +103,7 @@ def test_the_example_that_needs_no_framework():
     assert "The same: 21 tensors." in run_python(ROOT / "examples" / "convert_files.py").stdout
 
 
+@pytest.mark.slow
 def test_the_example_that_resumes_in_torch(torch, paddle):
     assert re.search(
         r"optimizer +under 'optimizer/' +restored.*outputs +agree",

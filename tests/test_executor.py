@@ -123,6 +123,7 @@ def test_any_expression_streams_to_what_numpy_computes(tmp_path, tiny_buffers, d
     assert sum(count >= 3 for count in block_counts) >= len(block_counts) / 5
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_tensor(tmp_path, monkeypatch):
     monkeypatch.setattr(executor, "BLOCK_BYTES", 4 << 20)
     monkeypatch.setattr(executor, "MOST_THREADS", 2)

@@ -106,6 +106,7 @@ def kill_saves(folder, times):
     print(step, [name for name in os.listdir(folder) if name.startswith(".")])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_killed_save_leaves_the_last_good_step(tmp_path):
     result = run_python("-c", f"import test_manager; test_manager.kill_saves({str(tmp_path)!r}, 50)")

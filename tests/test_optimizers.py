@@ -9,6 +9,8 @@ import xframe_ckpt as xc
 from kit import Framework, array, assert_same, snapshot, values
 from training import OPTIMIZERS, Run
 
+pytestmark = pytest.mark.slow
+
 
 def assert_same_weights(run, expected, tolerance):
     twin = Run(run.fw, "sgd", run.make_model).model

@@ -98,6 +98,7 @@ def in_own_mounts(script):
     return subprocess.run(["unshare", "-rm", "sh", "-c", script], env=ENVIRONMENT, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("option", "words"), [("size=1m", "No space left"), ("ro", "Read-only")])
 @pytest.mark.parametrize("name", ["a.pdparams", "folder"])
 def test_a_full_or_read_only_disk(tmp_path, name, option, words):
