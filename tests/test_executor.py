@@ -47,7 +47,7 @@ def saved_in_blocks(tensor, path):
 
 def test_tiny_buffers_cut_every_kind_of_work(tmp_path, tiny_buffers, monkeypatch):
     """If the code took a size from elsewhere, the property below would cross no boundary, and still pass."""
-    stored = LazyMaker(tmp_path).tensor(values((100, 20)))
+    stored = LazyMaker(tmp_path).tensor(values((100, 8)))
     turned, reads, tiles = LAZY.permute(stored, (1, 0)), [], []
     for tensor in (stored, turned, LAZY.permute(as_lazy(values((20, 100))), (1, 0))):
         assert max(saved_in_blocks(tensor, tmp_path / "out.safetensors")) <= (BAND if tensor is stored else BLOCK)
