@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -100,12 +101,34 @@ def torch_job(ranks, rank):
     assert_close(ddp(torch.eye(4)), values((4, 4)))
     xc.CheckpointManager(f"ddp{ranks}", distributed=True).save(1, {"network": ddp})
 
+    # A gloo thread that is still freeing a collective's tensors when Python exits aborts the process.
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+def give_each_group_its_own_store():
+    """Paddle's gloo groups all publish their addresses under the same keys of one store.
+
+    So in any group but the first, a rank that is early reads an old address, and is refused or waits for ever.
+    """
+    from paddle.base import core
+    from paddle.distributed import collective
+
+    create = collective._new_process_group_impl
+
+    def create_apart(backend, shared_store, rank, size, *arguments, group_id, **options):
+        store = core.TCPStore("127.0.0.1", 21000 + group_id, rank == 0, size)  # free, in our own network namespace
+        return create(backend, store, rank, size, *arguments, group_id=group_id, **options)
+
+    collective._new_process_group_impl = create_apart
+
 
 def paddle_job(ranks, rank):
     import paddle
     import paddle.distributed as dist
     from paddle.distributed import fleet
 
+    give_each_group_its_own_store()
     fw, strategy = Framework("paddle"), fleet.DistributedStrategy()
     strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": ranks, "pp_degree": 1}
     fleet.init(is_collective=True, strategy=strategy)
@@ -139,7 +162,12 @@ def paddle_job(ranks, rank):
 
 
 def killed_job(ranks, rank):
-    executor.progress.set(lambda done, added: done and rank == 1 and os._exit(9))
+    def die_once_writing(done, added):
+        if done and rank == 1:
+            Path("killed").touch()
+            os._exit(9)
+
+    executor.progress.set(die_once_writing)
     xc.convert(
         "block.pt",
         "old.pdparams",
@@ -147,6 +175,28 @@ def killed_job(ranks, rank):
         overwrite=True,
         distributed=True,
     )
+
+
+def hasty_job(ranks, rank):
+    """Exits straight after a save, with gloo's threads made as late as they can be on a busy machine."""
+    import torch.distributed as dist
+
+    global kept_group
+    dist.init_process_group("gloo")
+    kept_group = dist.group.WORLD  # as a device mesh does, so that destroying the group does not join its threads
+    cores = sorted(os.sched_getaffinity(0))
+    for thread in map(int, os.listdir("/proc/self/task")):
+        os.sched_setaffinity(thread, {cores[rank % len(cores)]})
+        if thread != os.getpid():
+            os.setpriority(os.PRIO_PROCESS, thread, os.nice(0) + 3)
+    Path(f"done{rank}").touch()
+    sys.setswitchinterval(5)
+    xc.convert({"w": values((4,))}, "saved.safetensors", distributed=True)
+    dist.destroy_process_group()
+    until = time.monotonic() + 0.03
+    while time.monotonic() < until:  # a sleep would hand over the GIL
+        pass
+    sys.exit()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Real gloo jobs on two and three processes, compared with what one process does."""
 
 import pickle
+import re
 import shutil
 import sys
 
@@ -13,7 +14,7 @@ from on_ranks import block
 from tiny_models import llama_state
 from training import Run
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's namespaces")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's namespaces")]
 
 
 def run_on_ranks(framework, ranks, folder, job):
@@ -22,10 +23,6 @@ def run_on_ranks(framework, ranks, folder, job):
     for path in (*folder.glob("done*"), *folder.glob("saved.*")):
         path.unlink()
     status, printed = launch(framework, ranks, folder, ROOT / "tests" / "on_ranks.py", job)
-    if status and "in _init_hybrid_parallel_env" in printed and "Connection refused" in printed:
-        # Paddle's `fleet.init` now and then fails to connect its gloo groups, before any test has begun.
-        shutil.rmtree(folder / "logs")
-        status, printed = launch(framework, ranks, folder, ROOT / "tests" / "on_ranks.py", job)
     assert status == 0 and len(list(folder.glob("done*"))) == ranks, printed
 
 
@@ -106,8 +103,14 @@ def test_a_killed_rank_leaves_no_half_checkpoint(torch, whole, tmp_path):
     from launching import launch
 
     (tmp_path / "old.pdparams").write_text("the older output")
-    status, _ = launch("torch", 2, tmp_path, ROOT / "tests" / "on_ranks.py", "killed_job")
-    assert status and (tmp_path / "old.pdparams").read_text() == "the older output"
+    status, printed = launch("torch", 2, tmp_path, ROOT / "tests" / "on_ranks.py", "killed_job")
+    assert status and (tmp_path / "killed").exists(), printed
+    assert re.search(r"\(local_rank: 1\)\s+exitcode\s*: 9\b", printed), printed
+    assert (tmp_path / "old.pdparams").read_text() == "the older output"
+
+
+def test_a_job_may_exit_straight_after_a_save(torch, tmp_path):
+    run_on_ranks("torch", 2, tmp_path, "hasty_job")
 
 
 def edited(folder, tmp_path, change):
