@@ -29,36 +29,55 @@ _PUBLIC = {
     "tensors.backend": "Backend",
 }
 _MODULES = {name: module for module, names in _PUBLIC.items() for name in names.split()}
+__all__ = sorted(_MODULES)
 
 if TYPE_CHECKING:
-    from xframe_ckpt.api.compare import compare
-    from xframe_ckpt.api.convert import convert, save
-    from xframe_ckpt.api.diffs import apply_diff, load_diff_checkpoint, make_diff
-    from xframe_ckpt.api.load import load, set_state_dict, state_dict
-    from xframe_ckpt.api.manager import CheckpointManager
-    from xframe_ckpt.api.porting.match import match
-    from xframe_ckpt.api.porting.verify import verify
-    from xframe_ckpt.api.reshard import reshard
-    from xframe_ckpt.api.restore import restore
-    from xframe_ckpt.api.rules import Rules
-    from xframe_ckpt.api.sources import open
-    from xframe_ckpt.base.errors import (
-        CheckpointError,
-        DiffError,
-        LayoutError,
-        MismatchError,
-        OutputError,
-        RuleError,
-        SourceError,
+    from xframe_ckpt.api.compare import compare as compare
+    from xframe_ckpt.api.convert import convert as convert, save as save
+    from xframe_ckpt.api.diffs import (
+        apply_diff as apply_diff,
+        load_diff_checkpoint as load_diff_checkpoint,
+        make_diff as make_diff,
     )
-    from xframe_ckpt.checkpoint import Checkpoint
-    from xframe_ckpt.models.attachment import attach, rules_disabled, suspended
-    from xframe_ckpt.models.result import LoadResult
-    from xframe_ckpt.rules.fusing import Fuse, FuseQKV, Rotary, Split, SplitQKV
-    from xframe_ckpt.rules.single import Cast, Drop, Permute, Rename, Reshape, Tie, Transpose
-    from xframe_ckpt.tensors.backend import Backend
-    from xframe_ckpt.tensors.fusion import fuse_qkv, split_qkv
-    from xframe_ckpt.tensors.shards import merge, split
+    from xframe_ckpt.api.load import load as load, set_state_dict as set_state_dict, state_dict as state_dict
+    from xframe_ckpt.api.manager import CheckpointManager as CheckpointManager
+    from xframe_ckpt.api.porting.match import match as match
+    from xframe_ckpt.api.porting.verify import verify as verify
+    from xframe_ckpt.api.reshard import reshard as reshard
+    from xframe_ckpt.api.restore import restore as restore
+    from xframe_ckpt.api.rules import Rules as Rules
+    from xframe_ckpt.api.sources import open as open
+    from xframe_ckpt.base.errors import (
+        CheckpointError as CheckpointError,
+        DiffError as DiffError,
+        LayoutError as LayoutError,
+        MismatchError as MismatchError,
+        OutputError as OutputError,
+        RuleError as RuleError,
+        SourceError as SourceError,
+    )
+    from xframe_ckpt.checkpoint import Checkpoint as Checkpoint
+    from xframe_ckpt.models.attachment import attach as attach, rules_disabled as rules_disabled, suspended as suspended
+    from xframe_ckpt.models.result import LoadResult as LoadResult
+    from xframe_ckpt.rules.fusing import (
+        Fuse as Fuse,
+        FuseQKV as FuseQKV,
+        Rotary as Rotary,
+        Split as Split,
+        SplitQKV as SplitQKV,
+    )
+    from xframe_ckpt.rules.single import (
+        Cast as Cast,
+        Drop as Drop,
+        Permute as Permute,
+        Rename as Rename,
+        Reshape as Reshape,
+        Tie as Tie,
+        Transpose as Transpose,
+    )
+    from xframe_ckpt.tensors.backend import Backend as Backend
+    from xframe_ckpt.tensors.fusion import fuse_qkv as fuse_qkv, split_qkv as split_qkv
+    from xframe_ckpt.tensors.shards import merge as merge, split as split
 else:
 
     def __getattr__(name: str) -> Any:
@@ -68,52 +87,3 @@ else:
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]
-
-
-__all__ = [
-    "Backend",
-    "Cast",
-    "Checkpoint",
-    "CheckpointError",
-    "CheckpointManager",
-    "DiffError",
-    "Drop",
-    "Fuse",
-    "FuseQKV",
-    "LayoutError",
-    "LoadResult",
-    "MismatchError",
-    "OutputError",
-    "Permute",
-    "Rename",
-    "Reshape",
-    "Rotary",
-    "RuleError",
-    "Rules",
-    "SourceError",
-    "Split",
-    "SplitQKV",
-    "Tie",
-    "Transpose",
-    "apply_diff",
-    "attach",
-    "compare",
-    "convert",
-    "fuse_qkv",
-    "load",
-    "load_diff_checkpoint",
-    "make_diff",
-    "match",
-    "merge",
-    "open",
-    "reshard",
-    "restore",
-    "rules_disabled",
-    "save",
-    "set_state_dict",
-    "split",
-    "split_qkv",
-    "state_dict",
-    "suspended",
-    "verify",
-]

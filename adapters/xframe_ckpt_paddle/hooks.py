@@ -21,8 +21,8 @@ _LOADERS = ("set_state_dict", "set_dict", "load_dict", "load_state_dict")
 
 @cache
 def _collector_is_known() -> bool:
-    stock, ours = getattr(nn.Layer, _COLLECTOR, None), _Collector.__call__
-    return stock is not None and list(signature(stock).parameters) == list(signature(ours).parameters)
+    builtin, ours = getattr(nn.Layer, _COLLECTOR, None), _Collector.__call__
+    return builtin is not None and list(signature(builtin).parameters) == list(signature(ours).parameters)
 
 
 @cache

@@ -49,8 +49,8 @@ _KINDS = {
 
 
 def _builtin_base(layer: nn.Layer) -> type | None:
-    stock = (base for base in type(layer).__mro__ if base.__module__.startswith("paddle."))
-    return next((base for base in stock if base.__name__ in _KINDS), None)
+    builtin = (base for base in type(layer).__mro__ if base.__module__.startswith("paddle."))
+    return next((base for base in builtin if base.__name__ in _KINDS), None)
 
 
 def _kind(layer: nn.Layer | None) -> str | None:

@@ -21,12 +21,12 @@ def _real(value: Any) -> Any:
 def _slots_after_a_step(optimizer: Any, settings: Mapping[str, Any], shape: tuple[int, ...]) -> set[str]:
     parameter = torch.nn.Parameter(torch.ones(shape, device="cpu"))
     parameter.grad = torch.ones_like(parameter)
-    twin = copy.copy(optimizer)
-    twin.state = defaultdict(dict)
-    twin.param_groups = [{**optimizer.defaults, **_real(settings), "params": [parameter]}]
+    trial = copy.copy(optimizer)
+    trial.state = defaultdict(dict)
+    trial.param_groups = [{**optimizer.defaults, **_real(settings), "params": [parameter]}]
     with suppress(Exception):  # it wants a closure, a sparse gradient or a GPU: then nothing is known
-        twin.step()
-        return set(twin.state[parameter])
+        trial.step()
+        return set(trial.state[parameter])
     return set()
 
 
@@ -55,7 +55,7 @@ class TorchTraining:
         return dict(optimizer.state.get(parameter, {}))
 
     def takes_slots(self, optimizer: Any, settings: Mapping[str, Any], names: Set[str]) -> bool:
-        """torch's classes do not list their slots, so a twin takes a step. Another's `step` might do anything."""
+        """torch's classes do not list their slots, so a copy takes a step. Another's `step` might do anything."""
         if not type(optimizer).__module__.startswith("torch.optim."):
             return True
         kept = [slots for shape in ((2, 2), (2,)) if (slots := _slots_after_a_step(optimizer, settings, shape))]

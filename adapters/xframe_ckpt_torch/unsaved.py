@@ -35,7 +35,7 @@ def _empty_buffers(module: nn.Module) -> list[str]:
 
 
 def _initialize(module: nn.Module, init_weights: Callable[[nn.Module], None] | None) -> None:
-    """Run timm's, torch's or transformers' initializer on a copy whose other tensors are empty, so no weight changes."""
+    """Run timm's, torch's or transformers' initializer on a copy without weights, so that no weight changes."""
     own = (getattr(type(module), name, None) for name in ("init_non_persistent_buffers", "reset_parameters"))
     for initialize in filter(None, (*own, init_weights)):
         empty = {id(t): torch.empty_like(t, device="meta") for t in module.buffers()}

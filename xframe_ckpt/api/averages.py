@@ -52,8 +52,8 @@ def _line_up(
     fitting = {tuple(choice) for choice in choices if [raw[key].shape for key in choice] == shapes}
     if len(fitting) != 1:
         raise MismatchError(
-            f"{source.label} has a list of {count(len(shapes), 'tensor')} under {location.average!r}, which lines up with "
-            f"{'more than one' if fitting else 'none'} of the model's lists of all keys, parameters and trainable "
-            f"parameters (of {some(sorted(set(map(len, choices))))}). Freeze the same parameters as when it was saved."
+            f"{source.label} has a list of {count(len(shapes), 'tensor')} under {location.average!r}, which "
+            f"lines up with {'more than one' if fitting else 'none'} of the model's lists of all keys, parameters and "
+            f"trainable parameters (of {some(sorted(set(map(len, choices))))}). Freeze those that were frozen then."
         )
     return dict(zip(fitting.pop(), location.listed))

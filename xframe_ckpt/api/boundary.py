@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 
 def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """An error from the call offers only the fixes that its caller can use, and its output replaces nothing that it read."""
+    """The call's errors offer only the fixes that its caller can use, and its output replaces no file that it read."""
 
     @wraps(function)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:

@@ -130,7 +130,7 @@ def _layout_to_write(
 def _with_suffix_noted(checkpoint: Checkpoint, out: Destination) -> Checkpoint:
     if len({out.only_reader, checkpoint.layout} - {None}) < 2 or not any(t.ndim == 2 for t in checkpoint.values()):
         return checkpoint
-    note = f"{out.path} is in the {checkpoint.layout} layout, despite its suffix. Convert it to {out.only_reader} to change that."
+    note = f"{out.path} is in the {checkpoint.layout} layout, despite its suffix. Converting it would change that."
     return checkpoint.noting(*warn([note]))
 
 

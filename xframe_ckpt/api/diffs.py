@@ -34,6 +34,9 @@ def make_diff(base: Source, tuned: Source, *, mode: str = "exact") -> Checkpoint
     """
     check_choice("mode", mode, recorded.MODES)
     before, after = open_weights(base), open_weights(tuned)
+    if {*map(unwrapped, before)}.isdisjoint(map(unwrapped, after)):  # one may be a whole training checkpoint
+        before = chain.model_part(before)
+        after = chain.model_part(after, like=before)
     after = replace(after, layout=chain.layout_of(after, before))
     before = chain.aligned(before, after)
     if not any(key in before for key in after):

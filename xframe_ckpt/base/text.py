@@ -1,4 +1,4 @@
-"""Text for reports and errors. Text from a file passes through here, so that a terminal shows it and does not obey it."""
+"""Text for reports and errors. Text from a file passes through here, so that a terminal only shows it."""
 
 import difflib
 import re

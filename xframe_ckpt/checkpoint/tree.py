@@ -46,11 +46,11 @@ def rebuilt(node: Any, items: Iterable[tuple[Any, Any]]) -> Any:
         return (list if isinstance(node, list) else tuple)(value for _, value in items)
     if type(node).__module__ != "collections" or hasattr(node, "default_factory"):
         return dict(items)
-    twin: Any = copy.copy(node)  # keeps an OrderedDict's `_metadata`, which torch's loader reads
-    twin.clear()
+    result: Any = copy.copy(node)  # keeps an OrderedDict's `_metadata`, which torch's loader reads
+    result.clear()
     for name, value in items:
-        twin[name] = value
-    return twin
+        result[name] = value
+    return result
 
 
 def flatten(root: object, as_leaf: Callable[[Any], Leaf | None]) -> tuple[Any, dict[str, Leaf]]:

@@ -16,7 +16,7 @@ from xframe_ckpt.base.storage import recording_reads
 from xframe_ckpt.cli.errors import as_data, reword
 from xframe_ckpt.cli.progress import progress_bar
 
-DONE, DIFFERENCE, REFUSAL, INTERRUPTED = 0, 1, 2, 130
+DONE, DIFFERENCE, ERROR, INTERRUPTED = 0, 1, 2, 130
 
 
 class Job(click.Command):
@@ -38,7 +38,7 @@ class Job(click.Command):
             print(f"error: {error}", file=sys.stderr)
             if as_json:
                 _show(json.dumps({"ok": False, "error": as_data(error)}, indent=2, default=str))
-            ctx.exit(REFUSAL)
+            ctx.exit(ERROR)
         except KeyboardInterrupt:
             print("Interrupted. No partial output was left.", file=sys.stderr)
             ctx.exit(INTERRUPTED)

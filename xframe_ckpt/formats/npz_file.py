@@ -1,4 +1,4 @@
-"""numpy's .npz: a zip of .npy arrays. `numpy.load` lists every member, so our record is the zip's comment."""
+"""numpy's .npz: a zip of .npy arrays. `numpy.load` lists every member, so the record is the zip's comment."""
 
 import base64
 import io

@@ -44,10 +44,10 @@ def storable(node: Any, left_out: list[str], path: str = "") -> Any:
         if (value := storable(child, left_out, f"{path}{name}/")) is not None
         or not (isinstance(child, Placeholder) and isinstance(node, Mapping))
     ]
-    twin = tree.rebuilt(node, items)
-    if hasattr(twin, "_metadata"):
-        twin._metadata = storable(twin._metadata, left_out, f"{path}_metadata/")
-    return twin
+    result = tree.rebuilt(node, items)
+    if hasattr(result, "_metadata"):
+        result._metadata = storable(result._metadata, left_out, f"{path}_metadata/")
+    return result
 
 
 def to_json(node: Any) -> Any:

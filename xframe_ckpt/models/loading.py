@@ -137,7 +137,7 @@ def plan_load(
 
 
 def _as_loaded(live: LiveModel) -> Checkpoint:
-    """A hook that casts the state dict, as Paddle's AMP does, is not run for loading: the loader wants the live dtype."""
+    """A hook may cast the state dict, as Paddle's AMP does, but the loader wants the parameters' own dtypes."""
     view = live.state_dict_view
     recast = {
         key: replace(entry, tensor=LAZY.cast(entry.tensor, own.dtype))

@@ -22,7 +22,7 @@ class Write(NamedTuple):
 
     @classmethod
     def into(cls, tensor: Any, current: LazyTensor, value: LazyTensor) -> "Write":
-        """Of a tensor that is spread as `current` is, only this process's block."""
+        """Of a tensor that is sharded as `current` is, only this process's block."""
         return cls(tensor, LAZY.block(value, current.box) if isinstance(current, Sharded) else value)
 
 

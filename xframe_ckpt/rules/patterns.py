@@ -1,4 +1,4 @@
-r"""Key patterns. A pattern matches whole keys, and is also a template that its twin's captures fill.
+r"""Key patterns. A pattern matches whole keys, and is also a template for another pattern's captures.
 
 `*` is any run of characters, `{name}` one dotted segment, `{name*}` several, and `{name+1}` a number that is
 one more than `name`. A backslash makes the next character literal.

@@ -123,7 +123,7 @@ def _matches(rule: Rule, table: Table) -> list[Match]:
 
         raise RuleError(
             f"{rule!r} matches no key of {table.source.label}.{hint} A pattern matches whole keys, with * for any run "
-            f"of characters. If the key may be absent, make the rule optional: optional=True, or optional = true in a rule file."
+            f"of characters. If the key may be absent, give the rule optional=True (in a rule file, optional = true)."
         )
     return matches
 

@@ -10,7 +10,7 @@ from xframe_ckpt.rules.table import Edit, Table
 def names_in_model(keys: Collection[str], model_keys: Collection[str]) -> dict[str, str]:
     """New names for the keys that are wrapped otherwise than the model's.
 
-    Goes by layers, not whole keys, because the layout step may yet rename the last segments.
+    Goes by layers, not whole keys, because a change of layout may yet rename the last segments.
     """
     layers: dict[str, set[str]] = {}
     for prefix in {parent(key) for key in model_keys}:

@@ -1,4 +1,4 @@
-"""The tensor protocol, its numpy and lazy backends, the operations on it, and the executor that streams lazy tensors."""
+"""The tensor protocol, its numpy and lazy backends, the operations on it, and the executor that streams tensors."""
 
 from xframe_ckpt.tensors.blocks import Box
 from xframe_ckpt.tensors.dtypes import Array, Shape

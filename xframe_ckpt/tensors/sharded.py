@@ -40,7 +40,7 @@ def is_sharded(tensor: LazyTensor) -> bool:
 
 
 def owned_boxes(tensor: LazyTensor, leads: bool) -> Iterator[Box]:
-    """The blocks of an expression that are this process's to write. The one that `leads` has all that is not spread."""
+    """The blocks of an expression that are this process's to write. The one that `leads` has all that is not sharded."""
     if not is_sharded(tensor):
         yield from [blocks.whole(tensor.shape)] if leads else []
     elif isinstance(tensor, Sharded):
@@ -65,7 +65,7 @@ def owned_boxes(tensor: LazyTensor, leads: bool) -> Iterator[Box]:
 
 
 def sharded_like(parameter: LazyTensor, local: LazyTensor) -> LazyTensor:
-    """`local` as the block of a tensor that is spread as `parameter` is, if it is."""
+    """`local` as the block of a tensor that is sharded as `parameter` is, if it is."""
     if not isinstance(parameter, Sharded) or local.shape != parameter.local.shape:
         return local
     return replace(parameter, dtype=local.dtype, identity=local, local=local)

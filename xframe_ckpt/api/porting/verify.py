@@ -45,7 +45,7 @@ class Verification:
 
 
 class _Pair(NamedTuple):
-    """Layers with the same weights. One side has several if the other's is fused, and none if it has no twin."""
+    """Layers with the same weights. One side has several if the other's is fused, and none if it has no counterpart."""
 
     a: Sequence[Call]
     b: Sequence[Call]
@@ -77,8 +77,8 @@ def verify(model_a: Any, model_b: Any, *inputs: Any, tolerance: float = 1e-5) ->
     culprit, cause = (
         _culprit(pairs, 10 * tolerance) or _culprit(pairs, tolerance) or (None, "the code after the last layer")
     )
-    layer, twin = (side[0].name if side else None for side in culprit or ((), ()))
-    return Verification(False, error, paired, layer, twin, cause, warnings)
+    layer, counterpart = (side[0].name if side else None for side in culprit or ((), ()))
+    return Verification(False, error, paired, layer, counterpart, cause, warnings)
 
 
 def _paired_outputs(a: Mapping[str, Array], b: Mapping[str, Array]) -> tuple[list[tuple[Array, Array]], list[str]]:

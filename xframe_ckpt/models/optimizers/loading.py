@@ -13,8 +13,7 @@ from xframe_ckpt.base import MismatchError, some
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.models import writing
 from xframe_ckpt.models.loading import ModelLoad
-from xframe_ckpt.models.optimizers import comparing
-from xframe_ckpt.models.optimizers import saved as saved_optimizers
+from xframe_ckpt.models.optimizers import comparing, saved as saved_optimizers
 from xframe_ckpt.models.optimizers.live import LiveOptimizer, Weight, identity, is_traced, weights_by_group
 from xframe_ckpt.models.optimizers.orders import possible_orders
 from xframe_ckpt.models.optimizers.saved import SCALAR_SLOTS, SavedOptimizer

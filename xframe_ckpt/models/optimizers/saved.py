@@ -240,6 +240,6 @@ def _by_shape(
     places = {each.key: each.place for candidates in groups for each in candidates}
     runs = ([places[keys[index]] for index in group["params"] if index in keys] for group in saved)
     is_scattered = any(len(dict(members)) > 1 for side in (live, stored) for members in side.values())
-    has_twins = any(len(members) > 1 for members in stored.values())
-    is_out_of_order = has_twins and any(run != sorted(run) for run in runs)
+    has_equal_shapes = any(len(members) > 1 for members in stored.values())
+    is_out_of_order = has_equal_shapes and any(run != sorted(run) for run in runs)
     return None if counts[0] != counts[1] or is_scattered or is_out_of_order else keys

@@ -1,4 +1,4 @@
-"""A live optimizer's state under the keys of its weights, so that either framework can restore it. Nothing is copied."""
+"""A live optimizer's state under the keys of its weights, so that either framework can restore it."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -15,7 +15,7 @@ class Outcome(NamedTuple):
 
 
 class PartPlan:
-    """Every check that can be made in advance has passed. A subclass is frozen, and overrides the phases that it needs."""
+    """Made once all the checks have passed. A subclass is frozen, and overrides the phases that it needs."""
 
     def attempt(self, undo: ExitStack) -> "PartPlan":
         """First: run the part's own code, which may fail. Whatever it changes can be taken back through `undo`."""

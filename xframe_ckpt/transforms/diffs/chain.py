@@ -10,7 +10,7 @@ from xframe_ckpt.rules import wrappers
 from xframe_ckpt.tensors import LAZY, measures
 from xframe_ckpt.transforms.diffs import additive, lora, recorded
 from xframe_ckpt.transforms.layouts.conversion import convert_layout
-from xframe_ckpt.transforms.locating.models import locate
+from xframe_ckpt.transforms.locating.models import Wanted, locate
 from xframe_ckpt.transforms.parallel.rank_folders import ACCESSORY_PREFIX, has_accessory_prefix
 from xframe_ckpt.transforms.roles.inference import infer_roles
 from xframe_ckpt.transforms.roles.survey import needs_axes
@@ -40,7 +40,8 @@ def chain(
     result = check_not_diff(links[0])
     for link in links[1:]:
         if not any(key in result for key in _keys(link)):  # one of them may be a whole training checkpoint
-            result, link = model_part(result), link if recorded.mode_of(link) else model_part(link)
+            result = model_part(result)
+            link = link if is_diff(link) else model_part(link, like=result)
         base = aligned(result, link)
         if lora.is_adapter(link):
             result = lora.apply(infer_roles(base), link, untie=untie)
@@ -58,9 +59,12 @@ def chain(
     return result
 
 
-def model_part(source: Checkpoint) -> Checkpoint:
-    location = locate(source)
-    return source.select(location.scope).noting(f"Found the weights {location}.") if location.scope else source
+def model_part(source: Checkpoint, like: Checkpoint | None = None) -> Checkpoint:
+    """The model's weights in what may be a whole training checkpoint."""
+    location = locate(source, Wanted.like(like))
+    if not location.scope or location.model_prefix:
+        return source
+    return source.select(location.scope).noting(f"Found the weights {location}.")
 
 
 def layout_of(link: Checkpoint, base: Checkpoint) -> str | None:

@@ -131,9 +131,7 @@ def _with_ties_settled(
     if not broken:
         return base
     if not untie:
-        raise _tie_refusal(
-            adapter.label, *sorted(broken[0], key=lambda key: key not in adapted and key not in whole)[:2]
-        )
+        raise _tie_error(adapter.label, *sorted(broken[0], key=lambda key: key not in adapted and key not in whole)[:2])
     return base.with_entries(entries, config={**base.config, "tie_word_embeddings": False} if base.config else {})
 
 
@@ -143,10 +141,10 @@ def check_ties(checkpoint: Checkpoint, model: Checkpoint) -> None:
         if Change.LORA_MERGED in entry.changes and key in model:
             tied = (other for other, tensor in model.items() if other not in checkpoint and tensor == model[key])
             if partner := next(tied, None):
-                raise _tie_refusal(checkpoint.label, key, partner)
+                raise _tie_error(checkpoint.label, key, partner)
 
 
-def _tie_refusal(label: str, key: str, partner: str) -> DiffError:
+def _tie_error(label: str, key: str, partner: str) -> DiffError:
     return DiffError(
         f"{label} changes {key!r}, which is tied to {partner!r}.",
         Fix("make them two tensors, for a model that keeps them apart", {"untie": True}, "apply_diff"),

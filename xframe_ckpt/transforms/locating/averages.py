@@ -1,5 +1,6 @@
 """Finding a moving average of a network's weights: under the same keys, under keys without dots, or as a bare list."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -85,14 +86,14 @@ def _without_dots(source: Checkpoint, owner: Location) -> dict[str, Location]:
 
 def _raw_instead(source: Checkpoint, name: str, owner: Location | None, untaken: Sequence[str]) -> Location:
     """An average may start from its network's weights, but only if nothing else in the file could be it."""
-    starts = dict.fromkeys(
-        container(key) + key[len(container(key)) :].rpartition(".")[0].partition(".")[0] for key in source
-    )
+    starts = dict.fromkeys(re.split(r"(?<=\.)", parent(key))[0] for key in source)
+    starts = dict.fromkeys(container(p) if meaning(container(p)).is_average else p for p in starts)
     inside = owner.prefix if owner and owner.prefix else None
     if averaged := [p for p in starts if meaning(p).is_average and not (inside and p.startswith(inside))]:
         fixes = [Fix("start it from its network's weights", {"select": owner.prefix})] if owner else []
         raise MismatchError(
-            f"{source.label} has averaged weights under {some(averaged, 3)}, but they are another network's or have other keys.",
+            f"{source.label} has averaged weights under {some(averaged, 3)}, but they are another network's or "
+            "have other keys.",
             Fix("rename their keys", {"rules": ...}),
             *fixes,
         )

@@ -1,4 +1,4 @@
-"""Choosing each model's place in a checkpoint. `load`, `convert`, `restore`, chains, adapters and `match` all ask here."""
+"""Choosing each model's place in a checkpoint, for `load`, `convert`, `restore`, chains, adapters and `match`."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -66,12 +66,12 @@ def _locate(source: Checkpoint, wanted: Wanted, models: Sequence[Wanted], taken:
     found = places(source, wanted.shapes, wanted.rules, is_partial=wanted.is_partial)
     rivals = [m.name for m in models if m is not wanted and meaning(m.name).is_average == is_average]
     if is_average:
-        twins = {
+        networks = {
             m.name: taken[m.name]
             for m in models
             if m.name in taken and m.name not in rivals and not wanted.shapes.keys().isdisjoint(m.shapes or ())
         }
-        return averages.locate_average(source, wanted.name, wanted.select, found, twins, taken.values(), rivals)
+        return averages.locate_average(source, wanted.name, wanted.select, found, networks, taken.values(), rivals)
     location = _network(source, wanted, found, rivals)
     if any((location.prefix, location.model_prefix) == (other.prefix, other.model_prefix) for other in taken.values()):
         if not found:

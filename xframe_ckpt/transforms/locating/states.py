@@ -25,8 +25,8 @@ def locate_state(
 ) -> tuple[str, Any] | None:
     """The state's prefix, and its contents with lazy tensors. None if the checkpoint does not have it.
 
-    `owners` are the prefixes of the parts that it works on, such as an optimizer's models, and `networks` those of all the
-    models. `rivals` are the other such parts, each with its prefix if that is known yet.
+    `owners` are the prefixes of the parts that it works on, such as an optimizer's models, and `networks` those of
+    all the models. `rivals` are the other such parts, each with its prefix if that is known yet.
     """
     nodes = {
         tree.prefix_of(path): node
