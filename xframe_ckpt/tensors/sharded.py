@@ -40,7 +40,7 @@ def is_sharded(tensor: LazyTensor) -> bool:
 
 
 def owned_boxes(tensor: LazyTensor, leads: bool) -> Iterator[Box]:
-    """The blocks of an expression that are this process's to write. The one that `leads` has all that is not sharded."""
+    """The blocks of an expression that are this process's to write. The one that `leads` has all the rest."""
     if not is_sharded(tensor):
         yield from [blocks.whole(tensor.shape)] if leads else []
     elif isinstance(tensor, Sharded):
