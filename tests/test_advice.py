@@ -29,7 +29,7 @@ def unknown(tmp_path, monkeypatch):
     """A torch file whose one matrix could be anything."""
     monkeypatch.chdir(tmp_path)
     xc.convert({"mixer.weight": SQUARE}, "a.pt", layout="torch")
-    xc.save({"mixer.weight": SQUARE * 0}, "zero.safetensors")
+    xc.convert({"mixer.weight": SQUARE * 0}, "zero.safetensors", layout="torch")
     (tmp_path / "plan.toml").write_text('version = 1\n[cuts]\n"*" = "column"')
 
 

@@ -323,3 +323,56 @@ def test_a_weight_that_attached_rules_reshape_does_not_change_layouts(torch, pad
     with xc.suspended(models[0]), xc.suspended(models[1]):
         xc.load(*models)
     assert_same(models[0].q.weight, array(models[1].q.weight).T)
+
+
+def ruled(fw):
+    model = fw.randomized(fw.nn.Sequential(fw.linear(4, 4), fw.linear(4, 4), fw.linear(4, 4)))
+    xc.attach(model, [xc.Transpose("0.weight"), xc.Fuse(["1.weight", "2.weight"], "both.weight")])
+    return model
+
+
+def test_a_transposed_weight_keeps_its_role_in_the_frameworks_own_file(fw, other, tmp_path):
+    source, model = other.randomized(other.nn.Sequential(other.linear(4, 4))), fw.nn.Sequential(fw.linear(4, 4))
+    xc.attach(source, [xc.Transpose("0.weight")])
+    path = other.save(source.state_dict(), tmp_path / f"a{other.suffix}")
+    assert type(other.load(path)["0.weight"]) is other.module.Tensor
+    for each in (path, other.load(path), xc.state_dict(source)):
+        xc.load(fw.randomized(model), each)
+        assert_close(fw.run(model, X), other.run(source, X))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("loader", ["assign", "distributed", "average", "hapi"])
+def test_loaders_that_write_into_a_state_dict_in_place(other, tmp_path, loader):
+    source, model = ruled(other), ruled(other)
+    new, state = source.state_dict(), model.state_dict()  # which is kept, as a script would
+    if loader == "hapi":
+        if other.is_torch:
+            pytest.skip("Paddle's")
+        other.module.Model(source).save(str(tmp_path / "epoch"))
+        other.module.Model(model).load(str(tmp_path / "epoch"))
+    elif loader == "distributed" and other.is_torch:
+        import torch.distributed.checkpoint as dcp
+
+        dcp.save(new, checkpoint_id=tmp_path, no_dist=True)
+        dcp.load(state, checkpoint_id=tmp_path, no_dist=True)
+    elif loader == "distributed":
+        other.module.distributed.save_state_dict(new, str(tmp_path))
+        other.module.distributed.load_state_dict(state, str(tmp_path))
+    with other.module.no_grad():
+        for key, tensor in state.items() if loader in ("assign", "average") else ():
+            if loader == "average":
+                tensor.lerp_(new[key], 1.0)
+            else:
+                tensor.data.copy_(new[key]) if other.is_torch else other.module.assign(new[key], tensor)
+    assert_close(other.run(model, X), other.run(source, X))
+
+
+def test_reading_an_old_state_dict_changes_nothing(other, tmp_path):
+    model = ruled(other)
+    old = model.state_dict()
+    before = other.run(other.randomized(model), X)
+    other.save(copy.deepcopy(old), tmp_path / f"a{other.suffix}")
+    old["both.weight"].clone().add_(old["both.weight"])
+    del old
+    assert_same(other.run(model, X), before)

@@ -129,3 +129,10 @@ def test_a_reader_that_stops_early_is_no_fault():
     )
     os.close(writing)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_an_error_as_json():
+    result = cli("convert", MODEL, "folder", "--json")
+    error = json.loads(result.stdout)["error"]
+    assert (result.exit_code, error["type"], result.stderr) == (2, "LayoutError", f"error: {error['message']}\n")
+    assert [fix["flags"] for fix in error["fixes"]] == [["--to", "torch"], ["--to", "paddle"]]

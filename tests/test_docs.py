@@ -110,3 +110,18 @@ def test_the_example_that_resumes_in_torch(torch, paddle):
         run_python(ROOT / "examples" / "torch_from_paddle.py").stdout,
         re.S,
     )
+
+
+def test_the_smallest_adapter_loads_and_converts(tmp_path):
+    (code,) = (block["text"] for block in blocks(ROOT / "docs" / "extending.md") if "TinyAdapter" in block["text"])
+    (tmp_path / "tiny.py").write_text(code)
+    (tmp_path / "tiny-1.dist-info").mkdir()
+    (tmp_path / "tiny-1.dist-info" / "METADATA").write_text("Name: tiny\nVersion: 1\n")
+    (tmp_path / "tiny-1.dist-info" / "entry_points.txt").write_text("[xframe_ckpt.adapters]\ntiny = tiny:ADAPTER\n")
+    program = (
+        "import numpy as np, tiny, xframe_ckpt as xc; model = tiny.Dense(2, 2)\n"
+        "xc.load(model, {'weight': np.array([[1., 2], [3, 4]])}, layout='torch')\n"
+        "print(model.kernel.values.tolist(), xc.open(xc.convert(model, 'a.pt').path)['weight'].numpy().tolist())"
+    )
+    result = run_python("-c", program, cwd=tmp_path)
+    assert result.stdout == "[[1.0, 3.0], [2.0, 4.0]] [[1.0, 2.0], [3.0, 4.0]]\n", result.stderr

@@ -175,3 +175,22 @@ def test_an_inference_export_with_a_recurrent_layer(paddle, tmp_path):
     paddle.jit.save(model, str(tmp_path / "net"), [paddle.static.InputSpec([1, 3, 4])])
     opened = xc.open(tmp_path / "net.pdiparams")
     assert_same({name: opened[name] for name in opened}, {each.name: each for each in model.parameters()})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_sound_files_are_never_called_damaged(torch, tmp_path):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.filesystem import SerializationFormat
+
+    state, permuted = {"weight": torch.ones(2, 3)}, values((2, 3, 4)).transpose(1, 2, 0)
+    torch.save({"stats": permuted}, tmp_path / "a.pt", pickle_protocol=5)
+    assert_same(xc.open(tmp_path / "a.pt")["stats"], permuted)
+    dcp.save(state, no_dist=True, checkpoint_id=tmp_path / "b", use_collectives=False)
+    dcp.save(
+        state,
+        no_dist=True,
+        storage_writer=dcp.FileSystemWriter(tmp_path / "c", serialization_format=SerializationFormat.SAFETENSORS),
+    )
+    for name in "bc":
+        with pytest.raises(xc.SourceError, match="not supported"):
+            xc.open(tmp_path / name)

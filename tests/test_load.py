@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 
 import xframe_ckpt as xc
 from kit import Framework, array, assert_close, assert_same, needs_transformers, snapshot, values
+from tiny_models import transformers_model
 from xframe_ckpt.tensors import executor
 
 
@@ -270,3 +271,92 @@ def test_an_optional_rule_that_names_the_prefix_is_applied(fw):
     xc.restore(state, {"network": restored}, rules={"network": rule})
     for model in (loaded, restored):
         assert_same(model.q.bias, array(source.q.bias)[[0, 2, 1, 3]])
+
+
+@needs_transformers
+def test_a_meta_models_unsaved_buffers_are_computed(torch):
+    source = transformers_model("llama")
+    with torch.device("meta"):
+        model = type(source)(source.config).eval()
+    assert xc.load(model, source).ok
+    tokens = torch.tensor([[1, 2, 3]])
+    assert_same(model(tokens).logits, source.eval()(tokens).logits)
+
+
+def test_a_meta_buffer_that_the_model_cannot_compute_is_named(torch):
+    with torch.device("meta"):
+        model = torch.nn.Linear(2, 2)
+        model.register_buffer("mask", torch.ones(2), persistent=False)
+        model.table = torch.ones(2)
+    source = torch.nn.Linear(2, 2)
+    with pytest.warns(UserWarning, match="meta"):
+        result = xc.load(model, source)
+    assert not result.ok and list(result.unusable) == ["mask", "table"]
+    assert_same(model.state_dict(), source.state_dict())
+
+
+@pytest.mark.parametrize("path", ["direct", "own loader", "device"])
+def test_an_overflow_is_reported_on_every_path(torch, monkeypatch, path):
+    model = torch.nn.Linear(1, 2).half()
+    if path == "own loader":
+        model.register_load_state_dict_pre_hook(lambda *arguments: None)
+    if path == "device":  # as for a tensor on a GPU
+        monkeypatch.setattr("xframe_ckpt_torch.tensors.TorchBackend.host_view", lambda self, tensor: None)
+    with pytest.warns(UserWarning, match="too large"):
+        result = xc.load(model, {"weight": torch.ones(2, 1), "bias": torch.tensor([1e6, 1])})
+    assert not result.ok and list(result.unusable) == ["bias"] and model.bias.tolist() == [np.inf, 1]
+
+
+def test_parameters_that_are_views_of_one_memory(torch):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4, False), torch.nn.Linear(4, 4, False))
+    model[1].weight = torch.nn.Parameter(model[0].weight.data.t())
+    before, weight = snapshot(model), torch.tensor(values((4, 4)))
+    with pytest.raises(xc.MismatchError):
+        xc.load(model, {"0.weight": weight, "1.weight": weight.clone()})
+    assert_same(snapshot(model), before)
+    xc.load(model, {"0.weight": weight, "1.weight": weight.T.clone()})
+    assert_same(model[1].weight, weight.T)
+    both = torch.zeros(4, 8)  # interleaved, but not overlapping
+    model[0].weight, model[1].weight = map(torch.nn.Parameter, both.chunk(2, 1))
+    xc.load(model, {"0.weight": weight, "1.weight": -weight})
+    assert_same(both, torch.cat([weight, -weight], 1))
+
+
+def test_zero_3s_empty_placeholders_are_no_weights(torch, tmp_path):
+    torch.save({"module": {"weight": torch.zeros(0), "bias": torch.zeros(0)}}, path := tmp_path / "model_states.pt")
+    partitioned = torch.nn.Linear(2, 2)
+    partitioned.weight.data, partitioned.bias.data = torch.zeros(0), torch.zeros(0)
+    for job in (
+        lambda: xc.convert(path, tmp_path / "a.pdparams"),
+        lambda: xc.load(torch.nn.Linear(2, 2), path),
+        lambda: xc.load(partitioned, path),
+        lambda: xc.save(partitioned, tmp_path / "b.pt"),
+    ):
+        with pytest.raises(xc.SourceError, match="ZeRO 3"):
+            job()
+
+
+def test_a_state_dict_hook_that_casts_as_paddles_amp_does(paddle):
+    from paddle.amp.auto_cast import StateDictHook
+
+    source, model = (paddle.nn.Linear(4, 4).to(dtype="bfloat16") for _ in range(2))
+    model.register_state_dict_hook(StateDictHook("float32"))
+    assert xc.load(model, source).ok
+    assert_same(model.weight, source.weight)
+
+
+def test_one_error_shows_shapes_and_keys_together_and_its_fix_works(fw):
+    model, source = (
+        fw.holder(a=fw.linear(2, 2), b=fw.linear(2, 2), c=fw.linear(2, 2)),
+        fw.holder(a=fw.linear(2, 2), b=fw.linear(2, 3), d=fw.linear(2, 2)),
+    )
+    with pytest.raises(xc.MismatchError) as error:
+        xc.load(model, source)
+    details = {name: list(keys) for name, keys in error.value.details.items()}
+    assert details == {
+        "mismatched": ["b.weight", "b.bias"],
+        "missing": ["c.weight", "c.bias"],
+        "unexpected": ["d.weight", "d.bias"],
+    }
+    assert pickle.loads(pickle.dumps(error.value)).details == error.value.details
+    assert xc.load(model, source, **error.value.fixes[-1].options).loaded == ["a.weight", "a.bias"]

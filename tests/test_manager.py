@@ -113,3 +113,8 @@ def test_a_killed_save_leaves_the_last_good_step(tmp_path):
     assert result.returncode == 0, result.stderr
     step, hidden = result.stdout.split(maxsplit=1)
     assert int(step) > 0 and hidden.strip() == "[]"
+
+
+def test_a_distributed_manager_needs_a_process_group(tmp_path):
+    with pytest.raises(xc.CheckpointError, match="torchrun"):
+        xc.CheckpointManager(tmp_path, distributed=True).save(1, {"counter": Counter()})

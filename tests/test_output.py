@@ -194,3 +194,33 @@ def test_a_url_is_not_taken_for_a_local_folder(tmp_path, monkeypatch, as_path):
         with pytest.raises(xc.OutputError, match="URL"):
             write()
     assert not listing(tmp_path)
+
+
+def test_no_file_that_a_command_read_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a", "b", "like.pt"):
+        xc.convert(SAMPLES / "torch/model.pt", name, to="torch")
+    Path("a/config.json").write_text("{}")
+    xc.Rules([xc.Drop("x", optional=True)]).write("rules.toml")
+    before = listing(tmp_path)
+    for command in (
+        "match a b a/model.safetensors",
+        "match a b b/model.safetensors",
+        "match a b a/config.json",
+        "convert a like.pt --like like.pt",
+        "convert a rules.toml --rules rules.toml --format torch",
+    ):
+        assert "also an input" in cli(*command.split(), "--overwrite").stderr
+    with pytest.raises(xc.OutputError):
+        xc.match("a", "b").write("a/model.safetensors")
+    assert listing(tmp_path) == before
+
+
+@posix_only
+def test_more_shards_than_the_usual_limit_on_open_files(tmp_path):
+    xc.save({f"l{number}": noise((8,)) for number in range(300)}, tmp_path, max_shard_size=32)
+    code = "import resource as r, sys, xframe_ckpt as xc; r.setrlimit(r.RLIMIT_NOFILE, (128, {}))\n"
+    code += "print(len(xc.open(sys.argv[1])))"
+    assert run_python("-c", code.format(1024), tmp_path).stdout == "300\n"
+    failure = run_python("-c", code.format(128), tmp_path).stderr.splitlines()[-1]
+    assert "many" in failure and "damaged" not in failure

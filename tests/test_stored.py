@@ -55,3 +55,10 @@ def test_a_pickled_model_with_attached_rules(other):
     assert_same(state["0.turned"], values((2, 2)).T)
     assert other.stock_load(model, {**state, "0.turned": other.tensor(values((2, 2), seed=5))}).ok
     assert_same(model[0].weight, values((2, 2), seed=5).T)
+
+
+def test_a_version_2_record(tmp_path):
+    report = xc.convert(V1.with_name("v2") / "guessed.pdparams", tmp_path / "back.pt")
+    expected = {"mixer.weight": values((4, 4)), "experts.up_proj": values((2, 4, 4))}
+    assert_same(xc.open(tmp_path / "back.pt"), expected)
+    assert "guess" in report.actions["mixer.weight"]

@@ -1,0 +1,216 @@
+"""No layout is assumed. Each case has square weights, which fit either way round."""
+
+import json
+import pickle
+import random
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import xframe_ckpt as xc
+from kit import Framework, array, assert_close, assert_same, needs_transformers, numpy_dtype, snapshot, values
+from tiny_models import llama_state
+
+X = values((2, 4))
+
+
+def square(fw):
+    return fw.randomized(fw.nn.Sequential(fw.linear(4, 4), fw.nn.Tanh(), fw.linear(4, 4)))
+
+
+def follow(error, **wanted):
+    """The options of the fix that has these."""
+    return next(fix.options for fix in error.value.fixes if fix.options.items() >= wanted.items())
+
+
+def test_a_plain_pickle_is_not_paddles(fw, other, tmp_path):
+    source, model, path = square(other), square(fw), tmp_path / "model_final.pkl"
+    path.write_bytes(pickle.dumps({"model": snapshot(source), "ids": np.arange(3, dtype="uint16")}))
+    assert xc.open(path)["ids"].dtype == "uint16"
+    with pytest.raises(xc.LayoutError) as error:
+        xc.load(model, path)
+    xc.load(model, path, **follow(error, layout=other.name))
+    assert_close(fw.run(model, X), other.run(source, X))
+
+
+@pytest.mark.parametrize("route", ["override", "exact", "add", "saved"])
+def test_a_link_of_unknown_layout_does_not_take_its_bases(fw, other, tmp_path, route):
+    base, tuned, model, path = square(fw), square(other), square(fw), tmp_path / "tuned.npz"
+    np.savez(path, **snapshot(tuned))
+    source = [base, xc.make_diff(base, path, mode=route) if route in ("exact", "add") else path]
+    if route == "saved":
+        source = xc.save(source, tmp_path / "both.safetensors").path
+    with pytest.raises(xc.LayoutError):
+        xc.load(model, source)
+    xc.load(model, source, roles={"*.weight": "linear_out_in" if other.is_torch else "linear_in_out"})
+    assert_close(fw.run(model, X), other.run(tuned, X))
+
+
+def test_a_link_whose_shapes_show_its_layout_needs_no_help(fw, other, tmp_path):
+    def build(framework):
+        return framework.randomized(
+            framework.nn.Sequential(framework.linear(4, 4, False), framework.linear(4, 6, False))
+        )
+
+    tuned, model = build(other), build(fw)
+    np.savez(tmp_path / "tuned.npz", **snapshot(tuned))
+    xc.load(model, [build(fw), tmp_path / "tuned.npz"])
+    assert_close(fw.run(model, X), other.run(tuned, X))
+
+
+def test_an_additive_file_of_unknown_layout(fw, other, tmp_path):
+    base, delta, path = square(fw), square(other), tmp_path / "delta.npz"
+    np.savez(path, **snapshot(delta))
+    for add in (lambda: xc.apply_diff(base, path), lambda: xc.load_diff_checkpoint(base, path, ["0.weight"])):
+        with pytest.raises(xc.LayoutError):
+            add()
+    xc.convert(path, tmp_path / f"delta{other.suffix}", layout=other.name)
+    model = square(fw)
+    xc.load(model, xc.apply_diff(base, tmp_path / f"delta{other.suffix}"))
+    assert_same(fw.out_in(model[0].weight), fw.out_in(base[0].weight) + other.out_in(delta[0].weight))
+
+
+def test_a_guess_is_still_a_guess_when_it_is_read(torch, paddle, tmp_path):
+    source = torch.nn.ModuleDict({"tokens": torch.nn.Embedding(4, 4), "context_embedder": torch.nn.Linear(4, 4)})
+    xc.convert(dict(source.state_dict()), tmp_path / "a.pdparams", guess=True)  # wrong about the first
+    assert_same(xc.open(tmp_path / "a.pdparams")["context_embedder.weight"], source.context_embedder.weight.T)
+    back = xc.convert(tmp_path / "a.pdparams", tmp_path / "b.pt")
+    assert "guess" in back.actions["tokens.weight"] and "Guessed" in back.notes[0]
+    model = paddle.nn.LayerDict({"tokens": paddle.nn.Embedding(4, 4), "context_embedder": paddle.nn.Linear(4, 4)})
+    with pytest.raises(xc.LayoutError) as error:
+        xc.load(model, tmp_path / "a.pdparams")
+    assert error.value.details["keys"] == ["tokens.weight"]
+
+
+def test_proposed_roles_leave_known_weights_alone(torch, tmp_path):
+    state = {f"{n}.weight": torch.tensor(values((4, 4), seed=n)) for n in range(2)}
+    state |= {"odd.weight": torch.tensor(values((4, 6))), "odd.bias": torch.zeros(6)}  # [in, out] already
+    with pytest.raises(xc.LayoutError) as error:
+        xc.convert(state, tmp_path / "a.pdparams")
+    xc.convert(state, tmp_path / "a.pdparams", roles=error.value.details["proposed_roles"])
+    assert_same(xc.open(tmp_path / "a.pdparams"), {key: t if "odd" in key else t.T for key, t in state.items()})
+
+
+@pytest.mark.parametrize("packed_as", ["torch", "paddle"])
+def test_paddle_attention_with_torchs_keys(torch, paddle, tmp_path, packed_as):
+    fw, expected = Framework("paddle"), torch.nn.MultiheadAttention(4, 2)
+    packed = array(expected.in_proj_weight)
+    source = fw.holder(
+        in_proj_weight=fw.parameter(packed if packed_as == "torch" else packed.T.copy()),
+        in_proj_bias=fw.parameter(array(expected.in_proj_bias)),
+        out_proj=fw.linear(4, 4),
+    )
+    source.out_proj.weight.set_value(array(expected.out_proj.weight).T.copy())
+    path, model = fw.save(source.state_dict(), tmp_path / "a.pdparams"), torch.nn.MultiheadAttention(4, 2)
+    xc.load(model, path)
+    assert_same(model.state_dict(), expected.state_dict())
+    assert_same(torch.load(xc.convert(path, tmp_path / "b.pt").path), expected.state_dict())
+
+
+@needs_transformers
+def test_the_class_in_the_config_outranks_a_familys_keys(torch, paddle, tmp_path):
+    import transformers
+
+    config = transformers.GPTBigCodeConfig(
+        vocab_size=50, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    )
+    model = transformers.GPTBigCodeModel(config)
+    config.save_pretrained(tmp_path / "in")
+    state = {key: paddle.to_tensor(value.T if ".c_" in key else value) for key, value in snapshot(model).items()}
+    paddle.save(state, str(tmp_path / "in" / "model_state.pdparams"))
+    xc.convert(tmp_path / "in", tmp_path / "out.safetensors")
+    assert_same(load_file(tmp_path / "out.safetensors"), snapshot(model))
+
+
+@pytest.mark.parametrize("told_by", ["shapes", "config", "user"])
+def test_paddles_bfloat16_stored_as_uint16(tmp_path, told_by):
+    state = {key: value.astype(numpy_dtype("bfloat16")) for key, value in llama_state().items()}
+    state = state if told_by == "shapes" else {"norm.weight": state["model.norm.weight"]}
+    stored = {
+        key: (value.T if "proj" in key or "head" in key else value).copy().view("uint16")
+        for key, value in state.items()
+    }
+    save_file(stored, tmp_path / "a.safetensors", {"format": "np"})
+    options = {}
+    if told_by == "config":
+        (tmp_path / "config.json").write_text(json.dumps({"dtype": "bfloat16"}))
+    elif told_by == "user":
+        with pytest.raises(xc.LayoutError) as error:
+            xc.convert(tmp_path / "a.safetensors", tmp_path / "b.pt")
+        options = follow(error, layout="paddle")
+    assert_same(xc.open(xc.convert(tmp_path / "a.safetensors", tmp_path / "b.pt", **options).path), state)
+
+
+def test_stacked_experts_have_named_axes(torch, tmp_path):
+    stack, bias, kernel = values((3, 4, 4)), values((3, 4)), values((4, 4, 3))
+    state = {"mlp.experts.up_proj": stack, "mlp.experts.up_proj_bias": bias, "conv.weight": kernel}
+    state = {key: torch.tensor(value) for key, value in state.items()}
+    with pytest.raises(xc.LayoutError) as error:
+        xc.convert(state, tmp_path / "a.pdparams")
+    assert "mlp.experts.up_proj" in error.value.details["keys"] and "conv.weight" not in error.value.details["keys"]
+    xc.convert(state, tmp_path / "a.pdparams", roles={"*_proj": "linear_out_in", "*_bias": "no_transpose"})
+    assert_same(xc.open(tmp_path / "a.pdparams"), {**state, "mlp.experts.up_proj": stack.transpose(0, 2, 1)})
+    xc.reshard(tmp_path / "a.pdparams", tmp_path / "two", 2, plan={"*_proj": "column"}, format="safetensors")
+    rank = load_file(tmp_path / "two" / "rank1.safetensors")
+    assert_same(rank["mlp.experts.up_proj"], stack.transpose(0, 2, 1)[:, :, 2:])
+    assert_same(rank["mlp.experts.up_proj_bias"], bias[:, 2:])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_weight_norms_magnitude_is_cut_with_its_direction(torch, tmp_path):
+    source, half = (torch.nn.utils.weight_norm(torch.nn.Linear(4, size)) for size in (4, 2))
+    xc.reshard(source, tmp_path, 2, plan={"weight_v": "column"})
+    half.load_state_dict({key: torch.tensor(value) for key, value in load_file(tmp_path / "rank1.safetensors").items()})
+    assert_close(half(torch.tensor(X)), source(torch.tensor(X))[:, 2:])
+
+
+LAYERS = ["linear", "no bias", "wide", "embedding", "norm"]
+
+
+def build(fw, kinds, seed):
+    """The same network in either framework, with its weights set by hand."""
+    layers = []
+    for at, kind in enumerate(kinds):
+        if kind in ("embedding", "norm"):
+            own = [fw.nn.Embedding(4, 4) if kind == "embedding" else fw.nn.LayerNorm(4)]
+        else:
+            own = [fw.linear(4, 6), fw.linear(6, 4)] if kind == "wide" else [fw.linear(4, 4, kind == "linear")]
+        for number, parameter in enumerate(p for layer in own for p in layer.parameters()):
+            transposed = not fw.is_torch and kind != "embedding"
+            new = values(tuple(parameter.shape)[:: -1 if transposed else 1], seed=[seed, at, number])
+            fw.assign(parameter, new.T if transposed else new)
+        layers += own
+    return fw.nn.Sequential(*layers)
+
+
+def test_any_route_gives_the_right_weights_or_an_error(fw, other, tmp_path):
+    right = 0
+    for seed in range(120):
+        rng, paths = random.Random(seed), (tmp_path / f"{seed}-{number}" for number in range(9))
+        kinds = rng.choices(LAYERS, k=rng.randint(1, 3))
+        original, model, source = build(other, kinds, 0), build(fw, kinds, 1), next(paths)
+        if (start := rng.choice(["live", "own file", "own file", "npz", "pickle"])) == "live":
+            source = original
+        elif start == "own file":
+            source = other.save({"state_dict": original.state_dict()}, source.with_suffix(other.suffix))
+        elif start == "npz":
+            np.savez(source := source.with_suffix(".npz"), **snapshot(original))
+        else:
+            source.write_bytes(pickle.dumps(snapshot(original)))
+        try:
+            for step in rng.choices(["convert", "like", "save", "diff", "override"], k=rng.randint(0, 2)):
+                between = rng.choice([fw, other])
+                base, path = build(between, kinds, 2), next(paths).with_suffix(rng.choice([".npz", ".safetensors"]))
+                if step in ("diff", "override"):
+                    source = [base, xc.make_diff(base, source) if step == "diff" else source]
+                elif step == "save":
+                    source = xc.save(source, path).path
+                else:
+                    source = xc.convert(source, path, to=between.name, like=base if step == "like" else None).path
+            loaded = xc.load(model, source).ok
+        except xc.CheckpointError:
+            loaded = False
+        assert_same(snapshot(model), snapshot(build(fw, kinds, 0 if loaded else 1)))
+        right += loaded
+    assert right >= 70
