@@ -376,3 +376,42 @@ def test_reading_an_old_state_dict_changes_nothing(other, tmp_path):
     old["both.weight"].clone().add_(old["both.weight"])
     del old
     assert_same(other.run(model, X), before)
+
+
+@pytest.mark.filterwarnings("ignore:A write to")
+def test_a_write_to_an_old_state_dict_brings_no_old_weights_back(other):
+    model = ruled(other)
+    old = model.state_dict()
+    before = other.run(other.randomized(model), X)
+    for tensor in old.values():
+        with other.module.no_grad():
+            tensor.clip_(-1e9, 1e9)
+    assert_same(other.run(model, X), before)
+
+
+def test_an_entry_works_as_any_other_torch_tensor(torch):
+    entry = ruled(Framework("torch")).state_dict()["0.weight"]
+    assert_close(torch.compile(lambda x, w: x @ w, backend="eager")(torch.eye(4), entry), entry)
+    cloned = copy.deepcopy(torch.nn.Parameter(entry.detach_()))
+    assert type(cloned) is torch.nn.Parameter and cloned.requires_grad
+
+
+def test_a_pickled_module_holds_its_weights_as_they_are_live(torch, tmp_path):
+    fw = Framework("torch")
+    source, model = (fw.randomized(fw.nn.Sequential(fw.linear(4, 4))) for _ in range(2))
+    for each in (source, model):
+        xc.attach(each, [xc.Transpose("0.weight")])
+    torch.save(source, tmp_path / "a.pt")
+    xc.load(model, tmp_path / "a.pt")
+    assert_close(fw.run(model, X), fw.run(source, X))
+
+
+def test_a_family_does_not_know_that_a_file_was_saved_with_rules(torch, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1, num_attention_heads=2)
+    model = transformers.LlamaForCausalLM(config)
+    xc.attach(model, [xc.Transpose("*.q_proj.weight")])
+    model.save_pretrained(tmp_path)
+    with pytest.raises(xc.LayoutError) as error:
+        xc.load(model, tmp_path)
+    assert error.value.details["keys"] == ["model.layers.0.self_attn.q_proj.weight"]

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import xframe_ckpt as xc
-from kit import Framework, array, assert_close, assert_same, needs_transformers, numpy_dtype, snapshot, values
+from kit import Framework, array, assert_close, assert_same, cli, needs_transformers, numpy_dtype, snapshot, values
 from tiny_models import llama_state
 
 X = values((2, 4))
@@ -75,12 +75,19 @@ def test_a_guess_is_still_a_guess_when_it_is_read(torch, paddle, tmp_path):
     source = torch.nn.ModuleDict({"tokens": torch.nn.Embedding(4, 4), "context_embedder": torch.nn.Linear(4, 4)})
     xc.convert(dict(source.state_dict()), tmp_path / "a.pdparams", guess=True)  # wrong about the first
     assert_same(xc.open(tmp_path / "a.pdparams")["context_embedder.weight"], source.context_embedder.weight.T)
-    back = xc.convert(tmp_path / "a.pdparams", tmp_path / "b.pt")
-    assert "guess" in back.actions["tokens.weight"] and "Guessed" in back.notes[0]
     model = paddle.nn.LayerDict({"tokens": paddle.nn.Embedding(4, 4), "context_embedder": paddle.nn.Linear(4, 4)})
-    with pytest.raises(xc.LayoutError) as error:
-        xc.load(model, tmp_path / "a.pdparams")
-    assert error.value.details["keys"] == ["tokens.weight"]
+    guessed = xc.open(tmp_path / "a.pdparams")
+    for call, arguments in (
+        (xc.load, guessed),
+        (xc.set_state_dict, guessed),
+        (xc.load, [model, xc.make_diff(model, guessed)]),
+    ):
+        with pytest.raises(xc.LayoutError) as error:
+            call(model, arguments)
+        assert error.value.details["keys"] == ["tokens.weight"]
+    xc.convert(guessed, tmp_path / "b.pt")  # which undoes it
+    xc.load(model, tmp_path / "b.pt")
+    assert_same(model["tokens"].weight, source.tokens.weight)
 
 
 def test_proposed_roles_leave_known_weights_alone(torch, tmp_path):
@@ -214,3 +221,19 @@ def test_any_route_gives_the_right_weights_or_an_error(fw, other, tmp_path):
         assert_same(snapshot(model), snapshot(build(fw, kinds, 0 if loaded else 1)))
         right += loaded
     assert right >= 70
+
+
+def test_applying_a_diff_keeps_the_doubt_about_its_layout(torch, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.save(torch.nn.Linear(4, 4).state_dict(), "base.pt")
+    np.savez("tuned.npz", weight=values((4, 4)), bias=values((4,)))
+    assert cli("diff", "base.pt", "tuned.npz", "diff.safetensors").exit_code == 0
+    assert cli("apply", "base.pt", "diff.safetensors", "out.pt").exit_code == 0
+    with pytest.raises(xc.LayoutError):
+        xc.load(torch.nn.Linear(4, 4), "out.pt")
+
+
+def test_a_dict_of_paddles_bfloat16_as_numpy_gives_it(paddle, tmp_path):
+    source = paddle.nn.Linear(4, 3).to(dtype="bfloat16")
+    xc.convert({key: value.numpy() for key, value in source.state_dict().items()}, tmp_path / "a.pt", dtype="float32")
+    assert_same(xc.open(tmp_path / "a.pt")["weight"], source.weight.astype("float32").T)

@@ -360,3 +360,62 @@ def test_one_error_shows_shapes_and_keys_together_and_its_fix_works(fw):
     }
     assert pickle.loads(pickle.dumps(error.value)).details == error.value.details
     assert xc.load(model, source, **error.value.fixes[-1].options).loaded == ["a.weight", "a.bias"]
+
+
+def test_a_modules_own_loader_is_told_its_version(torch, tmp_path):
+    class Migrating(torch.nn.Linear):
+        _version = 2
+
+        def _load_from_state_dict(self, state, prefix, metadata, *rest):
+            self.told = metadata.get("version")
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    source, manager = torch.nn.Sequential(Migrating(4, 4)), xc.CheckpointManager(tmp_path / "run")
+    torch.save({"net": torch.nn.ModuleDict({"module": source}).state_dict()}, tmp_path / "a.pt")
+    manager.save(1, {"model": source})
+    for load in (
+        lambda model: xc.load(model, source),
+        lambda model: xc.load(model, tmp_path / "a.pt"),
+        lambda model: xc.set_state_dict(model, source.state_dict()),
+        lambda model: manager.restore({"model": model}),
+    ):
+        load(model := torch.nn.Sequential(Migrating(4, 4)))
+        assert model[0].told == 2
+
+
+def test_a_failed_restore_takes_back_extra_state_and_memory(torch):
+    class Counting(torch.nn.Linear):
+        count = 0
+
+        def get_extra_state(self):
+            return {"count": self.count}
+
+        def set_extra_state(self, state):
+            self.count = state["count"]
+
+    class Refusing:
+        def state_dict(self):
+            return {"value": 0}
+
+        def load_state_dict(self, state):
+            assert not state["value"]
+
+    source, model = Counting(4, 4), Counting(4, 4, device="meta")
+    source.count = 5
+    with pytest.raises(xc.MismatchError):
+        xc.restore({"model": source.state_dict(), "other": {"value": 1}}, {"model": model, "other": Refusing()})
+    assert model.count == 0 and model.weight.is_meta
+
+
+@pytest.mark.filterwarnings("ignore:No checkpoint holds")
+def test_views_and_lists_in_a_model_on_the_meta_device(torch):
+    def build():
+        model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Linear(3, 4))
+        model[1].weight, model.filters = torch.nn.Parameter(model[0].weight.t()), [torch.eye(4)]
+        return model
+
+    with torch.device("meta"):
+        model = build()
+    result = xc.load(model, source := build())
+    assert list(result.unusable) == ["filters"] and model[0].weight.data_ptr() == model[1].weight.data_ptr()
+    assert_same(model[1].weight, source[1].weight)

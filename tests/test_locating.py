@@ -58,6 +58,15 @@ def moments(fw, model, optimizer):
         (["model", "model_ema", "teacher"], "teacher_ema", None),
         (["model", "smoothed"], "ema", None),
         (["ema"], "network", "ema"),
+        (["g", "d"], "generator", "g"),
+        (["critic", "critic2"], "critic1", "critic"),
+        (["student", "teacher_ema"], "teacher", "teacher_ema"),
+        (["model", "teacher_ema"], "teacher", None),
+        (["en_de", "de_en", "en_de_ema"], "de_en_ema", None),
+        (["model", "ema_0.999"], "ema_0.9999", None),
+        (["G", "D", "G_ema"], "ema", "G_ema"),
+        (["ema", "non_ema"], "network", "non_ema"),
+        (["model", "EMAModel"], "ema", "EMAModel"),
     ],
 )
 def test_names_choose_among_networks_of_one_shape(other, stored, part, expected):
@@ -90,6 +99,77 @@ def test_a_part_whose_own_dict_has_other_keys_takes_no_other(other):
     with pytest.raises(xc.MismatchError) as error:
         xc.restore(state, {"teacher": net(other)})
     assert error.value.details["places"] == ["teacher/", "model/"]
+
+
+def test_a_place_that_is_named_for_another_part_is_left_to_it(other):
+    state, parts = {"q_net": net(other), "target_net": net(other)}, {"q_net": net(other), "q_net_target": net(other)}
+    xc.restore(state, parts)
+    assert_same(snapshot(parts["q_net_target"]), snapshot(state["target_net"]))
+
+
+def test_a_backbone_inside_the_dict_with_its_name(other):
+    state = {name: other.holder(backbone=net(other), head=net(other, "x")) for name in ("student", "teacher")}
+    xc.restore(state, {"teacher": (model := net(other))})
+    assert_same(snapshot(model), snapshot(state["teacher"].backbone))
+
+
+@pytest.mark.parametrize("stored", [["model"], ["model", "ema"]])
+def test_an_average_follows_its_networks_rules(other, stored):
+    sources, parts = {name: net(other) for name in stored}, {"model": net(other), "ema": net(other)}
+    state = {name: {**each.state_dict(), "a.weight": each.a.weight.T} for name, each in sources.items()}
+    xc.restore(state, parts, rules={"model": [xc.Transpose("a.weight")]})
+    assert_same(snapshot(parts["ema"]), snapshot(sources[stored[-1]]))
+
+
+def test_averages_that_mmcv_keeps_among_the_weights_are_not_passed_over(other):
+    state = net(other).state_dict()
+    state |= {"ema_" + key.replace(".", "_"): value + 1 for key, value in state.items()}
+    with pytest.raises(xc.MismatchError):
+        xc.restore({"state_dict": state}, {"model": net(other), "ema": net(other)}, strict=False)
+
+
+def test_a_list_of_averages_beside_keys_that_were_sorted(other):
+    average, parts = net(other, "cab"), {"model": net(other, "cab"), "ema": net(other, "cab")}
+    for layer in (getattr(model, name) for model in (average, *parts.values()) for name in "abc"):
+        layer.bias = None
+    state = {"model": dict(sorted(parts["model"].state_dict().items())), "ema": list(average.parameters())}
+    with pytest.raises(xc.MismatchError):
+        xc.restore(state, parts)
+    xc.restore(state, parts, optimizer_order="model")
+    assert_same(snapshot(parts["ema"]), snapshot(average))
+
+
+@pytest.mark.parametrize("names", [("optimizer", "optimizer_d"), ("optimizer_G", None)])
+def test_an_optimizer_that_may_be_the_other_networks(other, names):
+    state = {"generator": net(other), "discriminator": net(other)}
+    for name, model in zip(names, list(state.values())):
+        state |= {name: stepped(other, model, adam(other, model.parameters())).state_dict()} if name else {}
+    state |= {name: state[name].state_dict() for name in ("generator", "discriminator")}
+    model = net(other)
+    with pytest.raises(xc.CheckpointError):
+        xc.restore(state, {"discriminator": model, "optimizer": adam(other, model.parameters())})
+
+
+def test_a_last_epoch_beside_the_scheduler_is_not_its_position(other):
+    def parts(model):
+        if other.is_torch:
+            optimizer = adam(other, model.parameters())
+            return model, optimizer, other.module.optim.lr_scheduler.StepLR(optimizer, 2)
+        scheduler = other.module.optimizer.lr.StepDecay(0.1, 2)
+        return model, other.module.optimizer.Adam(scheduler, parameters=model.parameters()), scheduler
+
+    model, optimizer, scheduler = parts(net(other))
+    stepped(other, model, optimizer)
+    for _ in range(5):
+        scheduler.step()
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    if other.is_torch:
+        state |= {"lr": scheduler.state_dict(), "last_epoch": 1}
+    else:
+        state["optimizer"]["last_epoch"] = 1  # as PaddleDetection saves it
+    restored = dict(zip(("model", "optimizer", "scheduler"), parts(net(other))))
+    xc.restore(state, restored)
+    assert restored["scheduler"].last_epoch == 5
 
 
 def test_the_average_beside_its_online_model(other):

@@ -15,6 +15,10 @@ SCHEMES = {
     "int8": {"weight": ((8, 8), "int8"), "SCB": ((8,), "float32")},
     "nf4": {"weight": ((32, 1), "uint8"), "weight.absmax": ((1,), "float32"), "weight.quant_map": ((16,), "float32")},
     "gptq": {"qweight": ((1, 8), "int32"), "qzeros": ((1, 1), "int32"), "scales": ((1, 8), "float16")},
+    "nf4 in bfloat16": {"weight": ((16, 1), "bfloat16"), "weight.quant_state.bitsandbytes__nf4": ((9,), "uint8")},
+    "hqq": {"W_q": ((4, 8), "uint8"), "scale": ((8, 1), "float32"), "zero": ((8, 1), "float32")},
+    "quanto": {"weight._data": ((8, 8), "float8_e4m3fn"), "weight._scale": ((8, 1), "float32")},
+    "tensorrt": {"weight": ((8, 8), "float8_e4m3fn"), "weights_scaling_factor": ((1,), "float32")},
     "packed": {"weight_packed": ((8, 1), "int32"), "weight_scale": ((8, 1), "float16")},
 }
 
@@ -91,3 +95,12 @@ def test_torchscripts_packed_weights_are_not_dropped(torch, tmp_path):
     assert any(key.startswith("0.") for key in xc.open(tmp_path / "a.pt"))
     with pytest.raises(xc.SourceError, match="packed"):
         xc.convert(tmp_path / "a.pt", tmp_path / "b.safetensors")
+
+
+def test_plain_values_never_go_under_the_old_scales(torch):
+    model, plain = torch.nn.Module(), {"weight": torch.ones(4, 4)}
+    model.register_buffer("weight", torch.ones(4, 4).to(torch.float8_e4m3fn))
+    model.register_buffer("weight_scale", torch.ones(1))
+    for source in (plain, [model, plain]):
+        with pytest.raises(QuantizedError):
+            xc.load(model, source, strict=False)

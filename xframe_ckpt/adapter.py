@@ -1,6 +1,6 @@
 """The one module that an adapter imports. Subclass `Adapter`; docs/extending.md has an example. Provisional."""
 
-from xframe_ckpt.base import CheckpointError, ProcessGroup
+from xframe_ckpt.base import CheckpointError, ProcessGroup, warn
 from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN, Axes, Entry, tree
 from xframe_ckpt.checkpoint.entry import ROLE_LABEL
 from xframe_ckpt.models.adapter import Adapter, Block, Member, adapter_named, parallel_cut

@@ -1,6 +1,8 @@
 """What torch's modules hold, and what each tensor is to its layer."""
 
+import copy
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -157,6 +159,28 @@ class TorchAdapter(TorchBackend):
         missing, unexpected = model.load_state_dict(state, **options) or ([], [])
         return list(missing), list(unexpected)
 
+    def empty_state_dict(self, model: nn.Module) -> dict[str, Any]:
+        if self.has_default_loader(model):
+            return {}
+        state = OrderedDict[str, Any]()
+        vars(state)["_metadata"] = {prefix[:-1]: {"version": module._version} for prefix, module in self.layers(model)}
+        return state
+
+    def remember(self, model: nn.Module) -> Callable[[], None]:
+        stateful = (each for each in model.modules() if type(each).get_extra_state is not nn.Module.get_extra_state)
+        extras = [(module, copy.deepcopy(module.get_extra_state())) for module in stateful]
+        empty = [
+            t for t in (*model.parameters(), *model.buffers()) if t.is_meta and type(t) in (nn.Parameter, torch.Tensor)
+        ]
+
+        def take_back() -> None:
+            for module, state in extras:
+                module.set_extra_state(state)
+            for tensor in empty:
+                _swap_in(tensor, torch.empty_like(tensor, device="meta"))
+
+        return take_back
+
     def detached(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if nn.parameter.is_lazy(tensor) else tensor.detach()
 
@@ -172,9 +196,12 @@ class TorchAdapter(TorchBackend):
             return
 
         with torch.inference_mode(False):  # or the model could never be trained
-            fresh = torch.empty(shape, dtype=tensor.dtype, device=unsaved.default_device())
-            # `swap_tensors` refuses a tensor that an RNN refers to weakly, or that a weight norm has computed with.
-            torch._C._swap_tensor_impl(tensor, fresh.requires_grad_(tensor.requires_grad))
+            # Views of one meta storage, such as a weight and its transpose, become views of one real storage.
+            meta, device = tensor.untyped_storage(), unsaved.default_device()
+            real = vars(meta).get("real") or torch.UntypedStorage(meta.nbytes(), device=device)
+            vars(meta)["real"] = real
+            fresh = torch.empty(0, dtype=tensor.dtype, device=real.device)
+            _swap_in(tensor, fresh.set_(real, tensor.storage_offset(), shape, tensor.stride()))
 
     def fill_unsaved(self, model: nn.Module) -> list[str]:
         return unsaved.fill_unsaved(model)
@@ -197,6 +224,11 @@ class TorchAdapter(TorchBackend):
 
     def hook(self, layer: nn.Module, attachment: Any) -> Callable[[Any], None]:
         return hooks.Hooks(layer, attachment)
+
+
+def _swap_in(tensor: torch.Tensor, fresh: torch.Tensor) -> None:
+    """`swap_tensors` refuses a tensor that an RNN refers to weakly, or that a weight norm has computed with."""
+    torch._C._swap_tensor_impl(tensor, fresh.requires_grad_(tensor.requires_grad))
 
 
 def _accepts(function: Callable[..., Any], name: str) -> bool:

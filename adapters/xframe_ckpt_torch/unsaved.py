@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 
 def fill_unsaved(model: nn.Module) -> list[str]:
@@ -20,8 +21,10 @@ def fill_unsaved(model: nn.Module) -> list[str]:
         # A forward pre-hook, such as weight norm's, computes its attribute again at each call.
         plain = [
             n
-            for n, t in vars(module).items()
-            if isinstance(t, torch.Tensor) and t.is_meta and not module._forward_pre_hooks
+            for n, value in vars(module).items()
+            if n not in ("_parameters", "_buffers")
+            and not module._forward_pre_hooks
+            and any(isinstance(t, torch.Tensor) and t.is_meta for t in tree_leaves(value))
         ]
         left += [f"{path}.{name}".lstrip(".") for name in (*_empty_buffers(module), *plain)]
     return left

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from xframe_ckpt.base import MismatchError, count, some
+from xframe_ckpt.base import Fix, MismatchError, count, some
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.checkpoint.keys import container
 from xframe_ckpt.models.loading import ModelLoad
@@ -12,9 +12,9 @@ from xframe_ckpt.transforms.locating.places import Location
 
 
 def with_average(
-    source: Checkpoint, location: Location, networks: Mapping[str, ModelLoad]
+    source: Checkpoint, location: Location, network: ModelLoad | None, order: str | None
 ) -> tuple[Checkpoint, list[str]]:
-    """`source` with the average in the place of its network's weights, and notes. `networks` are by prefix."""
+    """`source` with the average in the place of its network's weights, and notes."""
     if not location.average:
         return source, []
     raw = {
@@ -24,7 +24,7 @@ def with_average(
     }
     first = {tensor: key for key, tensor in reversed(raw.items())}
     distinct = [key for key, tensor in raw.items() if first[tensor] == key]
-    replaces = location.replaces or _line_up(source, location, raw, distinct, networks.get(location.prefix))
+    replaces = location.replaces or _line_up(source, location, raw, distinct, network, order)
     new = {raw[key]: source[other] for key, other in replaces.items() if key in raw}
     entries = {key: replace(source.entries[key], tensor=new[tensor]) for key, tensor in raw.items() if tensor in new}
     note = f"The average has {len(new)} of {count(len(distinct), 'tensor')}. The rest are its network's."
@@ -32,7 +32,12 @@ def with_average(
 
 
 def _line_up(
-    source: Checkpoint, location: Location, raw: Mapping[str, LazyTensor], distinct: list[str], load: ModelLoad | None
+    source: Checkpoint,
+    location: Location,
+    raw: Mapping[str, LazyTensor],
+    distinct: list[str],
+    load: ModelLoad | None,
+    order: str | None,
 ) -> dict[str, str]:
     """A bare list may hold all the keys, the parameters or the trainable ones. Just one of these must fit."""
     if load is None:
@@ -40,16 +45,27 @@ def _line_up(
             f"The list under {location.average!r} has no keys. Restore its network too, to line it up with."
         )
     live = load.live
-    trainable = {
-        node: live.is_trainable(key)
-        for key, own in live.parameters.items()
-        if own in load.values
-        for node in load.values[own].nodes()
+    keys = {
+        node: key for key, own in live.parameters.items() if own in load.values for node in load.values[own].nodes()
     }
+    trainable = {node: live.is_trainable(key) for node, key in keys.items()}
     parameters = [key for key in distinct if trainable.get(raw[key]) is not None]
     choices = [list(raw), distinct, parameters, [key for key in parameters if trainable[raw[key]]]]
+    places = {node: at for at, node in enumerate(keys)}
+    as_in_model = [sorted(choice, key=lambda key: places.get(raw[key], len(places))) for choice in choices]
+    # Keys that were sorted no longer tell the order of the parameters.
+    orders = {"file": choices, "model": as_in_model if order or list(raw) == sorted(raw) else []}
     shapes = [source[key].shape for key in location.listed]
-    fitting = {tuple(choice) for choice in choices if [raw[key].shape for key in choice] == shapes}
+    by_order = {
+        name: {tuple(choice) for choice in orders[name] if [raw[key].shape for key in choice] == shapes}
+        for name in ([order] if order else orders)
+    }
+    fitting = set().union(*by_order.values())
+    if len(fitting) > 1 and all(len(each) == 1 for each in by_order.values()):
+        raise MismatchError(
+            f"The list under {location.average!r} fits both in the order of the file's keys and in the model's.",
+            *(Fix(f"take the {name}'s order", {"optimizer_order": name}) for name in orders),
+        )
     if len(fitting) != 1:
         raise MismatchError(
             f"{source.label} has a list of {count(len(shapes), 'tensor')} under {location.average!r}, which "

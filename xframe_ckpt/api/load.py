@@ -1,6 +1,7 @@
 """Loading into live models, and their state dicts."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 from xframe_ckpt.api.boundary import public
@@ -8,7 +9,7 @@ from xframe_ckpt.api.planning import plan_restore
 from xframe_ckpt.api.processes import process_group_for
 from xframe_ckpt.api.sources import Source, open_weights
 from xframe_ckpt.base import LayoutError, some, warn
-from xframe_ckpt.checkpoint import Checkpoint, tree
+from xframe_ckpt.checkpoint import Checkpoint, Kind, tree
 from xframe_ckpt.checkpoint.entry import ROLE_LABEL
 from xframe_ckpt.models.adapter import adapter_of
 from xframe_ckpt.models.live import LiveModel
@@ -19,8 +20,10 @@ from xframe_ckpt.models.result import LoadResult
 from xframe_ckpt.rules.sequence import RuleList, RuleSource
 from xframe_ckpt.tensors import LiveTensor
 from xframe_ckpt.tensors.shards import check_rank
+from xframe_ckpt.transforms.layouts.orienting import Orienter
 from xframe_ckpt.transforms.parallel.plans import PlanSource, ShardingPlan
 from xframe_ckpt.transforms.pipeline import Options
+from xframe_ckpt.transforms.target import Target
 
 
 @public
@@ -92,11 +95,14 @@ def set_state_dict(model: Any, state: Mapping[str, Any], *, strict: bool = False
     """The inverse of `state_dict`: it does not transpose or rename. Everything is checked before the model changes."""
     live = LiveModel(model)
     source = _with_layout_checked(open_weights(state), live.state_dict_view)
+    source = replace(source, module_versions=tree.module_versions(source.skeleton))
     return run_load(plan_load(live, source, Strictness(strict, not_empty=False)))
 
 
 def _with_layout_checked(source: Checkpoint, model: Checkpoint) -> Checkpoint:
     """The other framework's linear weights fit as they are only if they are square, and are then wrong."""
+    if any(entry.known_by(Kind.GUESS) for entry in source.entries.values()):
+        Orienter(source, Target(model.layout, model, is_live=True))  # refuses a guess that the model disproves
     if source.layout in (None, model.layout):
         return source
     linear = [

@@ -67,12 +67,12 @@ def plan_restore(parts: Mapping[str, Part], options: Mapping[str, Options], rest
     locations = locate_all(source, wanted, about_part)
     for name, location in locations.items():
         with about_part(name):
-            weights, notes = with_average(
-                traced, location, {locations[other].prefix: load for other, load in reversed(loads.items())}
-            )
-            plan.plans[name] = loads[name] = _plan_model(
-                name, models[name], weights, location, options[name], restoring
-            )
+            network = next((other for other in loads if locations[other].prefix == location.network), None)
+            weights, notes = with_average(traced, location, loads.get(network or ""), restoring.optimizer_order)
+            own = options[name]
+            if network and not (own.rules or own.roles) and _stored_alike(source, location, locations[network]):
+                own = replace(own, rules=options[network].rules, roles=options[network].roles)
+            plan.plans[name] = loads[name] = _plan_model(name, models[name], weights, location, own, restoring)
         plan.prefixes[name], plan.origins[name], plan.notes[name] = (
             location.average or location.prefix,
             str(location),
@@ -86,10 +86,16 @@ def plan_restore(parts: Mapping[str, Part], options: Mapping[str, Options], rest
         raise MismatchError(
             f"Nothing would be restored from {source.label}: {some(plan.skipped) or 'no part has state'}."
         )
-    check_overlaps(
-        [write for each in plan.plans.values() for write in each.writes()] if len(plan.plans) > 1 else [], source.label
-    )
+    if len(plan.plans) > 1:
+        writes = [w._replace(key=f"{name}/{w.key}") for name, each in plan.plans.items() for w in each.writes()]
+        check_overlaps(writes, source.label)
     return plan
+
+
+def _stored_alike(source: Checkpoint, average: Location, network: Location) -> bool:
+    """Whether the rules and roles for a network hold for its average too."""
+    ours, theirs = (set(source.select(location.scope)) for location in (average, network))
+    return average.rest == network.rest and ours == theirs
 
 
 def _traced(source: Checkpoint) -> Checkpoint:

@@ -24,8 +24,14 @@ class Fix(NamedTuple):
     call: str | None = None  # the public call to use, if the one that failed lacks these options
 
     def as_python(self) -> str:
-        arguments = [f"{name}={'...' if value is ... else repr(value)}" for name, value in self.options.items()]
+        arguments = [f"{name}={_literal(value)}" for name, value in self.options.items()]
         return f"use xc.{self.call}({', '.join(['...', *arguments])})" if self.call else f"pass {', '.join(arguments)}"
+
+
+def _literal(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{name!r}: {_literal(item)}" for name, item in value.items()) + "}"
+    return "..." if value is ... else repr(value)
 
 
 class CheckpointError(Exception):

@@ -16,7 +16,7 @@ from xframe_ckpt.checkpoint.mapping import Checkpoint
 MAGNITUDES = {"weight_v": "weight_g", "parametrizations.weight.original1": "parametrizations.weight.original0"}
 
 _CODES = re.compile(r"u?int(8|32)|float8.*|F[46].*")  # the dtypes in which quantized values are stored
-_SCALE = re.compile(r"scale|zero|absmax|quant_(map|state)|\bSCB\b|g_idx|weight_(shape|format)")
+_SCALE = re.compile(r"scal(e|ing)|zero|absmax|quant_(map|state)|\bSCB\b|g_idx|weight_(shape|format)")
 
 
 class Companion(NamedTuple):
@@ -50,22 +50,38 @@ def companions(key: str, entries: Mapping[str, Entry], out_axis: int) -> Iterato
 
 def mark_quantized(checkpoint: Checkpoint) -> Checkpoint:
     """Mark each weight that is stored as codes, with the scales beside it, so that nothing changes one of them."""
-    codes = [key for key, t in checkpoint.items() if t.ndim > 1 and _CODES.fullmatch(t.dtype)]
+    packed = {key.partition(".quant_state.")[0] for key in checkpoint if ".quant_state." in key}  # in any dtype
+    codes = [key for key, t in checkpoint.items() if key in packed or (t.ndim > 1 and _CODES.fullmatch(t.dtype))]
     by_layer: dict[str, list[str]] = {}
     for key in checkpoint if codes else ():
-        layer = found[0] if (found := re.match(r"(.*[./])?(?=weight\.[^/]*\Z)", key, re.S)) else parent(key)
+        layer = layer_prefix(key)
         if _SCALE.search(key, len(layer)):
             by_layer.setdefault(layer, []).append(key)
     marked, says_so = dict[str, Entry](), bool(checkpoint.config.get("quantization_config"))
     for key in codes:
-        scales = by_layer.get(parent(key), [])
-        is_weight = re.search(r"weight|proj|blocks", key[len(parent(key)) :]) or "float8" in checkpoint[key].dtype
+        scales = by_layer.get(layer_prefix(key), [])
+        is_weight = (
+            re.search(r"weight|proj|blocks|W_q", key[len(layer_prefix(key)) :]) or "float8" in checkpoint[key].dtype
+        )
         if is_weight and key not in scales and (scales or says_so):
             marked |= {
                 name: replace(checkpoint.entries[name], quantized=Quantized(key, name == key))
                 for name in (key, *scales)
             }
     return checkpoint.updated(marked) if marked else checkpoint
+
+
+def layer_prefix(key: str) -> str:
+    """bitsandbytes and quanto keep a weight's parts under its own key, as "fc.weight.absmax"."""
+    return found[0] if (found := re.match(r"(.*[./])?(?=weight\.[^/]*\Z)", key, re.S)) else parent(key)
+
+
+def check_replaced_whole(old: Checkpoint, new: Checkpoint, done: str) -> None:
+    """New values for a quantized weight would be read with the old scales."""
+    scales = {key: mark for key, entry in old.entries.items() if (mark := entry.quantized) and not mark.is_codes}
+    for mark in {*scales.values()} - {scales[key] for key in scales if key in new}:
+        if mark.weight in new and new[mark.weight].dtype != old.get(mark.weight, new[mark.weight]).dtype:
+            raise mark.error(done)
 
 
 def check_scales_kept(before: Checkpoint, after: Checkpoint) -> None:

@@ -1,7 +1,7 @@
 """One tensor of a checkpoint, with what is known about it. Rules carry all of it along."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Flag, auto
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ from xframe_ckpt.base import CheckpointError, Fix
 from xframe_ckpt.checkpoint.axes import KEEP, ROLES, Axes, for_ndim, swapped
 from xframe_ckpt.checkpoint.evidence import Evidence, Kind
 from xframe_ckpt.tensors import LAZY, LazyTensor, Shape
+from xframe_ckpt.tensors.moves import Transparent
 
 CUT_KINDS = (
     "column",
@@ -77,6 +78,20 @@ class Change(Flag):
     LORA_MERGED = auto()
 
 
+@dataclass(frozen=True, repr=False)
+class WithRole(Transparent):
+    """A tensor in a pickle that tells its role, until it becomes an `Entry`."""
+
+    role: object = field(compare=False)
+    layer: str = field(compare=False)
+
+    @classmethod
+    def of(cls, tensor: Any, role: object, layer: str) -> Any:
+        return (
+            cls(tensor.shape, tensor.dtype, tensor, role, layer) if role and isinstance(tensor, LazyTensor) else tensor
+        )
+
+
 @dataclass(frozen=True)
 class Entry:
     tensor: LazyTensor
@@ -98,15 +113,19 @@ class Entry:
 
     @classmethod
     def if_tensor(cls, node: object) -> "Entry | None":
+        if isinstance(node, WithRole):
+            return cls.labelled(node.source, node.role, layer=node.layer)
         return cls(node) if isinstance(node, LazyTensor) else None
 
     @classmethod
-    def labelled(cls, tensor: LazyTensor, role: object = None, name: str | None = None) -> "Entry":
+    def labelled(
+        cls, tensor: LazyTensor, role: object = None, name: str | None = None, layer: str = "which has attached rules"
+    ) -> "Entry":
         """An entry with the role that attached rules gave it: in torch as an attribute, in Paddle after its name."""
         if name and (parts := name.partition(f".{ROLE_LABEL}."))[1]:
             name, _, role = parts
         if isinstance(role, str) and role in ROLES and len(tensor.shape) == 2:
-            return cls(tensor, ROLES[role], Evidence(Kind.LAYER, "which has attached rules"), name=name)
+            return cls(tensor, ROLES[role], Evidence(Kind.LAYER, layer), name=name)
         return cls(tensor, name=name)
 
     @property

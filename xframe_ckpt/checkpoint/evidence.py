@@ -49,7 +49,7 @@ _SENTENCES = {
 
 class Evidence(NamedTuple):
     kind: Kind
-    detail: str = ""  # the family, class or layer
+    detail: str = ""  # the family, class or layer; for a guess, the layout that it was converted from
 
     def __str__(self) -> str:
         return _SENTENCES[self.kind].format(self.detail)

@@ -41,6 +41,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
     checksums: tuple[Callable[[], str | None], ...] = ()  # each reads some bytes and names any fault
     links: Mapping[str, Collection[str]] = field(default_factory=dict)  # of a chain: the keys that each brought
     converted_from: str | None = None  # the layout that it had before this job changed it
+    module_versions: Mapping[str, Any] = field(default_factory=dict)  # by the prefixes of a torch model
     notes: tuple[str, ...] = ()  # for the report
 
     def __getitem__(self, key: str) -> LazyTensor:

@@ -103,6 +103,16 @@ def prefix_of(path: Iterable[object]) -> str:
     return "".join(f"{name}/" for name in path)
 
 
+def module_versions(skeleton: object) -> dict[str, Any]:
+    """By prefix, the modules that torch's state dicts list in their `_metadata`, in the model's order."""
+    return {
+        prefix_of(path) + (name and f"{name}."): facts.get("version")
+        for path, node in walk(skeleton, most_depth=3)
+        for name, facts in children(getattr(node, "_metadata", None))
+        if isinstance(name, str) and isinstance(facts, Mapping)
+    }
+
+
 def has_slots(node: object) -> bool:
     return isinstance(node, Slot) or any(has_slots(child) for _, child in children(node))
 

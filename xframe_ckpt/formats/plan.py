@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from xframe_ckpt.base import Fix, OutputError, some
 from xframe_ckpt.base.sink import Sink
 from xframe_ckpt.checkpoint import Checkpoint
-from xframe_ckpt.tensors import LazyTensor
+from xframe_ckpt.tensors import LazyTensor, dtypes
 
 ALIGNMENT = 64
 
@@ -37,10 +37,12 @@ class FilePlan:
 def check_dtypes(checkpoint: Checkpoint, held: Collection[str], format: str, other_format: str) -> None:
     refused = [key for key, tensor in checkpoint.items() if tensor.dtype not in held]
     if refused:
+        entries = [checkpoint.entries[key] for key in refused]
+        can_cast = all(dtypes.kind(entry.tensor.dtype) == "float" and not entry.quantized for entry in entries)
         names = " or ".join(sorted({checkpoint[key].dtype for key in refused}))
         raise OutputError(
             f"A {format} file cannot hold {names}, the dtype of {some(refused)}. Write a {other_format} file, "
             "or change or leave out those tensors with a Cast or Drop rule.",
-            Fix("cast the floating tensors", {"dtype": ...}),
+            *[Fix("cast the floating tensors", {"dtype": ...})] * can_cast,
             keys=refused,
         )

@@ -4,12 +4,12 @@ import pickle
 import struct
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from xframe_ckpt.base import SourceFile
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
-from xframe_ckpt.checkpoint.entry import ROLE_LABEL
+from xframe_ckpt.checkpoint.entry import ROLE_LABEL, WithRole
 from xframe_ckpt.formats import record, zip_archive
 from xframe_ckpt.formats.pickles import resolver
 from xframe_ckpt.formats.pickles.pickler import Pickler
@@ -18,7 +18,6 @@ from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.formats.reading import ByteRange, whole_numbers
 from xframe_ckpt.tensors import LazyTensor, Unreadable, blocks, dtypes
 from xframe_ckpt.tensors.arithmetic import Adjusted
-from xframe_ckpt.tensors.moves import Transparent
 
 LEGACY_MAGIC = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 
@@ -92,19 +91,10 @@ def _subclass(cls: Any, dtype: Any, shape: Any, *rest: Any) -> Unreadable:
     return Unreadable(whole_numbers(sizes), _dtype_name(dtype), f"a {cls.name}, with its values in parts")
 
 
-@dataclass(frozen=True, repr=False)
-class _WithRole(Transparent):
-    role: object = field(compare=False)
-
-
 def _with_attributes(tensor: Any, attributes: Any) -> Any:
     """Of a tensor's Python attributes, only the role that attached rules gave it matters."""
     role = attributes.get(ROLE_LABEL) if isinstance(attributes, dict) else None
-    return _WithRole(tensor.shape, tensor.dtype, tensor, role) if role and isinstance(tensor, LazyTensor) else tensor
-
-
-def _as_entry(node: object) -> Entry | None:
-    return Entry.labelled(node.source, node.role) if isinstance(node, _WithRole) else Entry.if_tensor(node)
+    return WithRole.of(tensor, role, "which has attached rules")
 
 
 def _first(value: Any, *rest: Any) -> Any:
@@ -130,7 +120,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
 
 
 def _checkpoint(file: SourceFile, root: Any, format: Format) -> Checkpoint:
-    skeleton, entries = tree.flatten(resolver.Resolver(file).resolve(root), _as_entry)
+    skeleton, entries = tree.flatten(resolver.Resolver(file).resolve(root), Entry.if_tensor)
     return Checkpoint(entries, skeleton, "torch", str(file.path), Origin(format), (file.path,))
 
 

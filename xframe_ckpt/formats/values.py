@@ -62,6 +62,8 @@ def to_json(node: Any) -> Any:
         return {"bytes": base64.b64encode(node).decode()}
     if isinstance(node, list):
         return [to_json(item) for item in node]
+    if metadata := getattr(node, "_metadata", None):  # a torch state dict's versions of its modules
+        return {"state_dict": to_json([dict(node), metadata])}
     for tag, sequence in _SEQUENCES.items():
         if isinstance(node, sequence):
             return {tag: [to_json(item) for item in node]}
@@ -79,6 +81,10 @@ def from_json(data: Any, depth: int = 0) -> Any:
     if not isinstance(data, dict):
         return data
     ((tag, body),) = data.items()
+    if tag == "state_dict":
+        items, metadata = from_json(body, depth)
+        vars(state := OrderedDict(items))["_metadata"] = metadata
+        return state
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](dict(from_json(body, depth)))
     if tag in _SEQUENCES:

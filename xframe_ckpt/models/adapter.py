@@ -139,6 +139,14 @@ class Adapter(ABC):
         """Call the model's own loader, not strictly. Returns the missing and the unexpected keys."""
         raise self.lacks("call a model's own loader")
 
+    def empty_state_dict(self, model: Any) -> dict[str, Any]:
+        """With whatever the model's own loader needs besides the items."""
+        return {}
+
+    def remember(self, model: Any) -> Callable[[], None]:
+        """A call that takes back whatever the model's own loader changes, other than its tensors' values."""
+        return lambda: None
+
     def allocate(self, tensor: Any, shape: Shape) -> None:
         """Give memory to a member whose device is "meta", keeping the object."""
         raise self.lacks("give memory to a lazy tensor")

@@ -6,8 +6,9 @@ from typing import Any
 
 from xframe_ckpt.base import Fix, MismatchError, folded_table, some
 from xframe_ckpt.base.text import nearest
-from xframe_ckpt.checkpoint import EXTRA_STATE, Change, Checkpoint, Entry, parent, tree, unwrapped
+from xframe_ckpt.checkpoint import EXTRA_STATE, Change, Checkpoint, Entry, tree, unwrapped
 from xframe_ckpt.checkpoint.axes import swapped
+from xframe_ckpt.checkpoint.companions import check_replaced_whole, layer_prefix, mark_quantized
 from xframe_ckpt.models.result import LoadResult
 from xframe_ckpt.tensors import LAZY, LazyTensor, Unreadable, Unshaped, dtypes, measures
 
@@ -102,19 +103,14 @@ def match_keys(source: Checkpoint, target: Checkpoint) -> KeyMatch:
 
 def _check_quantized(source: Checkpoint, target: Checkpoint) -> None:
     """Codes go only into a layer that holds the same codes, and scales for them."""
-    scaled = {
-        entry.quantized.weight
-        for key, entry in source.entries.items()
-        if entry.quantized and not entry.quantized.is_codes and key not in target
-    }
-    scaled -= {
-        entry.quantized.weight
-        for key, entry in source.entries.items()
-        if entry.quantized and not entry.quantized.is_codes and key in target
-    }
+    check_replaced_whole(mark_quantized(target), source, "filled from a weight that is not")
+    scales = {key: e.quantized.weight for key, e in source.entries.items() if e.quantized and not e.quantized.is_codes}
+    scaled = {*scales.values()} - {scales[key] for key in scales if key in target}
     for key, entry in source.entries.items():
         if (mark := entry.quantized) and mark.is_codes:
-            wanted = target.get(key) or target.get(parent(key) + "weight") or target.get(key.removesuffix("_blocks"))
+            wanted = (
+                target.get(key) or target.get(layer_prefix(key) + "weight") or target.get(key.removesuffix("_blocks"))
+            )
             if wanted and (wanted.dtype != entry.tensor.dtype or mark.weight in scaled):
                 raise mark.error(f"loaded into {target.label}, which does not hold it in that form")
 

@@ -149,7 +149,8 @@ class LiveModel:
             key: replace(entry, transposed_by_rule=False, cut=None)
             for key, entry in self.state_dict_view.entries.items()
         }
-        return mark_quantized(self.state_dict_view.with_entries(entries))
+        skeleton = self.state_dict_view.skeleton or self.adapter.empty_state_dict(self.model)
+        return mark_quantized(self.state_dict_view.with_entries(entries, skeleton=skeleton))
 
     def _traced(self, key: str, entry: Entry, known: Mapping[Any, Entry]) -> Entry:
         namesake = self.after_rules.entries.get(key)

@@ -1,12 +1,13 @@
 """Plans for loading a model: by writing into its tensors, or through its own loader if it has one."""
 
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from xframe_ckpt.base import Fix, check_choice, some, warn
-from xframe_ckpt.checkpoint import EXTRA_STATE, Checkpoint, Entry, tree
+from xframe_ckpt.checkpoint import EXTRA_STATE, Checkpoint, Entry, tree, unwrapped
 from xframe_ckpt.models import writing
 from xframe_ckpt.models.fitting import KeyMatch, match_keys, without_tied_repeats
 from xframe_ckpt.models.live import LiveModel
@@ -76,6 +77,7 @@ class DelegatedLoad(ModelLoad):
         undo.callback(
             writing.write, [Write(tensor.tensor, LAZY.from_host(tensor.bits(), tensor.dtype)) for tensor in own]
         )
+        undo.callback(adapter.remember(live.model))
         for key, tensor in live.parameters.items():
             if key in self.offered and adapter.device(live.members[key].tensor) == "meta":
                 adapter.allocate(live.members[key].tensor, tensor.shape or self.offered[key].shape)
@@ -99,11 +101,16 @@ class DelegatedLoad(ModelLoad):
     def _state(self) -> dict[str, Any]:
         """What the model's own loader gets: tensors of its framework, and the plain values that it stores itself."""
         tensors = {key: writing.native(self.live.adapter, value) for key, value in self.offered.items()}
-        state = tree.filled(self.match.source.skeleton, tensors)
+        given = tree.filled(self.match.source.skeleton, tensors)
         own = {*self.live.state_dict_view.skeleton, *self.live.state_dict_view}
-        names = wrappers.names_in_model([name for name in state if isinstance(name, str)], own)
-        named = {names.get(name, name): value for name, value in state.items()}
-        return {name: value for name, value in named.items() if name in own or name in tensors}
+        names = wrappers.names_in_model([name for name in given if isinstance(name, str)], own)
+        named = {names.get(name, name): value for name, value in given.items()}
+        state = OrderedDict((name, value) for name, value in named.items() if name in own or name in tensors)
+        if versions := self.match.source.module_versions:
+            layers = (prefix for prefix, _ in self.live.adapter.layers(self.live.model))
+            found = {prefix[:-1]: versions.get(unwrapped(prefix)) for prefix in layers}
+            vars(state)["_metadata"] = {name: {"version": each} for name, each in found.items() if each is not None}
+        return state
 
 
 def plan_load(
@@ -128,10 +135,12 @@ def plan_load(
     match.check(**now._asdict(), fixes=fixes)
     _check_readable(source, {**match.values, **extra})
     view = live.state_dict_view
-    values = {view[key]: value for key, value in without_tied_repeats(match.values, view, source.label).items()}
-    writing.check_overlaps(
-        [Write(own.tensor, value) for own, value in values.items() if isinstance(own, LiveTensor)], source.label
-    )
+    distinct = without_tied_repeats(match.values, view, source.label)
+    values = {view[key]: value for key, value in distinct.items()}
+    writes = [
+        Write(own.tensor, value, key) for key, value in distinct.items() if isinstance(own := view[key], LiveTensor)
+    ]
+    writing.check_overlaps(writes, source.label)
     offered = extra | {key: values[tensor] for key, tensor in view.items() if tensor in values}  # it knows no ties
     return DelegatedLoad(live, match, values, offered, strictness)
 
@@ -166,7 +175,7 @@ def _direct(live: LiveModel, match: KeyMatch, strictness: Strictness, fixes: Ite
     match.check(**strictness._asdict(), fixes=fixes)
     _check_readable(source, values)
     values = without_tied_repeats(values, own, source.label)
-    assignments = [Write.into(live.members[key].tensor, own[key], value) for key, value in values.items()]
+    assignments = [Write.into(live.members[key].tensor, own[key], value, key) for key, value in values.items()]
     writing.check_overlaps(assignments, source.label)
     return DirectLoad(live, match, {own[key]: value for key, value in values.items()}, assignments)
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from xframe_ckpt.checkpoint.in_memory import realized
 from xframe_ckpt.models import writing
 from xframe_ckpt.models.live import ATTACHMENT, LiveModel
 from xframe_ckpt.models.result import LoadResult
@@ -34,6 +35,12 @@ class Translation:
         values = self.live.undo_rules(self._cast({key: value}))
         members, own = self.live.members, self.live.parameters
         writing.write([Write.into(members[name].tensor, own[name], new) for name, new in values.items()])
+
+    @classmethod
+    def current(cls, layer: Any, key: str) -> Any:
+        """What the layer's state dict would now have for that key. None if its rules have been taken off."""
+        translation = cls(layer) if ATTACHMENT in vars(layer) else None
+        return realized(translation.outer[key]) if translation and key in translation.changed_outer else None
 
     @classmethod
     def write_back(cls, layer: Any, key: str, copy: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from xframe_ckpt.base import MismatchError
+from xframe_ckpt.base import MismatchError, some
 from xframe_ckpt.base.signals import uninterrupted
 from xframe_ckpt.models.adapter import Adapter
 from xframe_ckpt.tensors import LAZY, LazyTensor, LiveTensor, Sharded, backend_of, dtypes, executor, measures
@@ -19,19 +19,22 @@ _Copy = tuple[LiveTensor, LazyTensor]  # a destination in this process's memory,
 class Write(NamedTuple):
     tensor: Any  # a live one
     value: LazyTensor
+    key: str = ""  # for errors
 
     @classmethod
-    def into(cls, tensor: Any, current: LazyTensor, value: LazyTensor) -> "Write":
+    def into(cls, tensor: Any, current: LazyTensor, value: LazyTensor, key: str = "") -> "Write":
         """Of a tensor that is sharded as `current` is, only this process's block."""
-        return cls(tensor, LAZY.block(value, current.box) if isinstance(current, Sharded) else value)
+        return cls(tensor, LAZY.block(value, current.box) if isinstance(current, Sharded) else value, key)
 
 
 def write(writes: Sequence[Write]) -> None:
     """Ctrl-C takes effect afterwards: there is no old copy to go back to, and half a load is worse than either."""
     with uninterrupted():
-        for tensor, value in writes:
+        empty = [write for write in writes if _adapter(write.tensor).device(write.tensor) == "meta"]
+        for tensor, value, _ in empty:
             if (adapter := _adapter(tensor)).device(tensor) == "meta":
                 adapter.allocate(tensor, value.shape)
+        check_overlaps(empty, "the checkpoint")  # which of these share memory shows only now
         local = [(_destination(write), write.value) for write in writes]
         free, entangled = _by_hazard([(own, value) for own, value in local if value.nbytes and value != own])
         views = [own.backend.host_view(own.tensor) for own, _ in free]
@@ -45,7 +48,7 @@ def write(writes: Sequence[Write]) -> None:
             ]
             for (own, _), new in zip(group, values):
                 own.backend.copy_into(own.tensor, new)
-        for tensor, _ in writes:
+        for tensor, _, _ in writes:
             _adapter(tensor).mark_changed(tensor)
 
 
@@ -74,10 +77,12 @@ def check_overlaps(writes: Sequence[Write], label: str) -> None:
         reach = max(reach, (device, stop))
     for group in groups:
         if len(set(group)) > 1 and not _can_hold_all(group):
-            shapes = " and ".join(str(list(own.shape)) for own, _ in group[:3])
+            shared = {own for own, _ in group}
+            keys = [write.key for write in writes if _destination(write) in shared]
             raise MismatchError(
-                f"Tensors of the shapes {shapes} share memory in the model, but have different values in {label}. "
-                "Untie them in the model, or leave one out with a Drop rule."
+                f"{some(keys)} share memory, but have different values in {label}. "
+                "Untie them in the model, or leave one out with a Drop rule.",
+                keys=keys,
             )
 
 

@@ -14,7 +14,8 @@ from xframe_ckpt.tensors import dtypes
 def with_known_dtypes(checkpoint: Checkpoint, stated_layout: str | None = None) -> Checkpoint:
     """Paddle's bfloat16 becomes uint16 on its way through numpy. In our own files, a uint16 is just that."""
     is_foreign = (
-        checkpoint.origin.format in (Format.SAFETENSORS, Format.NPZ, Format.PICKLE) and not checkpoint.origin.has_record
+        checkpoint.origin.format in (Format.SAFETENSORS, Format.NPZ, Format.PICKLE, Format.MEMORY)
+        and not checkpoint.origin.has_record
     )
     says_bfloat16 = "bfloat16" in (checkpoint.config.get("dtype"), checkpoint.config.get("torch_dtype"))
     if (is_foreign and (checkpoint.layout == "paddle" or (says_bfloat16 and not checkpoint.layout))) or (

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from xframe_ckpt.base import LayoutError, RuleError, check_choice
-from xframe_ckpt.checkpoint import EXTRA_STATE, LINEAR_AXES, Checkpoint
+from xframe_ckpt.checkpoint import EXTRA_STATE, LINEAR_AXES, Checkpoint, tree, unwrapped
 from xframe_ckpt.checkpoint.axes import ROLES
 from xframe_ckpt.checkpoint.companions import check_scales_kept
 from xframe_ckpt.checkpoint.keys import container
@@ -75,7 +75,8 @@ def with_location_noted(source: Checkpoint, location: Location, options: Options
 def _describe(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     """Add what the user has said about the source, and what follows from that."""
     roles, scope = job.options.roles or {}, job.location.scope
-    checkpoint = with_stated_layout(checkpoint, job.options.layout, has_roles=bool(roles))
+    if job.options.layout != "same" or job.target.model is not None:  # a mere copy settles no doubt
+        checkpoint = with_stated_layout(checkpoint, job.options.layout, has_roles=bool(roles))
     checkpoint = with_stated_roles(checkpoint, roles, ("", scope[len(container(scope)) :], scope))
     return with_known_dtypes(infer_roles(checkpoint, job.target.model), job.options.layout)
 
@@ -106,7 +107,12 @@ def _take_model_keys(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     checkpoint = checkpoint.select(location.rest)
     own = [key for key in checkpoint if "/" not in key or key in model or f"{EXTRA_STATE}/" in key] or checkpoint
     entries = {location.model_prefix + key: checkpoint.entries[key] for key in own}
-    return wrappers.wrapped_like(checkpoint.with_entries(entries), model)
+    versions = {
+        unwrapped(location.model_prefix + prefix[len(location.prefix) :]): version
+        for prefix, version in tree.module_versions(job.source.skeleton).items()
+        if prefix.startswith(location.prefix)
+    }
+    return wrappers.wrapped_like(checkpoint.with_entries(entries, module_versions=versions), model)
 
 
 def _describe_new_keys(checkpoint: Checkpoint, job: Job) -> Checkpoint:

@@ -1,6 +1,7 @@
 """Gives meaning to what the inert unpickler read: containers, numpy arrays, and placeholders for the rest."""
 
 import math
+import re
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 from xframe_ckpt.base import SourceFile
 from xframe_ckpt.base.errors import ContentsError
 from xframe_ckpt.base.storage import Decoded
+from xframe_ckpt.checkpoint.entry import WithRole
 from xframe_ckpt.checkpoint.tree import MOST_DEPTH, Placeholder, walk
 from xframe_ckpt.formats.pickles.unpickler import EncodedText, Global, Instance, Unpickler, hashable
 from xframe_ckpt.formats.reading import ByteRange, whole_numbers
@@ -34,6 +36,11 @@ BUILDERS: dict[str, Callable[..., Any]] = {
     "copyreg._reconstructor": lambda cls, *base: Instance(cls.name),
     "builtins.tuple": lambda items=(): items if type(items) is tuple else Instance("builtins.tuple", (items,)),
 }
+
+
+# A pickled module names its layers' classes, and holds their weights as they are live, whatever rules it has.
+_ROLES = {"Linear": "linear_out_in", "Embedding": "keep"}
+_TORCH_LAYER = re.compile(r"(?:__torch__\.)?torch\.nn\.modules\.[\w.]+\.(Linear|Embedding)")
 
 
 class Resolver:
@@ -150,7 +157,8 @@ class Resolver:
         for name, value in state.items():
             key = self.resolve(prefix + name)  # counts it against the limit
             if isinstance(value, LazyTensor):
-                weights[key] = value
+                kind = _TORCH_LAYER.fullmatch(module.name) if name == "weight" else None
+                weights[key] = WithRole.of(value, _ROLES[kind[1]], kind[1]) if kind else value
             else:
                 weights.update(self._module_weights(value, depth + 1, key + "."))
         return weights

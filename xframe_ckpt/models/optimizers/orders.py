@@ -48,13 +48,7 @@ def _candidates(
 
 def _module_order(source: Checkpoint, keys: Sequence[str]) -> list[str] | None:
     """A torch state dict lists its modules in `_metadata`, in an order that moving its keys about does not change."""
-    modules = {
-        tree.prefix_of(path) + (name and f"{name}."): None
-        for path, node in tree.walk(source.skeleton, most_depth=3)
-        for name in getattr(node, "_metadata", None) or ()
-        if isinstance(name, str)
-    }
-    places = {prefix: at for at, prefix in enumerate(modules)}
+    places = {prefix: at for at, prefix in enumerate(tree.module_versions(source.skeleton))}
     return sorted(keys, key=lambda key: places[parent(key)]) if all(parent(key) in places for key in keys) else None
 
 

@@ -69,7 +69,8 @@ class ModelPart(Part):
         return find_adapter(value) is not None
 
     def collect(self, parts: Mapping[str, Part]) -> Any:
-        return tree.filled(self.live.state_dict_view.skeleton, self.live.state_dict_view)
+        source = self.live.as_source()
+        return tree.filled(source.skeleton, source)
 
     def plan(self, saved: Checkpoint, restoring: Restoring, fixes: Iterable[Fix] = ()) -> ModelLoad:
         model = self.live.state_dict_view

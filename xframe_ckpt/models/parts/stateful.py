@@ -30,7 +30,9 @@ def state_of(part: Any) -> Mapping[Any, Any]:
 def _scheduler_framework(state: Mapping[Any, Any]) -> str | None:
     if "last_lr" in state and "last_epoch" in state:
         return "paddle"
-    return "torch" if "last_epoch" in state or "_schedulers" in state else None
+    # A whole checkpoint, or PaddleDetection's optimizer file, may have a "last_epoch" of its own.
+    is_whole = any(isinstance(value, Mapping) for value in state.values()) and not {"base_lrs", "_last_lr"} & {*state}
+    return "torch" if ("last_epoch" in state and not is_whole) or "_schedulers" in state else None
 
 
 def _scaler_count(state: Mapping[Any, Any]) -> str | None:

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from xframe_ckpt.base import DiffError, Fix, LayoutError, some
-from xframe_ckpt.checkpoint import Checkpoint, parent
+from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.checkpoint.axes import swapped
+from xframe_ckpt.checkpoint.companions import layer_prefix
 from xframe_ckpt.tensors import LAZY, LazyTensor, dtypes, measures
 from xframe_ckpt.tensors.shards import zero_extended
 from xframe_ckpt.transforms.roles.inference import infer_roles
@@ -53,9 +54,9 @@ def check_layout(base: Checkpoint, delta: Checkpoint) -> None:
 
 def check_not_quantized(base: Checkpoint, keys: Iterable[str]) -> None:
     """A packed weight has another key than the weight that it stands for, so this goes by layer."""
-    layers = {parent(key): entry.quantized for key, entry in base.entries.items() if entry.quantized}
+    layers = {layer_prefix(key): entry.quantized for key, entry in base.entries.items() if entry.quantized}
     for key in keys:
-        if (mark := layers.get(parent(key))) and (
+        if (mark := layers.get(layer_prefix(key))) and (
             base.entries[key].quantized if key in base else key.endswith("weight")
         ):
             raise mark.error("added to")

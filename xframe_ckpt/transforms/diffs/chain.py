@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from xframe_ckpt.base import DiffError, Fix, LayoutError, some
 from xframe_ckpt.checkpoint import KEEP, Checkpoint, Kind
+from xframe_ckpt.checkpoint.companions import check_replaced_whole
 from xframe_ckpt.checkpoint.evidence import UNKNOWN_LAYOUT
 from xframe_ckpt.rules import wrappers
 from xframe_ckpt.tensors import LAZY, measures
@@ -80,6 +81,7 @@ def _applied(base: Checkpoint, link: Checkpoint, all_diffs: bool, grow: bool) ->
     if not any(key in base for key in link):
         lora.check_not_lone_adapter(link, base)
     if not (all_diffs or is_diff(link)):
+        check_replaced_whole(base, link, "replaced by a weight that is not")
         return _with_doubts(base.updated(link.entries), base, link)
     additive.check_layout(base, link)
     return additive.apply(base, link, grow=grow)

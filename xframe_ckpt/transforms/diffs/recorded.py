@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from xframe_ckpt.base import DiffError, Fix, count, some
 from xframe_ckpt.base.errors import DamagedError
-from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
+from xframe_ckpt.checkpoint import Checkpoint, Entry, Kind, tree
 from xframe_ckpt.formats import values
 from xframe_ckpt.formats.reading import parsing
 from xframe_ckpt.tensors import LAZY, LazyTensor, dtypes, executor, measures
@@ -110,7 +110,8 @@ def apply(base: Checkpoint, diff: Checkpoint) -> Checkpoint:
             if stored is None or not _fits(change, old, stored.tensor):
                 raise DamagedError(f"{diff.label} is damaged: its tensor for {key!r} is not what its metadata says.")
             tensor = _result(old.tensor if old else None, stored.tensor, change)
-            known = old if old and change.operation != "set" and (old.axes or not stored.axes) else stored
+            says_more = stored.axes and (not (old and old.axes) or stored.known_by(Kind.GUESS))
+            known = old if old and change.operation != "set" and not says_more else stored
             entries[key] = known.replaced("changed by a diff", tensor, sources=())
     others = {key: entry for key, entry in base.entries.items() if key not in changes}
     return base.with_entries(entries | others, skeleton=skeleton)

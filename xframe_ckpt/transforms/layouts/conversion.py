@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from xframe_ckpt.base import Fix, LayoutError
-from xframe_ckpt.checkpoint import KEEP, LINEAR_AXES, OUT_IN, Change, Checkpoint, Kind
+from xframe_ckpt.checkpoint import KEEP, LINEAR_AXES, OUT_IN, Change, Checkpoint, Evidence, Kind, RoundTrip
 from xframe_ckpt.checkpoint.axes import role_of, swapped
 from xframe_ckpt.rules.table import Table
 from xframe_ckpt.transforms.layouts import attention, builtin_layers, recurrent, weight_norm
@@ -38,6 +38,8 @@ def convert_layout(checkpoint: Checkpoint, target: Target, *, guess: bool = Fals
         if entry.axes and entry.is_linear and source.layout != target.layout:
             before = swapped(entry.axes) if key in transposed else entry.axes
             entry = replace(entry, round_trip=replace(entry.round_trip, axes=before))
+        if oriented and entry.evidence == Evidence(Kind.GUESS, target.layout or "") and target.layout:
+            entry = replace(entry, axes=None, evidence=None, round_trip=RoundTrip())  # converting back undoes a guess
         table.put(key, {key: entry})
     notes = weight_norm.follow_directions(table, target, source, transposed)
     if guessed := [key for key in orienter.results if table.entries[key].known_by(Kind.GUESS)]:

@@ -45,7 +45,8 @@ class Orienter:
     def guess(self, key: str) -> Entry:
         """What the weight becomes if the user accepts the proposal."""
         stated = self.source.entries[key].with_axes(self.propose(key), Kind.USER)
-        return replace(self._orient(key, stated) or stated, evidence=Evidence(Kind.GUESS))
+        made_in = "" if self._same_layout else self.source.layout or ""
+        return replace(self._orient(key, stated) or stated, evidence=Evidence(Kind.GUESS, made_in))
 
     def _orient(self, key: str, entry: Entry) -> Entry | None:
         if wanted := self._target.entries.get(key):
@@ -115,7 +116,9 @@ class Orienter:
         if entry.known_by(Kind.CONTESTED) or (len(entry.shape) == 3 and entry.axes is None and not self._same_layout):
             return True  # and no framework has a usual way to stack experts
         if self._same_layout:  # the name table calls paddle.compat.nn.Linear "linear" too
-            return entry.known_by(Kind.NAME_TABLE) and entry.is_linear and wanted.axes != entry.axes
+            # and a family or a class knows nothing of the rules that a model was saved with
+            by_names = (Kind.NAME_TABLE, *((Kind.FAMILY, Kind.CLASS, Kind.NAME) if wanted.transposed_by_rule else ()))
+            return any(map(entry.known_by, by_names)) and entry.is_linear and wanted.axes != entry.axes
         return wanted.transposed_by_rule and entry.axes is None  # saved with the same rules, or by a built-in layer
 
     def _unlike_default(self, entry: Entry, wanted: Entry) -> Axes | None:

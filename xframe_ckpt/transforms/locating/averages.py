@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from xframe_ckpt.base import Fix, MismatchError, some
-from xframe_ckpt.checkpoint import Checkpoint, parent, tree
+from xframe_ckpt.checkpoint import Checkpoint, parent, tree, unwrapped
 from xframe_ckpt.checkpoint.keys import container
 from xframe_ckpt.transforms.locating.names import ambiguous, belonging, is_exactly, meaning, named
 from xframe_ckpt.transforms.locating.places import Location, Place, best
@@ -15,6 +15,7 @@ def locate_average(
     source: Checkpoint,
     name: str,
     select: str | None,
+    own_keys: Collection[str],
     found: Mapping[str, Place],
     networks: Mapping[str, Location],
     taken: Iterable[Location],
@@ -22,21 +23,26 @@ def locate_average(
 ) -> Location:
     """`found` are the places with its keys, and `networks` the parts that it could be the average of."""
     raw = best(found, [prefix for prefix in found if not meaning(prefix).is_average])
-    owner = _owner(name, raw, found, networks)
-    options = {p: found[p].location for p in found if meaning(p).is_average}
+    if owner := _owner(name, raw, found, networks):
+        owner = replace(owner, notes=(), network=owner.prefix)
+    network = owner.prefix if owner else None
+    options = {p: replace(found[p].location, network=network) for p in found if meaning(p).is_average}
     options = {p: options[p] for p in options if p in best(found, options) or is_exactly(p, name)}
     keyless = {**_lists(source, owner), **(_without_dots(source, owner) if owner else {})}
     if select is not None:
         prefix = source.with_separator(select)
-        return _with_owner(keyless[prefix], owner) if prefix in keyless else Location(prefix)
+        return _with_owner(keyless[prefix], owner) if prefix in keyless else Location(prefix, network=network)
     options = options or {prefix: location for prefix, location in keyless.items() if meaning(prefix).is_average}
     owners = {meaning(owner.prefix).words} if owner else set()
-    strangers = {meaning(prefix).words for prefix in raw} - owners if owner or len(raw) > 1 else set()
+    strangers = (
+        {meaning(prefix).words for prefix in raw} - owners if owner or (len(raw) > 1 and meaning(name).words) else set()
+    )
     chosen, is_sure = belonging(options, name, owners, strangers, rivals)
     if len(chosen) == 1 and is_sure and not any(chosen[0] == (other.average or other.prefix) for other in taken):
         return _with_owner(options[chosen[0]], owner)
     if chosen:
         raise ambiguous(source, repr(name), chosen, " That may be another network's average." * (len(chosen) == 1))
+    _check_no_average(source, owner, own_keys, options)
     return _raw_instead(source, name, owner, [p for p in raw if not any(p == other.prefix for other in taken)])
 
 
@@ -65,7 +71,7 @@ def _with_owner(location: Location, owner: Location | None) -> Location:
 def _lists(source: Checkpoint, owner: Location | None) -> dict[str, Location]:
     return {
         (prefix := tree.prefix_of(path)): replace(
-            owner or Location(), notes=(), average=prefix, listed=tuple(item.key for item in node)
+            owner or Location(), average=prefix, listed=tuple(item.key for item in node)
         )
         for path, node in tree.walk(source.skeleton)
         if isinstance(node, list | tuple) and node and all(isinstance(item, tree.Slot) for item in node)
@@ -80,23 +86,30 @@ def _without_dots(source: Checkpoint, owner: Location) -> dict[str, Location]:
         for start in (at + 1 for at, char in enumerate("." + owner.prefix, -1) if char in "./"):
             replaces = {key: flat for key in own if (flat := prefix + key[start:].replace(".", "")) in source}
             if replaces and len(set(replaces.values())) == len(replaces):
-                found[prefix] = replace(owner, notes=(), average=prefix, replaces=replaces)
+                found[prefix] = replace(owner, average=prefix, replaces=replaces)
     return found
 
 
-def _raw_instead(source: Checkpoint, name: str, owner: Location | None, untaken: Sequence[str]) -> Location:
-    """An average may start from its network's weights, but only if nothing else in the file could be it."""
-    starts = dict.fromkeys(re.split(r"(?<=\.)", parent(key))[0] for key in source)
+def _check_no_average(
+    source: Checkpoint, owner: Location | None, own_keys: Collection[str], fitting: Iterable[str]
+) -> None:
+    own, inside = {unwrapped(key) for key in own_keys}, owner.prefix if owner else ""
+    others = (key for key in source if not (key.startswith(inside) and unwrapped(key[len(inside) :]) in own))
+    starts = dict.fromkeys(re.split(r"(?<=\.)", key)[0] for key in others)
     starts = dict.fromkeys(container(p) if meaning(container(p)).is_average else p for p in starts)
-    inside = owner.prefix if owner and owner.prefix else None
-    if averaged := [p for p in starts if meaning(p).is_average and not (inside and p.startswith(inside))]:
-        fixes = [Fix("start it from its network's weights", {"select": owner.prefix})] if owner else []
+    # A lone "avg_loss" or an optimizer's "exp_avg" is no average of weights.
+    if averaged := [p for p in starts if meaning(p).is_average and (p not in source or "weight" in p)]:
         raise MismatchError(
             f"{source.label} has averaged weights under {some(averaged, 3)}, but they are another network's or "
             "have other keys.",
             Fix("rename their keys", {"rules": ...}),
-            *fixes,
+            *([Fix("start it from its network's weights", {"select": owner.prefix})] if owner else []),
+            *(Fix(f"take {prefix!r} all the same", {"select": prefix}) for prefix in fitting),
         )
+
+
+def _raw_instead(source: Checkpoint, name: str, owner: Location | None, untaken: Sequence[str]) -> Location:
+    """An average may start from its network's weights, but only if nothing else in the file could be it."""
     others = [prefix for prefix in untaken if not owner or prefix != owner.prefix]
     if owner is None and not others:
         raise MismatchError(

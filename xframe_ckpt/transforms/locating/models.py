@@ -12,7 +12,7 @@ from xframe_ckpt.checkpoint.keys import container
 from xframe_ckpt.rules.sequence import RuleList
 from xframe_ckpt.tensors import Unshaped
 from xframe_ckpt.transforms.locating import averages
-from xframe_ckpt.transforms.locating.names import ambiguous, is_exactly, meaning, named
+from xframe_ckpt.transforms.locating.names import ambiguous, is_exactly, likeness, meaning, named, unclaimed
 from xframe_ckpt.transforms.locating.places import Location, Place, Shapes, best, places, weight_containers
 
 _USUAL_DICT = re.compile(r"((model|state_dict|model_state(_dict)?|module|net(work)?|weights|params)/)+")
@@ -71,20 +71,26 @@ def _locate(source: Checkpoint, wanted: Wanted, models: Sequence[Wanted], taken:
             for m in models
             if m.name in taken and m.name not in rivals and not wanted.shapes.keys().isdisjoint(m.shapes or ())
         }
-        return averages.locate_average(source, wanted.name, wanted.select, found, networks, taken.values(), rivals)
-    location = _network(source, wanted, found, rivals)
+        return averages.locate_average(
+            source, wanted.name, wanted.select, wanted.shapes, found, networks, taken.values(), rivals
+        )
+    averagers = [m.name for m in models if meaning(m.name).is_average]
+    location = _network(source, wanted, found, rivals, averagers)
     if any((location.prefix, location.model_prefix) == (other.prefix, other.model_prefix) for other in taken.values()):
         if not found:
             fix = Fix("rename the keys", {"rules": ...})
             raise MismatchError(f"{source.label} has none of its keys, such as {some(wanted.shapes, 2)}.", fix)
         raise MismatchError(
-            f"The only weights that fit it, {location}, are another part's.",
+            f"The only raw weights that fit it, {location}, are another part's.",
+            *(Fix(f"take the average under {p!r}", {"select": p}) for p in found if meaning(p).is_average),
             Fix("use them for both", {"select": location.prefix}),
         )
     return location
 
 
-def _network(source: Checkpoint, wanted: Wanted, found: Mapping[str, Place], rivals: Collection[str]) -> Location:
+def _network(
+    source: Checkpoint, wanted: Wanted, found: Mapping[str, Place], rivals: Collection[str], averagers: Collection[str]
+) -> Location:
     """Raw weights come before averaged ones, and a place with the model's name before one that merely fits."""
     name, words, size = wanted.name, meaning(wanted.name).words, len(wanted.shapes or ())
     what = repr(name) if name else "the model"
@@ -96,9 +102,16 @@ def _network(source: Checkpoint, wanted: Wanted, found: Mapping[str, Place], riv
         if p not in averaged
         and (found[p].score == most or 2 * found[p].shapes > size or meaning(p).words in (words, frozenset()))
     ]
-    own_dicts = [p for p in weight_containers(source) if meaning(p) == (words, False) and p not in found]
     if not found:
         return _by_name(source, wanted)
+    own_dicts = [
+        p for p in weight_containers(source) if meaning(p) == (words, False) and p not in map(container, found)
+    ]
+    if words and not named(raw, words) and not own_dicts and not averagers and (own := named(averaged, words)):
+        # Only an average has its name. Raw weights without any name could be its own too.
+        if unnamed := named(unclaimed(raw, name, rivals), ()):
+            raise ambiguous(source, what, [*own, *unnamed])
+        raw, averaged = [], own
     # A dict with its name holds its weights, even if under other keys. Another network's would be no substitute.
     if own_dicts and (words or not raw) and not any(found[p].changed or meaning(p) == (words, False) for p in found):
         raise ambiguous(
@@ -109,7 +122,11 @@ def _network(source: Checkpoint, wanted: Wanted, found: Mapping[str, Place], riv
         )
     fitting = best(found, raw or averaged)
     own = named(
-        [p for p in raw or averaged if 2 * found[p].shapes > size or p in fitting or (words and p == container(p))],
+        [
+            p
+            for p in unclaimed(raw or averaged, name, rivals)
+            if 2 * found[p].shapes > size or p in fitting or (words and p == container(p))
+        ],
         words,
         name,
     )
@@ -121,7 +138,7 @@ def _network(source: Checkpoint, wanted: Wanted, found: Mapping[str, Place], riv
         chosen = [*own, *fitting]
     else:
         # Names rule out another part's place. That the last one is then this part's needs more than being last.
-        free = [p for p in fitting if not any(named([p], meaning(rival).words) for rival in rivals)]
+        free = unclaimed(fitting, name, rivals)
         chosen = free if len(free) == 1 and not (words and meaning(free[0]).words) else fitting
     if len(chosen) > 1:
         raise ambiguous(
@@ -129,7 +146,9 @@ def _network(source: Checkpoint, wanted: Wanted, found: Mapping[str, Place], riv
             what,
             sorted(chosen, key=lambda p: next((at for at, key in enumerate(source) if key.startswith(p)), 0)),
         )
-    notes = [] if raw else [f"The checkpoint has no raw weights, so it took the averaged ones under {chosen[0]!r}."]
+    notes = [] if raw else [f"The checkpoint has no raw weights for it, so it took the average under {chosen[0]!r}."]
+    if words and meaning(chosen[0]).words and not likeness(chosen[0], words):
+        notes.append(f"No weights have its name, so it took the only ones that fit, under {chosen[0]!r}.")
     if not name and (others := [p for p in found if p != chosen[0] and found[p].score >= found[chosen[0]].score]):
         notes.append(f"Left the weights under {some(others)}, which fit too.")
     return replace(found[chosen[0]].location, notes=tuple(notes))

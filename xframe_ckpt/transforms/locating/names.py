@@ -8,14 +8,16 @@ from typing import NamedTuple
 from xframe_ckpt.base import Fix, MismatchError
 from xframe_ckpt.checkpoint import Checkpoint, unwrapped
 
-Words = frozenset[str]
+Words = tuple[str, ...]
 
 _AVERAGE = {"ema", "swa", "shadow", "averaged", "average", "avg"}
+_NOT_AVERAGE = {"online", "non", "no", "without"}  # ema-pytorch keeps the raw weights under "ema.online_model"
 # These say what kind of thing a part is, and not which one.
 _GENERIC = re.compile(
     r"(state|dict|model|module|net|network|weight|param|opt|optim|optimi[sz]er|lr|sched|schedule|scheduler|scaler)s?|adamw?|sgd"
 )
 _GLUED = re.compile(r"(optimizer|optim|scheduler|network|net|model)")
+_WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|(?=EMA|SWA)|(?<=\d)(?=\D)|(?<=\D)(?=\d)")
 
 
 class AmbiguousError(MismatchError):
@@ -23,7 +25,7 @@ class AmbiguousError(MismatchError):
 
 
 class Meaning(NamedTuple):
-    words: Words  # those that tell it from others of its kind: {"g"} for "netG", "opt_G" and "G_ema"
+    words: Words  # those that tell it from others of its kind: ("g",) for "netG", "opt_G" and "G_ema"
     is_average: bool
 
 
@@ -31,16 +33,15 @@ class Meaning(NamedTuple):
 def meaning(name: str) -> Meaning:
     """
     >>> meaning("teacherEMA_state_dict/module."), meaning("model").words
-    (Meaning(words=frozenset({'teacher'}), is_average=True), frozenset())
+    (Meaning(words=('teacher',), is_average=True), ())
     """
-    spaced = re.sub(r"(?<=[a-z\d])(?=[A-Z])|(?=EMA|SWA)", " ", unwrapped(name)).lower()
     words = []
-    for word in re.findall(r"[^\W_]+", spaced):
+    for word in re.findall(r"[^\W_]+", _WORD_BREAK.sub(" ", unwrapped(name)).lower()):
         while not _GENERIC.fullmatch(word) and (glued := _GLUED.match(word)):  # "netactor"
             word = word[glued.end() :]
-        words += [] if _GENERIC.fullmatch(word) else re.split(r"(?<=^ema)(?=\d)", word)
-    # ema-pytorch keeps the raw weights beside their average, under "ema.online_model".
-    return Meaning(frozenset(words) - _AVERAGE, not _AVERAGE.isdisjoint(words) and "online" not in words)
+        words += [] if _GENERIC.fullmatch(word) else [word]
+    own = tuple(dict.fromkeys(word for word in words if word not in _AVERAGE))
+    return Meaning(own, not _AVERAGE.isdisjoint(words) and _NOT_AVERAGE.isdisjoint(words))
 
 
 def is_exactly(prefix: str, name: str) -> bool:
@@ -48,12 +49,42 @@ def is_exactly(prefix: str, name: str) -> bool:
     return bool(name) and bool(re.search(rf"(?<![^./]){re.escape(name)}(_state(_dict|s)?|_weights)?[./]", prefix, re.I))
 
 
+def likeness(prefix: str, *names: Words) -> int:
+    """How closely the prefix is named for one of `names`. Zero if it is not.
+
+    >>> [likeness(prefix, ("en", "de")) for prefix in ("en_de/", "de_en/", "en/", "enc_dec/", "model/")]
+    [4, 3, 2, 1, 0]
+    """
+    own = meaning(prefix).words
+
+    def grade(words: Words) -> int:
+        if not (own and words):
+            return 4 * (own == words)
+        is_short_for = len(own) == len(words) and all(
+            a == b or (a.isalpha() and (a.startswith(b) or b.startswith(a))) for a, b in zip(own, words)
+        )
+        tests = (own == words, {*own} == {*words}, {*own} < {*words} or {*words} < {*own}, is_short_for, True)
+        return 4 - tests.index(True)
+
+    return max(map(grade, names), default=0)
+
+
 def named(prefixes: Iterable[str], words: Words, name: str = "") -> list[str]:
-    """Those that have these words; failing that, some of them or more. The very name is the best of all."""
-    found = {prefix: meaning(prefix).words for prefix in prefixes}
-    same = [prefix for prefix, own in found.items() if own == words]
-    alike = same or [prefix for prefix, own in found.items() if own and words and (own < words or words < own)]
+    """Those that are named most closely for these words. The very name is the best of all."""
+    grades = {prefix: likeness(prefix, words) for prefix in prefixes}
+    alike = [prefix for prefix, grade in grades.items() if grade and grade == max(grades.values())]
     return [prefix for prefix in alike if is_exactly(prefix, name)] or alike
+
+
+def unclaimed(prefixes: Iterable[str], name: str, rivals: Collection[str], owners: Collection[Words] = ()) -> list[str]:
+    """Those that no other part's name fits better than this one's."""
+    ours, theirs = (meaning(name).words, *owners), [meaning(rival).words for rival in rivals]
+    return [
+        prefix
+        for prefix in prefixes
+        if is_exactly(prefix, name)
+        or not (likeness(prefix, *theirs) > likeness(prefix, *ours) or any(is_exactly(prefix, r) for r in rivals))
+    ]
 
 
 def belonging(
@@ -71,22 +102,15 @@ def belonging(
     words = meaning(name).words
     if words and (own := [p for p in named(prefixes, words, name) if meaning(p).words == words]):
         return own, True
-    claimed = {meaning(rival).words for rival in rivals} - {words, *owners}
-    free = [
-        prefix
-        for prefix in prefixes
-        if is_exactly(prefix, name)
-        or not (meaning(prefix).words in claimed or any(is_exactly(prefix, rival) for rival in rivals))
-    ]
-    foreign = [
-        p for p in free if any(other == meaning(p).words or (other and other < meaning(p).words) for other in strangers)
-    ]
-    own = [p for p in free if meaning(p).words in (words, *owners)]
-    own = own or [p for each in (words, *owners) for p in named(free, each) if p not in foreign]
-    exact = [p for p in own if is_exactly(p, name)]
-    if own := exact if len({meaning(p).words for p in own}) == 1 and exact else list(dict.fromkeys(own)):
-        return own, not any(p in foreign for p in own)
-    return [p for p in free if p not in foreign], not (strangers and words)
+    free = unclaimed(prefixes, name, rivals, owners)
+    foreign = [p for p in free if likeness(p, *strangers) >= max(likeness(p, *owners), 1)]
+    others = [p for p in free if p not in foreign]
+    if own := list(dict.fromkeys(p for each in (words, *owners) for p in named(others, each, name))):
+        return own, True
+    if own := named(foreign, words):
+        return own, False
+    are_numbered = all(re.search(r"\d", each) for each in (name, *others))  # "ema_0.999" is not "ema_0.9999"
+    return others, not (are_numbered or (words and strangers))
 
 
 def ambiguous(source: Checkpoint, what: str, prefixes: Sequence[str], why: str = "") -> AmbiguousError:

@@ -21,6 +21,7 @@ class Location:
     rest: str = ""  # the rest of the prefix, taken off afterwards
     model_prefix: str = ""  # what the model's keys start with and the source's lack
     notes: tuple[str, ...] = ()
+    network: str | None = None  # for a moving average, the prefix of its network's weights
     # For a moving average without keys of its own, which replaces some of the tensors at this place:
     average: str = ""  # its prefix
     listed: tuple[str, ...] = ()  # its tensors, if they are a bare list

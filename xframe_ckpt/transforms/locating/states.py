@@ -28,11 +28,8 @@ def locate_state(
     `owners` are the prefixes of the parts that it works on, such as an optimizer's models, and `networks` those of
     all the models. `rivals` are the other such parts, each with its prefix if that is known yet.
     """
-    nodes = {
-        tree.prefix_of(path): node
-        for path, node in tree.walk(source.skeleton, most_depth=_DEEPEST_PART)
-        if isinstance(node, Mapping)
-    }
+    places = {tree.prefix_of(path): node for path, node in tree.walk(source.skeleton, most_depth=_DEEPEST_PART)}
+    nodes = {prefix: node for prefix, node in places.items() if isinstance(node, Mapping)}
     if select is not None:
         found = [prefix for prefix in nodes if prefix.rstrip("/") == select.rstrip("/")]
     elif f"{name}/" in nodes and (source.origin.has_record or not looks_right(nodes[f"{name}/"])):
@@ -47,7 +44,10 @@ def locate_state(
         strangers = {meaning(prefix).words for prefix in _other_networks(source, name, owners, networks)} - own
         found, is_sure = belonging(found, name, own, strangers if own or meaning(name).words else (), rivals)
         found = [prefix for prefix in found if "LR_Scheduler" not in prefix] or found  # Paddle's optimizer has a copy
-        if len(found) > 1 or (found and not is_sure):
+        # Lightning lists its optimizers and its schedulers, but an optimizer without a scheduler leaves no gap.
+        holders = (places.get(container(prefix[:-1])) for prefix in (*found, *owners))
+        lengths = {len(holder) for holder in holders if isinstance(holder, list)}
+        if len(found) > 1 or (found and not (is_sure and len(lengths) < 2)):
             raise ambiguous(source, repr(name), found, " That may be another network's." * (len(found) == 1))
     return (found[0], tree.with_slots(nodes[found[0]], source.__getitem__)) if found else None
 
