@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -14,6 +15,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it ignored
 
 _FRAMEWORKS = [
     pytest.param((name, device), id=f"{name}-{device}".removesuffix("-cpu").removesuffix(":0"), marks=marks)
