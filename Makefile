@@ -33,7 +33,7 @@ bench: $(VENV)/.development
 	$(BIN)/python benchmarks/run.py $(BENCH)
 	$(BIN)/python benchmarks/many_tensors.py
 
-$(VENV)/.package: pyproject.toml
+$(VENV)/.package: pyproject.toml setup.py xframe_ckpt/base/_kernels.c
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable .
 	touch $@

@@ -11,7 +11,7 @@ import pytest
 import xframe_ckpt as xc
 from kit import Framework, array, assert_close, assert_same, bytes_read, values
 from training import Run
-from xframe_ckpt.tensors import executor
+from xframe_ckpt.tensors import threads
 
 WIDTH, HIDDEN = 6, 6 * 4096  # wide enough for a rank's share of a row to span whole pages
 
@@ -167,7 +167,7 @@ def killed_job(ranks, rank):
             Path("killed").touch()
             os._exit(9)
 
-    executor.progress.set(die_once_writing)
+    threads.progress.set(die_once_writing)
     xc.convert(
         "block.pt",
         "old.pdparams",

@@ -1,5 +1,6 @@
 """Lazy expressions, streamed through buffers small enough that every boundary is crossed."""
 
+import itertools
 import os
 import tracemalloc
 
@@ -10,36 +11,34 @@ from safetensors.numpy import load_file, save_file
 
 import xframe_ckpt as xc
 from kit import LazyMaker, assert_same, noise, numpy_dtype, values
-from xframe_ckpt.tensors import arithmetic, executor, kernels, leaves, measures, moves
+from late_queue import pretend_device
+from xframe_ckpt.base import compiled
+from xframe_ckpt.tensors import LazyTensor, devices, measures, threads, tracing
+from xframe_ckpt.tensors.arithmetic import Mean
 from xframe_ckpt.tensors.lazy_backend import LAZY
 from xframe_ckpt.tensors.lookup import as_lazy, backend_named
+from xframe_ckpt.tensors.transfers import Read, lower
+from xframe_ckpt.tensors.tuning import TUNING
 
-BAND, BLOCK, TILE = 96, 256, 3
+BAND, BLOCK = 96, 256
 INTEGERS, FLOATS = ["int16", "int32", "int64"], ["float16", "bfloat16", "float32", "float64"]
 
 
 @pytest.fixture
 def tiny_buffers(monkeypatch):
-    for module in (arithmetic, executor, leaves, moves):
-        monkeypatch.setattr(module, "BAND_BYTES", BAND)
-    for module, name, value in (
-        (executor, "BLOCK_BYTES", BLOCK),
-        (executor, "_SHORTEST_READ_BYTES", 16),
-        (leaves, "_PAGE_BYTES", 16),
-        (kernels, "_TILE", TILE),
-        (kernels, "_SMALL_PLANE", 4),
-    ):
-        monkeypatch.setattr(module, name, value)
+    sizes = {"band_bytes": BAND, "block_bytes": BLOCK, "device_bytes": BAND, "shortest_read_bytes": 16, "gap_bytes": 16}
+    for name, value in {**sizes, "small_plane": 4, "threads": lambda: 4}.items():
+        monkeypatch.setattr(TUNING, name, value)
 
 
 def saved_in_blocks(tensor, path):
     """Save it, and give the size of each block that was written."""
     sizes = []
-    token = executor.progress.set(lambda done, added: done and sizes.append(done))
+    token = threads.progress.set(lambda done, added: done and sizes.append(done))
     try:
         xc.save({"w": tensor}, path, overwrite=True)
     finally:
-        executor.progress.reset(token)
+        threads.progress.reset(token)
     assert sum(sizes) == tensor.nbytes
     return sizes
 
@@ -47,25 +46,60 @@ def saved_in_blocks(tensor, path):
 def test_tiny_buffers_cut_every_kind_of_work(tmp_path, tiny_buffers, monkeypatch):
     """If the code took a size from elsewhere, the property below would cross no boundary, and still pass."""
     stored = LazyMaker(tmp_path).tensor(values((100, 8)))
-    turned, reads, tiles = LAZY.permute(stored, (1, 0)), [], []
+    turned, reads = LAZY.permute(stored, (1, 0)), []
     for tensor in (stored, turned, LAZY.permute(as_lazy(values((20, 100))), (1, 0))):
-        assert max(saved_in_blocks(tensor, tmp_path / "out.safetensors")) <= (BAND if tensor is stored else BLOCK)
+        assert max(saved_in_blocks(tensor, tmp_path / "out.safetensors")) <= BAND
 
-    read_into, cut = stored.storage.read_into, kernels.cut
+    read_into = stored.storage.read_into
+    monkeypatch.setattr(compiled, "kernels", None)  # which would read past the spy
     monkeypatch.setattr(stored.storage, "read_into", lambda out, at: reads.append(out.nbytes) or read_into(out, at))
-    monkeypatch.setattr(kernels, "cut", lambda box, steps: tiles.append(max(steps)) or cut(box, steps))
 
     def longest_read(tensor):
         reads.clear()
-        tensor.fill(tuple(map(range, tensor.shape)), np.empty(tensor.shape, tensor.dtype))
+        tensor.numpy()
         return max(reads)
 
     assert longest_read(turned) <= BAND
     assert longest_read(LAZY.cast(stored, "float64")) <= BAND
     assert longest_read(LAZY.take(stored, [0, 9, 2, 7, 4, 99], 0)) <= BAND
     assert longest_read(LAZY.take(stored, range(2), 1)) == 8  # the gaps are skipped
-    kernels.copy(np.empty((8, 8), "float32"), values((8, 8)).T)
-    assert tiles and set(tiles) == {TILE}
+
+
+def test_a_transfer_is_data_and_reads_little_more_than_it_gives(tmp_path):
+    stored = LazyMaker(tmp_path).tensor(values((400, 300)))
+    for tensor in (
+        LAZY.take(stored, range(0, 300, 29), 1),
+        LAZY.reshape(LAZY.permute(LAZY.reshape(stored, (1, 400, 300)), (0, 2, 1)), (300, 400)),
+        Mean(stored.shape, stored.dtype, (stored,) * 8),
+    ):
+        transfers = list(lower(tensor, tuple(map(range, tensor.shape)), 10_000))
+        assert max(transfer.read_bytes for transfer in transfers) <= 20_000
+        assert sum(transfer.read_bytes for transfer in transfers) <= stored.nbytes * len(tensor.inputs)
+    (transfer,) = lower(LAZY.add(stored, LAZY.cast(stored, "float16")), (range(2), range(3)), 10_000)
+    assert ["read" if isinstance(s, Read) else s.operation for s in transfer.steps] == ["read", "read", "cast", "add"]
+
+
+def test_an_unknown_node_is_an_error():
+    with pytest.raises(NotImplementedError):
+        LazyTensor((2,), "float32").numpy()
+    with pytest.raises(NotImplementedError):
+        tracing.retraced(LazyTensor((2,), "float32"), lambda node: None, "float32")
+
+
+@pytest.mark.parametrize(("cores", "ranks", "expected"), [(12, "", 12), (64, "8", 8), (128, "", 16), (2, "8", 1)])
+def test_local_ranks_share_the_cores(monkeypatch, cores, ranks, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores), raising=False)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
+    assert TUNING.threads() == expected
+
+
+def test_a_failed_read_in_a_shared_block_ends_the_job(tmp_path, tiny_buffers, monkeypatch):
+    stored, calls = LazyMaker(tmp_path).tensor(values((200, 200))), itertools.count()
+    read_ranges = stored.storage.read_ranges
+    monkeypatch.setattr(stored.storage, "read_ranges", lambda *both: (1 / (next(calls) - 50), read_ranges(*both)))
+    with pytest.raises(ZeroDivisionError):
+        xc.save({"w": LAZY.permute(stored, (1, 0))}, tmp_path / "out.safetensors")
+    assert not (tmp_path / "out.safetensors").exists()
 
 
 def random_step(draw, tensor, expected, leaf):
@@ -124,8 +158,8 @@ def test_any_expression_streams_to_what_numpy_computes(tmp_path, tiny_buffers, d
 
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_tensor(tmp_path, monkeypatch):
-    monkeypatch.setattr(executor, "BLOCK_BYTES", 4 << 20)
-    monkeypatch.setattr(executor, "MOST_THREADS", 2)
+    monkeypatch.setattr(TUNING, "block_bytes", 4 << 20)
+    monkeypatch.setattr(TUNING, "most_threads", 4)
     big = noise((6000, 5000), "int32")
     save_file({"w": big}, tmp_path / "a.safetensors")
     tracemalloc.start()
@@ -157,13 +191,32 @@ def test_copying_across_file_systems(tmp_path):
         assert_same(load_file(f"{folder}/b.safetensors"), state)
 
 
-def test_the_device_path_gives_what_the_host_path_does(fw, tmp_path, monkeypatch):
-    """A GPU's tensors are filled this way: bytes go up as they lie in the file, and the framework does the rest."""
-    if fw.is_torch:
-        monkeypatch.setattr("xframe_ckpt_torch.tensors._STAGING_BYTES", 1000)
-        monkeypatch.setattr("xframe_ckpt_torch.tensors._staging.turns", {})
-    leaf, backend = LazyMaker(tmp_path).tensor, backend_named(fw.name)
-    turned = LAZY.permute(leaf(values((50, 60), "bfloat16")), (1, 0))
-    joined = LAZY.concat([LAZY.take(turned, [3, 1], 0), LAZY.reshape(leaf(values((100,), "bfloat16")), (2, 50))], 0)
-    for tensor in (turned, LAZY.add(LAZY.cast(joined, "float32"), joined), leaf(values(())), leaf(values((0, 2)))):
-        assert_same(tensor.compute(backend, fw.device), tensor.numpy())
+@pytest.mark.parametrize("dtypes", [INTEGERS, FLOATS], ids=["integers", "floats"])
+def test_any_expression_goes_to_a_device_and_back(fw, tmp_path, tiny_buffers, monkeypatch, dtypes):
+    """Without a GPU, the adapter's queue runs on the CPU, with its copies held back."""
+    if fw.device == "cpu":
+        pretend_device(fw, monkeypatch)
+    path = tmp_path / "out.safetensors"
+
+    @settings(max_examples=60)
+    @given(data=st.data())
+    def check(data):
+        makers = [LazyMaker(tmp_path).tensor, as_lazy, lambda array: as_lazy(fw.tensor(array))]
+
+        def leaf(array):
+            return data.draw(st.sampled_from(makers))(array)
+
+        shape = tuple(data.draw(st.lists(st.integers(1, 13), min_size=1, max_size=3)))
+        expected = values(shape, data.draw(st.sampled_from(dtypes)))
+        tensor = leaf(expected)
+        for _ in range(data.draw(st.integers(0, 4))):
+            tensor, expected = random_step(data.draw, tensor, expected, leaf)
+        model = fw.Module()
+        model.register_buffer("w", fw.tensor(np.zeros_like(expected)))
+        xc.set_state_dict(model, {"w": tensor})
+        assert_same(model.w, expected)
+        assert_same(devices.evaluate(tensor, backend_named(fw.name), fw.device), expected)
+        saved_in_blocks(tensor, path)
+        assert_same(load_file(path)["w"], expected)
+
+    check()

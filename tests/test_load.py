@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 import xframe_ckpt as xc
 from kit import Framework, array, assert_close, assert_same, needs_transformers, snapshot, values
 from tiny_models import transformers_model
-from xframe_ckpt.tensors import executor
+from xframe_ckpt.tensors import threads
 
 
 @pytest.mark.parametrize("form", ["model", "dict", "numpy", "file", "safetensors", "checkpoint"])
@@ -210,12 +210,12 @@ def test_a_truncated_file_leaves_the_model_alone(fw, tmp_path):
 
 def test_ctrl_c_never_leaves_half_a_model(fw):
     model, source = fw.net(), fw.net()
-    token = executor.progress.set(lambda done, added: done and signal.raise_signal(signal.SIGINT))
+    token = threads.progress.set(lambda done, added: done and signal.raise_signal(signal.SIGINT))
     try:
         with pytest.raises(KeyboardInterrupt):
             xc.load(model, snapshot(source))
     finally:
-        executor.progress.reset(token)
+        threads.progress.reset(token)
     assert_same(snapshot(model), snapshot(source))
 
 
@@ -295,12 +295,12 @@ def test_a_meta_buffer_that_the_model_cannot_compute_is_named(torch):
     assert_same(model.state_dict(), source.state_dict())
 
 
-@pytest.mark.parametrize("path", ["direct", "own loader", "device"])
+@pytest.mark.parametrize("path", ["direct", "own loader", "whole"])
 def test_an_overflow_is_reported_on_every_path(torch, monkeypatch, path):
     model = torch.nn.Linear(1, 2).half()
     if path == "own loader":
         model.register_load_state_dict_pre_hook(lambda *arguments: None)
-    if path == "device":  # as for a tensor on a GPU
+    if path == "whole":  # as for an adapter with no view of its tensors' memory
         monkeypatch.setattr("xframe_ckpt_torch.tensors.TorchBackend.host_view", lambda self, tensor: None)
     with pytest.warns(UserWarning, match="too large"):
         result = xc.load(model, {"weight": torch.ones(2, 1), "bias": torch.tensor([1e6, 1])})

@@ -14,7 +14,7 @@ import pytest
 
 import xframe_ckpt as xc
 from kit import ENVIRONMENT, SAMPLES, assert_same, cli, listing, noise, posix_only, run_python
-from xframe_ckpt.tensors import executor
+from xframe_ckpt.tensors import threads
 
 OLD = {"a": noise((64,)), "b": noise((64,), seed=1), "c": noise((64,), seed=2)}
 NEW = {"a": noise((1 << 20,), seed=3), "b": noise((1 << 20,), seed=4)}
@@ -28,11 +28,11 @@ def save(state, path, **options):
 @contextmanager
 def midway(action):
     """Call `action` once some bytes have been written."""
-    token = executor.progress.set(lambda done, added: done and action())
+    token = threads.progress.set(lambda done, added: done and action())
     try:
         yield
     finally:
-        executor.progress.reset(token)
+        threads.progress.reset(token)
 
 
 @every_output
@@ -59,10 +59,10 @@ def test_ctrl_c(tmp_path, name, exists):
 
 def test_ctrl_c_while_the_threads_start_leaves_none_running(monkeypatch):
     start, before, ran = threading.Thread.start, threading.active_count(), []
-    monkeypatch.setattr(executor, "_thread_count", lambda: 3)
+    monkeypatch.setattr(threads.TUNING, "threads", lambda: 3)
     monkeypatch.setattr(threading.Thread, "start", lambda thread: (start(thread), signal.raise_signal(signal.SIGINT)))
     with pytest.raises(KeyboardInterrupt):
-        executor.run([(lambda: ran.append(time.sleep(0.05)), 1)] * 100, 1 << 30)
+        threads.run([(lambda: ran.append(time.sleep(0.05)), 1)] * 100, 1 << 30)
     assert threading.active_count() == before and len(ran) < 100
 
 
@@ -85,8 +85,8 @@ def test_a_kill_in_mid_write(tmp_path, name):
     save(NEW, tmp_path / "new.pt")
     script = f"""
 import os, xframe_ckpt as xc
-from xframe_ckpt.tensors import executor
-executor.progress.set(lambda done, added: done and os._exit(9))
+from xframe_ckpt.tensors import threads
+threads.progress.set(lambda done, added: done and os._exit(9))
 xc.save({str(tmp_path / "new.pt")!r}, {str(tmp_path / name)!r}, overwrite=True)"""
     assert run_python("-c", script).returncode == 9
     assert_same(xc.open(tmp_path / name), OLD)

@@ -10,5 +10,6 @@ from xframe_ckpt.models.stock_loaders import Loader, Translation
 from xframe_ckpt.models.training_adapter import MASTER, Fill, Group, OptimizerFacts, Slots
 from xframe_ckpt.models.writing import native
 from xframe_ckpt.tensors import LAZY, Array, Box, LazyTensor, LiveTensor, Shape, as_lazy, blocks, dtypes
-from xframe_ckpt.tensors.backend import Memory
+from xframe_ckpt.tensors.backend import Backend, Memory
+from xframe_ckpt.tensors.device_queue import DeviceQueue
 from xframe_ckpt.tensors.sharded import SHARDED_MESSAGE

@@ -103,10 +103,8 @@ class PaddleTraining:
             optimizer._create_accumulators(
                 block, [p for group in _groups(optimizer) for p in group["params"] if id(p) in wanted]
             )
-        for parameter, slots in state:
-            for name, tensor in self.slots(optimizer, parameter).items():
-                if name in slots:
-                    fill(parameter, tensor, slots[name])
+        live = ((parameter, slots, self.slots(optimizer, parameter)) for parameter, slots in state)
+        fill([(parameter, own[name], slots[name]) for parameter, slots, own in live for name in own if name in slots])
 
     def move_to(self, scheduler: Any, epoch: int, undo: ExitStack) -> float:
         for _ in range(epoch - scheduler.last_epoch):

@@ -8,10 +8,12 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from xframe_ckpt.adapter import SHARDED_MESSAGE, Adapter, Array, CheckpointError, Memory, Shape, dtypes
+from xframe_ckpt.adapter import SHARDED_MESSAGE, Adapter, Array, CheckpointError, DeviceQueue, Memory, Shape, dtypes
+from xframe_ckpt_paddle.queues import CudaQueue, PaddleQueue, assign
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
+_ON_HOST = ("cpu", "gpu_pinned")
 _WITHOUT_KERNELS = ("uint16", "uint32", "uint64")  # Paddle can hold these, and do next to nothing with them
 
 
@@ -107,7 +109,9 @@ class PaddleBackend(Adapter):
     def view(self, tensor: Tensor, dtype: str) -> Tensor:
         if dtype in _WITHOUT_KERNELS:
             raise _NoKernelError
-        return _kernel_input(tensor).view(getattr(paddle, dtype))
+        source = _kernel_input(tensor)
+        is_same_width = source.element_size() == dtypes.itemsize(dtype)
+        return (source if is_same_width else source.contiguous()).view(getattr(paddle, dtype))
 
     @_or_on_host
     def add(self, a: Tensor, b: Tensor) -> Tensor:
@@ -138,8 +142,7 @@ class PaddleBackend(Adapter):
         if (view := self.host_view(destination)) is not None:
             np.copyto(view, self.to_host(source))
         elif 0 not in destination.shape:
-            with paddle.no_grad():
-                destination[...] = source  # `set_value` would write a strided view in flat order
+            assign(destination, ..., source)
 
     def to_host(self, tensor: Tensor) -> Array:
         if tensor.is_dist():
@@ -161,16 +164,21 @@ class PaddleBackend(Adapter):
             )
             tensor = tensor.view(getattr(paddle, dtype)) if as_integers else tensor
         try:
+            if device == "gpu_pinned":
+                return tensor.pin_memory()
             return tensor if device in (None, "cpu") else tensor.to(str(device).replace("cuda", "gpu"))
         except (ValueError, RuntimeError) as error:
             raise CheckpointError(f"Paddle cannot put a tensor on {device!r}: {error}") from error
+
+    def queue(self, device: str) -> DeviceQueue | None:
+        return None if device in _ON_HOST else (CudaQueue if device.startswith("cuda") else PaddleQueue)(self, device)
 
     def from_dlpack(self, tensor: Any) -> Tensor:
         return paddle.from_dlpack(tensor)
 
     def host_view(self, tensor: Tensor) -> Array | None:
         memory = self.memory(tensor)
-        if memory is None or memory.device != "cpu" or _name(tensor) not in dtypes.NAMES:
+        if memory is None or memory.device not in _ON_HOST or _name(tensor) not in dtypes.NAMES:
             return None
         return np.asarray(_Exported(tensor.detach(), memory))
 

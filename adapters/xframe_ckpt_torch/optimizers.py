@@ -68,11 +68,13 @@ class TorchTraining:
         settings: Sequence[Mapping[str, Any]] | None,
         fill: Fill,
     ) -> None:
+        slots_to_fill: list[tuple[Any, Any, LazyTensor]] = []
+
         def tensor_for(parameter: Any, name: str, value: Any) -> Any:
             if name == "step" or not isinstance(value, LazyTensor) or value.shape != tuple(parameter.shape):
                 return _real(value)
             tensor = torch.empty_like(parameter, requires_grad=False).detach()
-            fill(parameter, tensor, value)
+            slots_to_fill.append((parameter, tensor, value))
             return tensor
 
         optimizer.state.clear()  # first, so that the old slots and the new are never both in memory
@@ -83,6 +85,7 @@ class TorchTraining:
             for p, i in zip(live["params"], group["params"])
         }
         new = {index[id(p)]: {name: tensor_for(p, name, value) for name, value in slots.items()} for p, slots in state}
+        fill(slots_to_fill)
         groups = [{**group, **_real(saved)} for group, saved in zip(groups, settings or [{}] * len(groups))]
         optimizer.load_state_dict({"state": new, "param_groups": groups})
 

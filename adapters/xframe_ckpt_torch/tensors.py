@@ -1,8 +1,5 @@
 """The tensor protocol for torch."""
 
-import math
-import threading
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,29 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xframe_ckpt.adapter import SHARDED_MESSAGE, Adapter, Array, Box, CheckpointError, Memory, Shape, blocks, dtypes
+from xframe_ckpt.adapter import SHARDED_MESSAGE, Adapter, Array, CheckpointError, DeviceQueue, Memory, Shape, dtypes
 from xframe_ckpt_torch.distributed import is_dtensor
-
-_STAGING_BYTES = 16 << 20
-
-
-class _Staging(threading.local):
-    """Each thread's host buffers, with the event that ends the last copy out of each."""
-
-    def __init__(self) -> None:
-        self.turns: dict[bool, deque[list[Any]]] = {}
-
-    def next(self, pinned: bool) -> list[Any]:
-        turns = self.turns.setdefault(pinned, deque())
-        if len(turns) < 2:
-            turns.appendleft([torch.empty(_STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=pinned), None])
-        turns.rotate(-1)
-        if turns[-1][1] is not None:
-            turns[-1][1].synchronize()
-        return turns[-1]
-
-
-_staging = _Staging()
+from xframe_ckpt_torch.queues import CudaQueue
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
@@ -89,7 +66,7 @@ class TorchBackend(Adapter):
     def take(self, tensor: Tensor, indices: Sequence[int], axis: int) -> Tensor:
         if isinstance(indices, range) and indices.step == 1:
             return tensor.detach().narrow(axis, indices.start, len(indices))
-        index = torch.tensor(list(indices), dtype=torch.int64, device=tensor.device)
+        index = torch.tensor(np.asarray(indices, np.int64), device=tensor.device)
         return _movable(tensor).index_select(axis, index).view(tensor.dtype)
 
     def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
@@ -119,7 +96,7 @@ class TorchBackend(Adapter):
         return self.cast(function(self.cast(a, wide), self.cast(b, wide)), _name(a))
 
     def xor(self, a: Tensor, b: Tensor) -> Tensor:
-        left, right = (_values(x).contiguous().reshape(-1, 1).view(torch.uint8) for x in (a, b))
+        left, right = (_values(x).reshape(-1).contiguous().unsqueeze(1).view(torch.uint8) for x in (a, b))
         return (left ^ right).view(a.dtype).reshape(a.shape) if a.numel() else a.detach()
 
     def copy(self, tensor: Tensor) -> Tensor:
@@ -147,19 +124,8 @@ class TorchBackend(Adapter):
         except (AssertionError, RuntimeError) as error:
             raise CheckpointError(f"torch cannot put a tensor on {device!r}: {error}") from error
 
-    def from_blocks(self, shape: Shape, dtype: str, device: str, fill: Callable[[Box, Array], None]) -> Tensor:
-        """Through two pinned buffers in turn, so that one is being read into while the other is being copied."""
-        out = torch.empty(shape, dtype=getattr(torch, dtype), device=device)
-        flat, done = out.view(-1).view(torch.uint8), 0
-        for box in blocks.bands(blocks.whole(shape), range(len(shape)), _STAGING_BYTES // out.element_size()):
-            turn = _staging.next(pinned=out.is_cuda)
-            size = math.prod(blocks.extent(box)) * out.element_size()
-            buffer = turn[0][:size]
-            fill(box, buffer.numpy().view(dtypes.storage_dtype(dtype)).reshape(blocks.extent(box)))
-            flat[done : done + size].copy_(buffer, non_blocking=True)
-            turn[1] = torch.cuda.current_stream(out.device).record_event() if out.is_cuda else None
-            done += size
-        return out
+    def queue(self, device: str) -> DeviceQueue | None:
+        return None if device == "cpu" else (CudaQueue if device.startswith("cuda") else DeviceQueue)(self, device)
 
     def from_dlpack(self, tensor: Any) -> Tensor:
         return torch.from_dlpack(tensor)

@@ -56,7 +56,7 @@ def compare(a: Source, b: Source, *, tolerance: float | None = None) -> Comparis
     for side in (left, right):
         side.only(shared).check()
     found = executor.each(
-        [(partial(_difference, left[key], right[key], tolerance), left[key].nbytes) for key in shared]
+        partial(_difference, tolerance=tolerance), left.only(shared).values(), right.only(shared).values()
     )
     different = {key: difference for key, difference in zip(shared, found) if difference}
     equal = [key for key in shared if key not in different]

@@ -12,6 +12,7 @@ from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.formats import folders, npz_file, paddle_file, safetensors_file, torch_file, writing
 from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.formats.reading import ByteRange, read_json
+from xframe_ckpt.tensors import LazyTensor
 from xframe_ckpt.transforms.diffs import recorded
 from xframe_ckpt.transforms.parallel.rank_folders import is_rank_file
 
@@ -99,10 +100,10 @@ class Destination:
 
     def write(
         self, plans: Mapping[str, FilePlan], source: Checkpoint, *, dry_run: bool, group: ProcessGroup
-    ) -> list[str]:
+    ) -> tuple[list[str], set[LazyTensor]]:
         """In a folder, the output takes the place of its own namesakes and of any other checkpoint by a usual name.
 
-        Returns the names of those others.
+        Returns the names of those others, and the tensors in which this rank met values too large for their dtype.
         """
 
         def replaced() -> list[Path]:
@@ -131,9 +132,7 @@ class Destination:
             stage = staging.folder_stage(self.path, list(plans), replaced, overwrite=self.overwrite)
         else:
             stage = staging.file_stage(self.path, overwrite=self.overwrite)
-        if not dry_run:
-            writing.write(plans, stage, self.path, group)
-        return deleted
+        return deleted, set() if dry_run else writing.write(plans, stage, self.path, group)
 
 
 def _bytes(size: int | str | None) -> int | None:

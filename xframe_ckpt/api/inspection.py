@@ -3,7 +3,6 @@
 import math
 import reprlib
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from xframe_ckpt.api.paths import open_address
@@ -101,7 +100,7 @@ def _brief(value: object) -> str:
 
 def _faults(checkpoint: Checkpoint) -> dict[str, str]:
     readable = {key: tensor for key, tensor in checkpoint.items() if not isinstance(tensor, Unreadable)}
-    found = executor.each([(partial(_fault, tensor), tensor.nbytes) for tensor in readable.values()])
+    found = executor.each(_fault, readable.values())
     faults = {key: fault for key, fault in zip(readable, found) if fault}
     return faults | {member: "fails its CRC" for check in checkpoint.checksums if (member := check())}
 

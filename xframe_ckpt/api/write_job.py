@@ -9,7 +9,7 @@ from xframe_ckpt.base import ProcessGroup, some, warn
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.formats import storing
 from xframe_ckpt.formats.plan import FilePlan
-from xframe_ckpt.tensors.arithmetic import overflow_note, overflowed_keys
+from xframe_ckpt.tensors.arithmetic import overflow_note
 
 
 def _ready(checkpoint: Checkpoint, dry_run: bool) -> Checkpoint:
@@ -59,8 +59,8 @@ class WriteJob:
         return cls(out, source, shown, list(ready.values()), plans, dry_run, summary)
 
     def write(self, group: ProcessGroup) -> WriteReport:
-        deleted = self.out.write(self.plans, self.source, dry_run=self.dry_run, group=group)
-        by_rank = group.gather(lambda: [key for part in self.written for key in overflowed_keys(part)])
+        deleted, lost = self.out.write(self.plans, self.source, dry_run=self.dry_run, group=group)
+        by_rank = group.gather(lambda: [key for part in self.written if lost for key in part if part[key] in lost])
         overflows = warn(overflow_note(dict.fromkeys(key for keys in by_rank for key in keys)))
         notes = [*dict.fromkeys(note for part in self.written for note in part.notes), *overflows]
         if deleted:

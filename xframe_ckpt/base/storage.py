@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Protocol
 
+from xframe_ckpt.base import compiled
 from xframe_ckpt.base.errors import DamagedError, SourceError
 
 MOST_HEADER_BYTES = 256 << 20
@@ -54,11 +55,17 @@ class Storage(Protocol):
     def read_into(self, buffer: memoryview, offset: int) -> None:
         """Fill `buffer` from `offset`."""
 
+    def read_ranges(self, buffer: memoryview, offsets: memoryview) -> None:
+        """Fill equal parts of `buffer`, one from each of the int64 `offsets`."""
+        length = buffer.nbytes // len(offsets)
+        for index, offset in enumerate(offsets):
+            self.read_into(buffer[index * length : (index + 1) * length], offset)
+
     def check(self) -> None:
         """Raise unless every byte can be read as it was when the file was opened."""
 
 
-class SourceFile:
+class SourceFile(Storage):
     """A file that stays open while any tensor refers to it, so that renaming over it changes nothing."""
 
     def __init__(self, path: Path) -> None:
@@ -100,6 +107,11 @@ class SourceFile:
                 raise self._changed()
             buffer, offset = buffer[done:], offset + done
 
+    def read_ranges(self, buffer: memoryview, offsets: memoryview) -> None:
+        done = compiled.kernels.read_ranges(self.descriptor, buffer, offsets) if compiled.kernels else 0
+        if done < len(offsets):  # the plain loop finishes a short read, and explains an error
+            super().read_ranges(buffer[buffer.nbytes // len(offsets) * done :], offsets[done:])
+
     def _read_some(self, buffer: memoryview, offset: int) -> int:
         if hasattr(os, "preadv"):
             return os.preadv(self.descriptor, [buffer], offset)
@@ -129,7 +141,7 @@ class SourceFile:
         return SourceError(f"{self.path} changed while it was open. Wait for its writer, then try again.")
 
 
-class Decoded:
+class Decoded(Storage):
     """Bytes that can only be had all at once: a deflated zip member, or an array in pickle protocol 2."""
 
     def __init__(self, file: SourceFile, size: int, decode: Callable[[], bytes]) -> None:

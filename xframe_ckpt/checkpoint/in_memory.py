@@ -8,7 +8,7 @@ from xframe_ckpt.checkpoint import tree
 from xframe_ckpt.checkpoint.axes import LINEAR_AXES
 from xframe_ckpt.checkpoint.entry import ROLE_LABEL, Entry
 from xframe_ckpt.checkpoint.mapping import Checkpoint
-from xframe_ckpt.tensors import LazyTensor, LiveTensor, as_lazy, find_backend
+from xframe_ckpt.tensors import LazyTensor, LiveTensor, as_lazy, devices, find_backend
 
 
 def from_mapping(mapping: Mapping[Any, Any]) -> Checkpoint:
@@ -36,7 +36,7 @@ def realized(tensor: LazyTensor) -> Any:
     held = next((node for node in tensor.nodes() if isinstance(node, LiveTensor)), None)
     if held is None:
         return tensor
-    return held.backend.copy(tensor.compute(held.backend, held.backend.device(held.tensor)))
+    return held.backend.copy(devices.evaluate(tensor, held.backend, held.backend.device(held.tensor)))
 
 
 def to_mapping(checkpoint: Checkpoint) -> Any:

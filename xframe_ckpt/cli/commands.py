@@ -10,10 +10,17 @@ import click
 from click import argument, option
 
 import xframe_ckpt as xc
-from xframe_ckpt.base import about
+from xframe_ckpt.base import about, compiled
 from xframe_ckpt.cli import options as shared
 from xframe_ckpt.cli.reports import MatchReport, RecipeList
 from xframe_ckpt.cli.running import Commands
+
+
+def _print_version(context: click.Context, parameter: object, is_asked: bool) -> None:
+    if is_asked:
+        click.echo(xc.__version__)
+        click.echo(compiled.description(), err=True)  # scripts read the output as a version number
+        context.exit()
 
 
 @click.group(
@@ -21,7 +28,14 @@ from xframe_ckpt.cli.running import Commands
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     epilog="Exit status: 0 done, 1 a difference, fault or open question, 2 an error.",
 )
-@click.version_option(xc.__version__, message="%(version)s", help="Print the version.")
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_print_version,
+    help="Print the version, and which kernels are in use.",
+)
 def app() -> None:
     """Inspect, convert, diff, reshard and port PyTorch and Paddle checkpoints.
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from xframe_ckpt.tensors import executor
+from xframe_ckpt.tensors import threads
+from xframe_ckpt.tensors.tuning import TUNING
 
 
 @contextmanager
@@ -17,16 +18,16 @@ def progress_bar() -> Iterator[None]:
     def report(done: int, added: int) -> None:
         nonlocal bar, total
         total += added
-        if bar is None and total > executor.BLOCK_BYTES:
+        if bar is None and total > TUNING.block_bytes:
             bar = _new_bar()
         if bar is not None:
             bar.update(bar.task_ids[0], advance=done, total=total)
 
-    token = executor.progress.set(report if sys.stderr.isatty() else None)
+    token = threads.progress.set(report if sys.stderr.isatty() else None)
     try:
         yield
     finally:
-        executor.progress.reset(token)
+        threads.progress.reset(token)
         if bar is not None:
             bar.stop()
 

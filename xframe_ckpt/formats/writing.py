@@ -10,6 +10,7 @@ from xframe_ckpt.base.staging import Stage, explained
 from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.tensors import Box, LazyTensor, LiveTensor, executor
 from xframe_ckpt.tensors.blocks import whole
+from xframe_ckpt.tensors.destinations import ToFile
 from xframe_ckpt.tensors.sharded import is_sharded, owned_boxes
 
 _FILES_AT_ONCE = 64  # well under any system's limit on open files
@@ -22,8 +23,11 @@ def write(
     staging: AbstractContextManager[Stage],
     target: Path,
     group: ProcessGroup = SINGLE_PROCESS,
-) -> None:
-    """Rank 0 makes the files and has the last word on all but the tensors, which the ranks divide among them."""
+) -> set[LazyTensor]:
+    """Rank 0 makes the files and has the last word on all but the tensors, which the ranks divide among them.
+
+    Returns the tensors in which this rank met values too large for their dtype.
+    """
     with ExitStack() as stack:
         stages: list[Stage] = []
 
@@ -44,13 +48,14 @@ def write(
                         _complete(plan, sink, sync)
                 stages[0].commit()
 
-        def fill() -> None:
+        def fill() -> set[LazyTensor]:
             with explained(target):
-                _write_share(plans, folder, places, group, sync=sync or group.size > 1)
+                return _write_share(plans, folder, places, group, sync=sync or group.size > 1)
 
         folder, sync, places = group.run_on_rank0(begin)
-        group.run_on_all(fill)
+        overflowed = group.run_on_all(fill)
         group.run_on_rank0(finish)
+        return overflowed
 
 
 @contextmanager
@@ -65,27 +70,28 @@ def _places(plans: Mapping[str, FilePlan]) -> _Places:
 
 def _write_share(
     plans: Mapping[str, FilePlan], folder: Path, places: _Places, group: ProcessGroup, *, sync: bool
-) -> None:
+) -> set[LazyTensor]:
     own = _places(plans)
     if own.keys() != places.keys() or any([p[1:] for p in own[name]] != [p[1:] for p in places[name]] for name in own):
         raise OutputError("This rank has other tensors than rank 0. All must make the same call.")
     if not folder.is_dir():
         raise OutputError(f"This rank cannot see {folder.parent}, which must be on a file system that all ranks share.")
-    share = list(_share(plans, places, group).items())
+    share, overflowed = list(_share(plans, places, group).items()), set[LazyTensor]()
     for first in range(0, len(share), _FILES_AT_ONCE):
         with ExitStack() as stack:
             batch = [
                 (stack.enter_context(_opened(folder / name, "rb+")), parts)
                 for name, parts in share[first:][:_FILES_AT_ONCE]
             ]
-            executor.write_tensors(
-                [(tensor, box, sink, offset) for sink, parts in batch for tensor, box, offset in parts]
-            )
+            orders = [ToFile(tensor, box, sink, offset) for sink, parts in batch for tensor, box, offset in parts]
+            counts = executor.execute(orders).overflows
+            overflowed.update(order.tensor for order, count in zip(orders, counts) if count)
             for sink, _ in batch if sync else ():
                 sink.sync()
     for _, parts in share:
         for tensor, _, _ in parts:
             tensor.check()  # a source that changed meanwhile would have given a mixture
+    return overflowed
 
 
 def _share(

@@ -12,8 +12,8 @@ from xframe_ckpt.base.sink import Sink
 from xframe_ckpt.base.storage import Decoded
 from xframe_ckpt.formats.plan import ALIGNMENT, FilePlan
 from xframe_ckpt.formats.reading import ByteRange
-from xframe_ckpt.tensors import LazyTensor, executor
-from xframe_ckpt.tensors.blocks import BAND_BYTES
+from xframe_ckpt.tensors import LazyTensor, threads
+from xframe_ckpt.tensors.tuning import TUNING
 
 MAGIC = b"PK\x03\x04"
 MOST_INFLATION = 200  # weights deflate by about 1.1; an all-zero tensor by 1,030
@@ -70,7 +70,7 @@ class Archive:
 
     def _fault(self, name: str) -> str | None:
         stream, crc = self.open(name).open(), 0
-        while chunk := stream.read(BAND_BYTES):
+        while chunk := stream.read(TUNING.band_bytes):
             crc = zlib.crc32(chunk, crc)
         return None if crc == self.members[name].CRC else f"{self._file.path.name}: {name}"
 
@@ -98,7 +98,7 @@ def plan(members: Mapping[str, list[bytes | LazyTensor]], comment: bytes = b"") 
 
     def finish(sink: Sink) -> None:
         # Blocks are written in any order, so the CRCs come from reading the members back.
-        crcs = executor.each([(partial(_crc, sink, data, size), size) for _, _, data, size in placed])
+        crcs = threads.results([(partial(_crc, sink, data, size), size) for _, _, data, size in placed])
         for (name, start, _, size), crc in zip(placed, crcs):
             sink.write(_local_header(name, start, size, crc), start)
         sink.write(_directory(placed, crcs, directory_at, comment), directory_at)
@@ -109,8 +109,8 @@ def plan(members: Mapping[str, list[bytes | LazyTensor]], comment: bytes = b"") 
 
 def _crc(sink: Sink, offset: int, size: int) -> int:
     crc = 0
-    for start in range(0, size, BAND_BYTES):
-        crc = zlib.crc32(sink.read_back(offset + start, min(BAND_BYTES, size - start)), crc)
+    for start in range(0, size, TUNING.band_bytes):
+        crc = zlib.crc32(sink.read_back(offset + start, min(TUNING.band_bytes, size - start)), crc)
     return crc
 
 

@@ -14,6 +14,7 @@ from xframe_ckpt.checkpoint import Axes, ShardSpec, tree
 from xframe_ckpt.models.training_adapter import TrainingAdapter
 from xframe_ckpt.tensors import Array, Box, Shape, backend_named
 from xframe_ckpt.tensors.backend import Memory, from_one_block
+from xframe_ckpt.tensors.device_queue import DeviceQueue
 from xframe_ckpt.tensors.lookup import framework_of
 from xframe_ckpt.tensors.numpy_backend import NUMPY
 
@@ -114,6 +115,10 @@ class Adapter(ABC):
         return None
 
     def host_view(self, tensor: Any) -> Array | None:
+        return None
+
+    def queue(self, device: str) -> DeviceQueue | None:
+        """For an accelerator. Without one, its tensors are copied whole, one at a time."""
         return None
 
     def detached(self, tensor: Any) -> Any:

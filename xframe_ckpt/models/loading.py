@@ -15,7 +15,7 @@ from xframe_ckpt.models.parts.plan import Outcome, PartPlan
 from xframe_ckpt.models.writing import Write
 from xframe_ckpt.rules import wrappers
 from xframe_ckpt.tensors import LAZY, FileTensor, LazyTensor, LiveTensor
-from xframe_ckpt.tensors.arithmetic import overflow_note, overflowed_keys
+from xframe_ckpt.tensors.arithmetic import overflow_note
 
 _WIDE_FLOATS = {"float16", "bfloat16", "float32", "float64"}
 
@@ -39,11 +39,11 @@ class ModelLoad(PartPlan):
     match: KeyMatch
     values: Mapping[LazyTensor, LazyTensor]  # for each of the model's tensors, what it is about to become
 
-    def finish(self) -> Outcome:
+    def finish(self, overflowed: Sequence[str]) -> Outcome:
         for node in (node for value in self.match.values.values() for node in value.nodes()):
             if isinstance(node, FileTensor):
                 node.check()  # a file that changed meanwhile gave a mixture, and that must not pass in silence
-        result, lost = self.match.result(), overflowed_keys(self.match.values)
+        result, lost = self.match.result(), overflowed
         empty = self.live.adapter.fill_unsaved(self.live.model)
         result.unusable = dict.fromkeys(lost, "too large for the model's dtype") | dict.fromkeys(
             empty, "still on the meta device"
@@ -67,13 +67,16 @@ class DirectLoad(ModelLoad):
 class DelegatedLoad(ModelLoad):
     offered: Mapping[str, LazyTensor]
     strictness: Strictness
+    overflowed: Sequence[str] = ()
+
+    def finish(self, overflowed: Sequence[str]) -> Outcome:
+        return super().finish(self.overflowed)
 
     def attempt(self, undo: ExitStack) -> PartPlan:
         live, adapter, match = self.live, self.live.adapter, self.match
-        state, own = (
-            self._state(),
-            {tensor for tensor in live.parameters.values() if isinstance(tensor, LiveTensor) and tensor.memory},
-        )
+        made = {key: writing.native_with_overflows(adapter, value) for key, value in self.offered.items()}
+        state = self._state({key: tensor for key, (tensor, _) in made.items()})
+        own = {tensor for tensor in live.parameters.values() if isinstance(tensor, LiveTensor) and tensor.memory}
         undo.callback(
             writing.write, [Write(tensor.tensor, LAZY.from_host(tensor.bits(), tensor.dtype)) for tensor in own]
         )
@@ -96,11 +99,10 @@ class DelegatedLoad(ModelLoad):
                 unexpected=[key for key in match.unexpected if key not in consumed],
             )
         match.check(**self.strictness._asdict())
-        return replace(self, match=match)
+        return replace(self, match=match, overflowed=[key for key, (_, count) in made.items() if count])
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """What the model's own loader gets: tensors of its framework, and the plain values that it stores itself."""
-        tensors = {key: writing.native(self.live.adapter, value) for key, value in self.offered.items()}
         given = tree.filled(self.match.source.skeleton, tensors)
         own = {*self.live.state_dict_view.skeleton, *self.live.state_dict_view}
         names = wrappers.names_in_model([name for name in given if isinstance(name, str)], own)

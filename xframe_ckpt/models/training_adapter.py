@@ -9,7 +9,7 @@ from xframe_ckpt.tensors import LazyTensor
 MASTER = "master"  # the slot for a half-precision parameter's float32 copy
 
 Slots = Mapping[str, Any]
-Fill = Callable[[Any, Any, LazyTensor], None]  # (parameter, slot's tensor, value): writes the value
+Fill = Callable[[Sequence[tuple[Any, Any, LazyTensor]]], None]  # writes each (parameter, slot's tensor, value)
 
 
 class Group(NamedTuple):

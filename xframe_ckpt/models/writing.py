@@ -9,9 +9,21 @@ import numpy as np
 from xframe_ckpt.base import MismatchError, some
 from xframe_ckpt.base.signals import uninterrupted
 from xframe_ckpt.models.adapter import Adapter
-from xframe_ckpt.tensors import LAZY, LazyTensor, LiveTensor, Sharded, backend_of, dtypes, executor, measures
+from xframe_ckpt.tensors import (
+    LAZY,
+    Array,
+    LazyTensor,
+    LiveTensor,
+    Sharded,
+    backend_of,
+    blocks,
+    devices,
+    dtypes,
+    executor,
+    measures,
+)
 from xframe_ckpt.tensors.arithmetic import Combined, can_overflow
-from xframe_ckpt.tensors.backend import Backend
+from xframe_ckpt.tensors.destinations import ToArray, ToDevice
 
 _Copy = tuple[LiveTensor, LazyTensor]  # a destination in this process's memory, and its new value
 
@@ -27,39 +39,57 @@ class Write(NamedTuple):
         return cls(tensor, LAZY.block(value, current.box) if isinstance(current, Sharded) else value, key)
 
 
-def write(writes: Sequence[Write]) -> None:
-    """Ctrl-C takes effect afterwards: there is no old copy to go back to, and half a load is worse than either."""
+def write(writes: Sequence[Write]) -> list[bool]:
+    """Says for each whether a cast met values that were too large.
+
+    Ctrl-C takes effect afterwards: there is no old copy to go back to, and half a load is worse than either.
+    """
     with uninterrupted():
         empty = [write for write in writes if _adapter(write.tensor).device(write.tensor) == "meta"]
         for tensor, value, _ in empty:
             if (adapter := _adapter(tensor)).device(tensor) == "meta":
                 adapter.allocate(tensor, value.shape)
         check_overlaps(empty, "the checkpoint")  # which of these share memory shows only now
-        local = [(_destination(write), write.value) for write in writes]
-        free, entangled = _by_hazard([(own, value) for own, value in local if value.nbytes and value != own])
-        views = [own.backend.host_view(own.tensor) for own, _ in free]
-        executor.fill_arrays([(value, view) for (_, value), view in zip(free, views) if view is not None])
-        for (own, value), view in zip(free, views):
-            if view is None:
-                own.backend.copy_into(own.tensor, _compute(value, own.backend, own.backend.device(own.tensor)))
-        for group in entangled:
-            values = [
-                own.backend.copy(_compute(value, own.backend, own.backend.device(own.tensor))) for own, value in group
-            ]
-            for (own, _), new in zip(group, values):
-                own.backend.copy_into(own.tensor, new)
+        copies = [(_destination(write), write.value) for write in writes]
+        free, groups = _by_hazard([(own, value) for own, value in copies if value.nbytes and value != own])
+        orders = {copy: order for copy in free if (order := _order(*copy))}
+        overflows = dict(zip(orders, executor.execute(list(orders.values())).overflows))
+        for group in (*groups, *([copy] for copy in free if copy not in orders)):
+            staged = {copy: _on_host(copy[1]) for copy in group}
+            for (own, value), (bits, count) in staged.items():
+                backend, overflows[own, value] = own.backend, count
+                backend.copy_into(own.tensor, backend.from_host(bits, own.dtype, backend.device(own.tensor)))
         for tensor, _, _ in writes:
             _adapter(tensor).mark_changed(tensor)
+    return [bool(overflows.get(copy)) for copy in copies]
+
+
+def _order(own: LiveTensor, value: LazyTensor) -> executor.Order | None:
+    """None for a tensor that can only be written whole."""
+    box = blocks.whole(value.shape)
+    if queues := own.queues():
+        return ToDevice(value, box, own.tensor, queues[0])
+    return None if (view := own.backend.host_view(own.tensor)) is None else ToArray(value, box, view)
+
+
+def _on_host(value: LazyTensor) -> tuple[Array, int]:
+    value.check()
+    bits = np.empty(value.shape, dtypes.storage_dtype(value.dtype))
+    return bits, executor.fill(value, bits)
 
 
 def native(adapter: Adapter, value: LazyTensor) -> Any:
     """`value` as a new tensor of the adapter's framework, on the device of any such tensor that it reads."""
+    return native_with_overflows(adapter, value)[0]
+
+
+def native_with_overflows(adapter: Adapter, value: LazyTensor) -> tuple[Any, int]:
     own = next((node for node in value.nodes() if isinstance(node, LiveTensor) and node.backend is adapter), None)
-    return (
-        _compute(value, adapter, "cpu")
-        if own is None
-        else adapter.copy(_compute(value, adapter, adapter.device(own.tensor)))
-    )
+    device = adapter.device(own.tensor) if own else "cpu"
+    if own and not can_overflow(value):
+        return adapter.copy(devices.evaluate(value, adapter, device)), 0
+    bits, overflows = _on_host(value)
+    return adapter.from_host(bits, value.dtype, device), overflows
 
 
 def check_overlaps(writes: Sequence[Write], label: str) -> None:
@@ -96,7 +126,7 @@ def _can_hold_all(group: Sequence[tuple[LiveTensor, LazyTensor]]) -> bool:
         if own.memory
     ]
     for (_, value), view in zip(group, views):
-        executor.fill_arrays([(value, view)])
+        executor.fill(value, view)
     return all(measures.same_bits(value, LAZY.from_host(view, value.dtype)) for (_, value), view in zip(group, views))
 
 
@@ -107,13 +137,6 @@ def _adapter(tensor: Any) -> Adapter:
 def _destination(write: Write) -> LiveTensor:
     adapter = _adapter(write.tensor)
     return LiveTensor.of(adapter, adapter.local(write.tensor))
-
-
-def _compute(value: LazyTensor, backend: Backend, device: str) -> Any:
-    """A cast that can overflow runs on the host, where that is noticed."""
-    return (
-        backend.from_host(value.bits(), value.dtype, device) if can_overflow(value) else value.compute(backend, device)
-    )
 
 
 def _bounds(held: LiveTensor) -> tuple[str, int, int]:

@@ -1,10 +1,8 @@
-"""Cutting tensors into blocks that fit a buffer, and the buffers themselves."""
+"""Cutting tensors into blocks that fit a buffer."""
 
 import itertools
 import math
-import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,15 +11,15 @@ from xframe_ckpt.tensors.dtypes import Array, Shape
 
 Box = tuple[range, ...]  # a block of a tensor: one range of indices for each axis
 
-BAND_BYTES = 2 << 20  # the working set of one step, small enough to stay in the processor's cache
+_EVEN = 64  # a band's edges fall on multiples of this, so that transposed, it fills whole cache lines
 
 
 def whole(shape: Shape) -> Box:
-    return tuple(range(size) for size in shape)
+    return tuple(map(range, shape))
 
 
 def extent(box: Box) -> Shape:
-    return tuple(len(span) for span in box)
+    return tuple(map(len, box))
 
 
 def with_axis(box: Box, axis: int, span: range) -> Box:
@@ -30,6 +28,8 @@ def with_axis(box: Box, axis: int, span: range) -> Box:
 
 def part_of(array: Array, box: Box, part: Box) -> Array:
     """The view of `array`, which holds `box`, that holds `part`."""
+    if part == box:
+        return array
     slices: list[Any] = [slice(inner.start - outer.start, inner.stop - outer.start) for outer, inner in zip(box, part)]
     return array[(*slices, ...)]
 
@@ -54,7 +54,7 @@ def band_shape(shape: Shape, order: Sequence[int], limit: int) -> list[int]:
     """The largest block of at most `limit` elements that is unbroken in `order` (slowest axis first)."""
     steps = [1] * len(shape)
     for axis in reversed(order):
-        steps[axis] = max(1, min(shape[axis], limit))
+        steps[axis] = max(1, shape[axis] if shape[axis] <= limit else limit - limit % _EVEN or limit)
         limit //= max(1, shape[axis])
     return steps
 
@@ -66,7 +66,8 @@ def cut(box: Box, steps: Sequence[int]) -> Iterator[Box]:
 
 
 def bands(box: Box, order: Sequence[int], limit: int) -> Iterator[Box]:
-    return cut(box, band_shape(extent(box), order, limit))
+    shape = extent(box)
+    return iter([box]) if 0 < math.prod(shape) <= limit else cut(box, band_shape(shape, order, limit))
 
 
 def runs(shape: Shape, strides: Shape, gap: int = 0) -> tuple[int, int]:
@@ -78,10 +79,10 @@ def runs(shape: Shape, strides: Shape, gap: int = 0) -> tuple[int, int]:
     return outer, length
 
 
-def offsets(shape: Shape, strides: Shape) -> list[int]:
-    found = [0]
+def offsets(start: int, shape: Shape, strides: Sequence[int]) -> Array:
+    found = np.array([start], np.int64)
     for size, stride in zip(shape, strides):
-        found = [start + index * stride for start in found for index in range(size)]
+        found = np.add.outer(found, np.arange(size, dtype=np.int64) * stride).reshape(-1)
     return found
 
 
@@ -90,36 +91,14 @@ def as_bytes(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-class _Pool(threading.local):
-    def __init__(self) -> None:
-        self.bands: list[Array] = []
-        self.larger: list[Array] = []
+def slowest_first(shape: Shape, strides: Shape) -> Shape:
+    if len(shape) < 2:
+        return (0,) * len(shape)
+    return tuple(sorted(range(len(shape)), key=lambda axis: (shape[axis] != 1, -abs(strides[axis]))))
 
 
-_pool = _Pool()
-
-
-@contextmanager
-def scratch(shape: Shape, dtype: np.dtype[Any], order: Sequence[int] | None = None) -> Iterator[Array]:
-    """An uninitialised array, laid out in `order`, in a buffer that this thread will use again.
-
-    Fresh memory costs a page fault every 4 KiB, which is slower than the copy that fills it.
-    """
-    nbytes = math.prod(shape) * dtype.itemsize
-    free = _pool.bands if nbytes <= BAND_BYTES else _pool.larger
-    buffer = free.pop() if free else None
-    if buffer is None or buffer.size < nbytes:
-        buffer = np.empty(max(BAND_BYTES, 1 << (nbytes - 1).bit_length()), np.uint8)
-    flat = buffer[:nbytes].view(dtype)
-    try:
-        if order is None:
-            yield flat.reshape(shape)
-        else:
-            yield flat.reshape([shape[axis] for axis in order]).transpose(inverse_permutation(order))
-    finally:
-        free.append(buffer)
-
-
-def release_scratch() -> None:
-    _pool.bands.clear()
-    _pool.larger.clear()
+def laid_out(memory: Array, shape: Shape, dtype: np.dtype[Any], order: Sequence[int] | None = None) -> Array:
+    """The bytes as an array whose axes, from the slowest to the fastest, are in `order`."""
+    if order is None:
+        return memory.view(dtype).reshape(shape)
+    return memory.view(dtype).reshape([shape[axis] for axis in order]).transpose(inverse_permutation(order))

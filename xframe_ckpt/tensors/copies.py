@@ -7,10 +7,11 @@ from typing import Any
 
 from xframe_ckpt.base import Fix, MismatchError
 from xframe_ckpt.tensors import measures
-from xframe_ckpt.tensors.backend import Backend
+from xframe_ckpt.tensors.blocks import Box
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.lookup import as_lazy
 from xframe_ckpt.tensors.moves import Transparent
+from xframe_ckpt.tensors.transfers import Transfer
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,9 +31,10 @@ class _Identical(Transparent):
         if self._fault:
             raise MismatchError(self._fault, *self.fixes)
 
-    def compute(self, backend: Backend, device: str) -> Any:
-        self.check()
-        return self.source.compute(backend, device)
+    def lower(self, box: Box, transfer: Transfer) -> int:
+        if self._fault:
+            self.check()
+        return self.source.lower(box, transfer)
 
 
 def _disagreement(copies: Mapping[str, LazyTensor]) -> str | None:

@@ -1,170 +1,131 @@
-"""Streams lazy tensors into files and arrays: block by block, from a few threads, through fixed buffers."""
+"""The one executor: it streams lazy tensors into files, arrays and devices, block by block, through fixed buffers."""
 
 from __future__ import annotations
 
 import itertools
 import math
-import os
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, nullcontext
-from contextvars import ContextVar
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from xframe_ckpt.base.signals import interruptions_into
-from xframe_ckpt.base.sink import Sink
-from xframe_ckpt.tensors import blocks, dtypes
-from xframe_ckpt.tensors.blocks import BAND_BYTES, Box
+import numpy as np
+
+from xframe_ckpt.tensors import blocks, dtypes, threads
+from xframe_ckpt.tensors.destinations import Buffers, ToArray, ToDevice, ToFile
+from xframe_ckpt.tensors.device_queue import DeviceQueue
 from xframe_ckpt.tensors.dtypes import Array
+from xframe_ckpt.tensors.scratch import Scratch
+from xframe_ckpt.tensors.threads import Task
+from xframe_ckpt.tensors.transfers import lower
+from xframe_ckpt.tensors.tuning import TUNING
 
 if TYPE_CHECKING:
     from xframe_ckpt.tensors.lazy import LazyTensor
 
 Result = TypeVar("Result")
-Task = tuple[Callable[[], object], int]  # the work, and how many bytes of progress it is
-
-# Told (bytes just done, bytes just added to the job).
-progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress", default=None)
-
-MOST_THREADS = 4  # beyond this, memory bandwidth and the file's lock leave nothing to gain
-BLOCK_BYTES = 24 << 20  # each thread's output buffer
-_SHORTEST_READ_BYTES = 4096
-
-_worker = threading.local()
+Order = ToArray | ToDevice | ToFile  # a block of a tensor, and where it goes
 
 
-def run(tasks: Iterable[Task], total_bytes: int) -> None:
-    """Run the tasks. On an error or Ctrl-C, no task is still running when this raises."""
-    report = progress.get() or (lambda done, added: None)
-    nested = getattr(_worker, "busy", False)
-    queue, lock = iter(tasks), threading.Lock()
-    failures: list[BaseException] = []
-
-    def work() -> None:
-        _worker.busy = True
-        try:
-            while not failures:
-                with lock:
-                    task = next(queue, None)
-                if task is None:
-                    break
-                task[0]()
-                if not nested:
-                    report(task[1], 0)
-        except BaseException as error:
-            failures.append(error)
-        finally:
-            _worker.busy = nested
-
-    if not nested:
-        report(0, total_bytes)
-    extra = 0 if nested or total_bytes <= BAND_BYTES else _thread_count() - 1
-    helpers = [threading.Thread(target=work) for _ in range(extra)]
-    with interruptions_into(failures) if helpers else nullcontext():  # or a helper could outlive its file
-        for helper in helpers:
-            helper.start()
-        work()
-        for helper in helpers:
-            helper.join()
-    if total_bytes > BAND_BYTES and not nested:
-        blocks.release_scratch()
-    if failures:
-        raise failures[0]
+class Statistics(NamedTuple):
+    overflows: list[int]  # for each order, how many values a cast found too large
 
 
-def _thread_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MOST_THREADS)
+def execute(orders: Sequence[Order]) -> Statistics:
+    """An order runs on its destination's device, or else on that of a live input, or else on the host."""
+    counts: list[list[Any]] = [[] for _ in orders]
+    on_host: list[tuple[ToArray | ToFile, list[int]]] = []
+    on_devices: dict[tuple[str, str], tuple[DeviceQueue, list[tuple[Order, list[Any]]]]] = {}
+    for order, own, inputs in zip(orders, counts, _settled([order.tensor for order in orders])):
+        if queue := order.queue if isinstance(order, ToDevice) else inputs:
+            on_devices.setdefault((queue.backend.name, queue.device), (queue, []))[1].append((order, own))
+        elif not isinstance(order, ToDevice):
+            on_host.append((order, own))
+    if on_host:
+        threads.run(_host_tasks(on_host), _total_bytes(order for order, _ in on_host), len(on_host))
+    for queue, own_orders in on_devices.values():
+        _run_on_device(queue, own_orders)
+    return Statistics([sum(map(int, own)) for own in counts])
 
 
-def each(calls: Sequence[tuple[Callable[[], Result], int]]) -> list[Result]:
-    """The results of (call, bytes) pairs, run as tasks."""
-    results: dict[int, Result] = {}
-
-    def keep(index: int) -> None:
-        results[index] = calls[index][0]()
-
-    run(((partial(keep, index), size) for index, (_, size) in enumerate(calls)), sum(s for _, s in calls))
-    return [results[index] for index in range(len(calls))]
+def _total_bytes(orders: Iterable[Order]) -> int:
+    return sum(math.prod(map(len, order.box)) * dtypes.itemsize(order.tensor.dtype) for order in orders)
 
 
-def fill_arrays(pairs: Sequence[tuple[LazyTensor, Array]]) -> None:
-    """Fill each array of the storage dtype with its tensor. What is dense in a file is read straight into place."""
-
-    def tasks() -> Iterator[Task]:
-        for tensor, out in pairs:
-            box = blocks.whole(tensor.shape)
-            for block in blocks.bands(box, tensor.order, BLOCK_BYTES // out.itemsize):
-                part = blocks.part_of(out, box, block)
-                yield partial(tensor.fill, block, part), part.nbytes
-
-    run(tasks(), sum(tensor.nbytes for tensor, _ in pairs))
-
-
-def write_tensors(placed: Sequence[tuple[LazyTensor, Box, Sink, int]]) -> None:
-    """Write each box of a tensor whose bytes go, in C order, at that offset."""
-
-    def size(tensor: LazyTensor, box: Box) -> int:
-        return math.prod(blocks.extent(box)) * dtypes.itemsize(tensor.dtype)
-
-    by_sink: dict[Sink, list[tuple[LazyTensor, Box, int]]] = {}
-    for tensor, box, sink, offset in placed:
-        by_sink.setdefault(sink, []).append((tensor, box, offset))
-
-    def tasks(sink: Sink) -> Iterator[Task]:
-        for tensor, box, offset in by_sink[sink]:
-            for block in blocks.cut(box, _block_shape(tensor)):
-                yield partial(_write_block, tensor, block, sink, offset), size(tensor, block)
-
-    # A file takes one write at a time, so the files take turns.
-    in_turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*map(tasks, by_sink))))
-    run(in_turns, sum(size(tensor, box) for tensor, box, _, _ in placed))
+def _settled(tensors: Sequence[LazyTensor]) -> list[DeviceQueue | None]:
+    """Each tensor's first device. Waits for the work on them all, since other threads know no caller's stream."""
+    if threads.is_in_task():
+        return [None] * len(tensors)
+    found = [tensor.queues() for tensor in tensors]
+    for queue in {(queue.backend.name, queue.device): queue for queues in found for queue in queues}.values():
+        with queue.selected():
+            if event := queue.record():
+                event.synchronize()
+    return [queues[0] if queues else None for queues in found]
 
 
-def _block_shape(tensor: LazyTensor) -> list[int]:
-    """Whole rows of the output, unless that would read the source a few bytes at a time."""
-    itemsize, axes = dtypes.itemsize(tensor.dtype), range(tensor.ndim)
-    if not tensor.shape or tensor.order[-1] == axes[-1]:
-        return blocks.band_shape(tensor.shape, axes, BAND_BYTES // itemsize)
-    limit, along_source = BLOCK_BYTES // itemsize, tensor.order[-1]
-    steps = blocks.band_shape(tensor.shape, axes, limit)
-    shortest = min(tensor.shape[along_source], _SHORTEST_READ_BYTES // itemsize)
-    if steps[along_source] < shortest:
-        steps = blocks.band_shape(tensor.shape, [axis for axis in axes if axis != along_source], limit // shortest)
-        steps[along_source] = shortest
-    return steps
+def _host_tasks(orders: Sequence[tuple[ToArray | ToFile, list[int]]]) -> Iterator[Task]:
+    buffers = Buffers()
+    for _ in range(TUNING.blocks_at_once):
+        buffers.put(np.empty(0, np.uint8))  # each gets its memory when it is first needed
+    by_file: dict[object, list[tuple[ToArray | ToFile, list[int]]]] = {}
+    for pair in orders:
+        by_file.setdefault(getattr(pair[0], "sink", None), []).append(pair)
+
+    def of_file(own: Sequence[tuple[ToArray | ToFile, list[int]]]) -> Iterator[list[Task]]:
+        for order, overflows in own:
+            yield from order.host_tasks(overflows, buffers)
+
+    # A file takes one write at a time, so the files take turns, block by block.
+    turns = [of_file(own) for own in by_file.values()]
+    while turns:
+        for turn in list(turns):
+            if (tasks := next(turn, None)) is None:
+                turns.remove(turn)
+            yield from tasks or ()
 
 
-def _write_block(tensor: LazyTensor, block: Box, sink: Sink, offset: int) -> None:
-    shape, strides = blocks.extent(block), blocks.dense_strides(tensor.shape)
-    storage_dtype = dtypes.storage_dtype(tensor.dtype)
-    skipped = sum(span.start * stride for span, stride in zip(block, strides)) * storage_dtype.itemsize
-    outer, length = blocks.runs(shape, strides)
-    run_bytes = length * storage_dtype.itemsize
-    extent = None if outer else tensor.file_extent()
-    if extent and sink.copy_from(extent[0], extent[1] + skipped, run_bytes, offset + skipped):
-        return
-    with blocks.scratch(shape, storage_dtype) as buffer:
-        tensor.fill(block, buffer)
-        memory = blocks.as_bytes(buffer)
-        for index, start in enumerate(blocks.offsets(shape[:outer], strides)):
-            data = memory[index * run_bytes : (index + 1) * run_bytes]
-            sink.write(data, offset + skipped + start * storage_dtype.itemsize)
+def _run_on_device(queue: DeviceQueue, orders: Sequence[tuple[Order, list[Any]]]) -> None:
+    from xframe_ckpt.tensors import devices  # its imports would slow every command's start
+
+    def tasks() -> Iterator[devices.DeviceTask]:
+        for order, overflows in orders:
+            tensor, size = order.tensor, TUNING.device_bytes
+            if isinstance(order, ToDevice):
+                for transfer in lower(tensor, order.box, size, on_device=True):
+                    yield devices.DeviceTask(transfer, overflows, destination=order.live)
+                continue
+            # A device reads in any order, so it makes blocks that the host can write in one run.
+            for block in blocks.bands(order.box, range(tensor.ndim), size // dtypes.itemsize(tensor.dtype)):
+                for transfer in lower(tensor, block, size, on_device=True):
+                    yield devices.DeviceTask(transfer, overflows, deliver=partial(order.put, transfer.box))
+
+    devices.run(queue, tasks(), _total_bytes(order for order, _ in orders))
+
+
+def fill(tensor: LazyTensor, out: Array) -> int:
+    """Fill an array of the storage dtype. Returns how many values a cast found too large."""
+    return execute([ToArray(tensor, blocks.whole(tensor.shape), out)]).overflows[0]
+
+
+def each(function: Callable[..., Result], *columns: Iterable[LazyTensor]) -> list[Result]:
+    """Like `map`, on several threads, for a function that streams its tensors."""
+    rows = list(zip(*columns))
+    _settled(list(itertools.chain(*rows)))
+    return threads.results([(partial(function, *row), row[0].nbytes) for row in rows])
 
 
 def stream(*tensors: LazyTensor) -> Iterator[list[Array]]:
     """The bits of tensors of one shape, side by side in C order. Each step reuses the last one's memory."""
-    first = tensors[0]
+    _settled(tensors)
+    first, band_bytes = tensors[0], TUNING.band_bytes
     in_order = all(tensor.order[-1:] == tuple(range(first.ndim))[-1:] for tensor in tensors)
     widest = max(dtypes.itemsize(tensor.dtype) for tensor in tensors)
-    limit = (BAND_BYTES if in_order else BLOCK_BYTES // len(tensors)) // widest
+    limit = (band_bytes if in_order else TUNING.block_bytes // len(tensors)) // widest
     for band in blocks.bands(blocks.whole(first.shape), range(first.ndim), limit):
-        with ExitStack() as stack:
-            shape = blocks.extent(band)
-            arrays = [stack.enter_context(blocks.scratch(shape, dtypes.storage_dtype(t.dtype))) for t in tensors]
+        with Scratch() as scratch:
+            arrays = [scratch.array(blocks.extent(band), dtypes.storage_dtype(tensor.dtype)) for tensor in tensors]
             for tensor, array in zip(tensors, arrays):
-                tensor.fill(band, array)
+                tensor.read(band, array)
             flat = [array.reshape(-1) for array in arrays]
-            for start in range(0, flat[0].size, BAND_BYTES // widest):
-                yield [array[start : start + BAND_BYTES // widest] for array in flat]
+            for start in range(0, flat[0].size, band_bytes // widest):
+                yield [array[start : start + band_bytes // widest] for array in flat]

@@ -1,4 +1,4 @@
-"""The base of all lazy tensors: a shape, a dtype and two ways to get the values."""
+"""The base of all lazy tensors: a shape, a dtype, and the steps that give the values."""
 
 from __future__ import annotations
 
@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 
 from xframe_ckpt.base import SourceFile
-from xframe_ckpt.tensors import dtypes, executor
+from xframe_ckpt.tensors import blocks, dtypes, executor, host, transfers
 from xframe_ckpt.tensors.backend import Backend
 from xframe_ckpt.tensors.blocks import Box
+from xframe_ckpt.tensors.device_queue import DeviceQueue
 from xframe_ckpt.tensors.dtypes import Array, Shape
+from xframe_ckpt.tensors.transfers import Transfer
+from xframe_ckpt.tensors.tuning import TUNING
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,7 +57,7 @@ class LazyTensor:
     def bits(self) -> Array:
         self.check()
         out = np.empty(self.shape, dtypes.storage_dtype(self.dtype))
-        executor.fill_arrays([(self, out)])
+        executor.fill(self, out)
         return out
 
     def nodes(self) -> Iterator[LazyTensor]:
@@ -81,10 +84,28 @@ class LazyTensor:
         """The file and offset at which the values already lie in C order, if they do."""
         return None
 
-    def fill(self, box: Box, out: Array) -> None:
-        """Write the bits of `box`, which is not empty, into `out`, which may have any strides."""
-        raise NotImplementedError
+    def queues(self) -> list[DeviceQueue]:
+        """One for each live input that is on an accelerator."""
+        return [queue for child in self.inputs for queue in child.queues()]
 
-    def compute(self, backend: Backend, device: str) -> Any:
-        """The whole value, worked out with `backend` on `device`. May be a view of a live input."""
-        return backend.from_host(self.bits(), self.dtype, device)
+    def lower(self, box: Box, transfer: Transfer) -> int:
+        """Add the reads and steps that give `box`, which is not empty. Returns the place of the last."""
+        raise NotImplementedError(f"{type(self).__name__} cannot be lowered")
+
+    # The rest is for a tensor that a transfer reads: a leaf, or an expression that only the host can compute.
+
+    def read(self, box: Box, out: Array) -> int:
+        """Write the bits of `box` into `out`, which may have any strides. Returns how many values were too large."""
+        lowered = transfers.lower(self, box, TUNING.band_bytes)
+        return sum(host.run(transfer, blocks.part_of(out, box, transfer.box)) for transfer in lowered)
+
+    def in_host_memory(self, box: Box) -> Array | None:
+        """A view of the bits, if they need no reading."""
+        return None
+
+    def is_on(self, backend: Backend, device: str) -> bool:
+        """Whether `part_on` can give it to that backend without a trip through the host."""
+        return False
+
+    def part_on(self, backend: Backend, box: Box) -> Any:
+        raise NotImplementedError

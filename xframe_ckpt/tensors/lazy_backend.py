@@ -82,7 +82,7 @@ class LazyBackend:
             if isinstance(tensor, FileTensor):
                 return tensor.narrowed(blocks.with_axis(blocks.whole(tensor.shape), axis, indices))
             narrowed = _resized(tensor.shape, axis, len(indices))
-            if isinstance(tensor, Elementwise):  # so that `compute`, too, reads only what is wanted
+            if isinstance(tensor, Elementwise):  # so that the slice reaches the file
                 return replace(
                     tensor, shape=narrowed, operands=tuple(self.take(x, indices, axis) for x in tensor.operands)
                 )

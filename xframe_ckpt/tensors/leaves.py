@@ -12,20 +12,28 @@ from xframe_ckpt.base import SourceError, SourceFile
 from xframe_ckpt.base.storage import Storage
 from xframe_ckpt.tensors import blocks, dtypes, kernels
 from xframe_ckpt.tensors.backend import Backend, Memory, TakesDLPack
-from xframe_ckpt.tensors.blocks import BAND_BYTES, Box
+from xframe_ckpt.tensors.blocks import Box, slowest_first
+from xframe_ckpt.tensors.device_queue import DeviceQueue
 from xframe_ckpt.tensors.dtypes import Array, Shape
 from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.scratch import Scratch
+from xframe_ckpt.tensors.transfers import Transfer
+from xframe_ckpt.tensors.tuning import TUNING
 
 _LEAVE_OUT = "Save it as an ordinary tensor, or leave it out with a Drop rule."
-_PAGE_BYTES = 4096  # the system reads whole pages, so skipping a smaller gap saves nothing
-
-
-def _slowest_first(shape: Shape, strides: Shape) -> Shape:
-    return tuple(sorted(range(len(shape)), key=lambda axis: (shape[axis] != 1, -abs(strides[axis]))))
 
 
 @dataclass(frozen=True, repr=False)
-class FileTensor(LazyTensor):
+class _Leaf(LazyTensor):
+    def lower(self, box: Box, transfer: Transfer) -> int:
+        return transfer.read(self, box)
+
+    def read(self, box: Box, out: Array) -> int:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, repr=False)
+class FileTensor(_Leaf):
     """A strided view of a file's bytes."""
 
     storage: Storage
@@ -38,7 +46,7 @@ class FileTensor(LazyTensor):
 
     @property
     def order(self) -> Shape:
-        return _slowest_first(self.shape, self.strides)
+        return slowest_first(self.shape, self.strides)
 
     def narrowed(self, box: Box) -> "FileTensor":
         skipped = sum(span.start * stride for span, stride in zip(box, self.strides))
@@ -57,38 +65,46 @@ class FileTensor(LazyTensor):
             return self.storage, self.offset
         return None
 
-    def compute(self, backend: Backend, device: str) -> Any:
-        """The bytes go up as they lie in the file, and any transposing is the device's work."""
-        self.check()
-        as_stored = self.permuted(self.order)
-        tensor = backend.from_blocks(as_stored.shape, self.dtype, device, as_stored.fill)
-        return backend.permute(tensor, blocks.inverse_permutation(self.order))
-
-    def fill(self, box: Box, out: Array) -> None:
+    def read(self, box: Box, out: Array) -> int:
+        if out.nbytes <= TUNING.gap_bytes and (span := self._span()) <= TUNING.gap_bytes:  # all in one page
+            self.storage.read_into(memoryview(page := bytearray(span)), self.offset)
+            whole = np.ndarray(self.shape, out.dtype, page, strides=[step * out.itemsize for step in self.strides])
+            out[...] = whole if out.shape == self.shape else blocks.part_of(whole, blocks.whole(self.shape), box)
+            return 0
         order = self.order
         view, out = self.narrowed(box).permuted(order), out.transpose(order)
-        if out.flags.c_contiguous and blocks.is_dense(view.shape, view.strides):
-            self.storage.read_into(blocks.as_bytes(out), view.offset)
-            return
-        outer, length = blocks.runs(view.shape, view.strides, _PAGE_BYTES // out.itemsize)
-        wanted_share = min(1.0, math.prod(view.shape[outer:]) / length)
-        box = blocks.whole(view.shape)
-        for band in blocks.bands(box, range(out.ndim), int(BAND_BYTES // out.itemsize * wanted_share)):
-            view.narrowed(band)._read_runs(blocks.part_of(out, box, band))
+        outer, length = blocks.runs(view.shape, view.strides, TUNING.gap_bytes // out.itemsize)
+        wanted = math.prod(view.shape[outer:])
+        if out.flags.c_contiguous and blocks.is_dense(view.shape[outer:], view.strides[outer:]):
+            view._read_runs(out, outer)
+            return 0
+        box, limit = blocks.whole(view.shape), TUNING.band_bytes // out.itemsize * min(wanted, length) // length
+        for band in blocks.bands(box, range(out.ndim), limit):
+            view.narrowed(band)._read_through_gaps(blocks.part_of(out, box, band))
+        return 0
 
-    def _read_runs(self, out: Array) -> None:
-        outer, length = blocks.runs(self.shape, self.strides, _PAGE_BYTES // out.itemsize)
-        run_bytes = length * out.itemsize
-        with blocks.scratch((*self.shape[:outer], length), out.dtype) as staged:
-            memory, read_into = blocks.as_bytes(staged), self.storage.read_into
-            for index, start in enumerate(blocks.offsets(self.shape[:outer], self.strides)):
-                read_into(memory[index * run_bytes : (index + 1) * run_bytes], self.offset + start * out.itemsize)
+    def _span(self) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
+        return (last + 1) * dtypes.itemsize(self.dtype)
+
+    def _read_runs(self, out: Array, outer: int) -> None:
+        """One run of the file for each index of the `outer` first axes."""
+        if not outer:
+            self.storage.read_into(blocks.as_bytes(out), self.offset)
+            return
+        starts = blocks.offsets(self.offset, self.shape[:outer], [stride * out.itemsize for stride in self.strides])
+        self.storage.read_ranges(blocks.as_bytes(out), starts.data)
+
+    def _read_through_gaps(self, out: Array) -> None:
+        outer, length = blocks.runs(self.shape, self.strides, TUNING.gap_bytes // out.itemsize)
+        with Scratch() as scratch:
+            self._read_runs(staged := scratch.array((*self.shape[:outer], length), out.dtype), outer)
             strides = (*staged.strides[:outer], *(stride * out.itemsize for stride in self.strides[outer:]))
-            kernels.copy(out, np.lib.stride_tricks.as_strided(staged, self.shape, strides))
+            kernels.copy(out, np.ndarray(self.shape, out.dtype, staged, strides=strides))
 
 
 @dataclass(frozen=True, repr=False)
-class LiveTensor(LazyTensor):
+class LiveTensor(_Leaf):
     """A live tensor. It is read when the expression runs, not when it is built."""
 
     identity: Hashable
@@ -106,7 +122,7 @@ class LiveTensor(LazyTensor):
 
     @property
     def order(self) -> Shape:
-        return super().order if self.memory is None else _slowest_first(self.shape, self.memory.strides)
+        return super().order if self.memory is None else slowest_first(self.shape, self.memory.strides)
 
     def check(self) -> None:
         if self.dtype not in dtypes.NAMES:
@@ -120,38 +136,54 @@ class LiveTensor(LazyTensor):
     def _host_view(self) -> Array | None:
         return self.backend.host_view(self.tensor)
 
-    def fill(self, box: Box, out: Array) -> None:
-        if self._host_view is not None:
-            kernels.copy(out, blocks.part_of(self._host_view, blocks.whole(self.shape), box))
-            return
+    def queues(self) -> list[DeviceQueue]:
+        make = getattr(self.backend, "queue", None)  # a backend need not have any
+        return [queue] if make and self.memory and (queue := make(self.memory.device)) else []
+
+    def in_host_memory(self, box: Box) -> Array | None:
+        return None if self._host_view is None else blocks.part_of(self._host_view, blocks.whole(self.shape), box)
+
+    def read(self, box: Box, out: Array) -> int:
+        bits = self.in_host_memory(box)
+        kernels.copy(out, self.backend.to_host(self.part_on(self.backend, box)) if bits is None else bits)
+        return 0
+
+    def is_on(self, backend: Backend, device: str) -> bool:
+        if backend is self.backend:
+            return device == backend.device(self.tensor)
+        is_dense = self.memory and blocks.is_dense(
+            self.shape, tuple(s // dtypes.itemsize(self.dtype) for s in self.memory.strides)
+        )
+        return (
+            bool(is_dense) and device == self.backend.device(self.tensor) != "cpu" and isinstance(backend, TakesDLPack)
+        )
+
+    def part_on(self, backend: Any, box: Box) -> Any:
         part = self.tensor
+        if backend is not self.backend:  # as integers, because DLPack lacks some dtypes
+            part = backend.view(
+                backend.from_dlpack(self.backend.view(part, dtypes.same_width_integer(self.dtype))), self.dtype
+            )
         for axis, span in enumerate(box):
             if len(span) != self.shape[axis]:
-                part = self.backend.take(part, span, axis)
-        kernels.copy(out, self.backend.to_host(part))
-
-    def compute(self, backend: Backend, device: str) -> Any:
-        if backend is self.backend and device == backend.device(self.tensor):
-            return self.tensor
-        if self.memory and device == self.memory.device != "cpu" and isinstance(backend, TakesDLPack):
-            bits = self.backend.view(self.tensor, dtypes.same_width_integer(self.dtype))  # DLPack lacks some dtypes
-            return backend.view(backend.from_dlpack(bits), self.dtype)
-        return super().compute(backend, device)
+                part = backend.take(part, span, axis)
+        return part
 
 
 @dataclass(frozen=True, repr=False)
-class Constant(LazyTensor):
+class Constant(_Leaf):
     """A tensor full of one whole number: zeros for padding, or a counter that a record remembers."""
 
     value: int = 0
     identity: object = field(default_factory=object)  # equal values are not a tie
 
-    def fill(self, box: Box, out: Array) -> None:
+    def read(self, box: Box, out: Array) -> int:
         out[...] = self.value
+        return 0
 
 
 @dataclass(frozen=True, repr=False)
-class Unreadable(LazyTensor):
+class Unreadable(_Leaf):
     """A tensor that can be named and skipped, but not read: a sparse or quantized one, for instance."""
 
     cause: str
@@ -159,8 +191,9 @@ class Unreadable(LazyTensor):
     def check(self) -> None:
         raise SourceError(f"it is {self.cause}, which xframe_ckpt cannot read. {_LEAVE_OUT}")
 
-    def fill(self, box: Box, out: Array) -> None:
+    def read(self, box: Box, out: Array) -> int:
         self.check()
+        return 0
 
 
 @dataclass(frozen=True, repr=False)

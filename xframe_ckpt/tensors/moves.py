@@ -4,15 +4,15 @@ import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from xframe_ckpt.tensors import blocks, dtypes, kernels
-from xframe_ckpt.tensors.backend import Backend
-from xframe_ckpt.tensors.blocks import BAND_BYTES, Box
+from xframe_ckpt.tensors import blocks, dtypes
+from xframe_ckpt.tensors.blocks import Box
 from xframe_ckpt.tensors.dtypes import Array, Shape
 from xframe_ckpt.tensors.lazy import LazyTensor
+from xframe_ckpt.tensors.transfers import Transfer
+from xframe_ckpt.tensors.tuning import TUNING
 
 _FEW_RUNS = 4
 
@@ -30,11 +30,8 @@ class Unary(LazyTensor):
 class Transparent(Unary):
     """Has its source's values, and something to say about them."""
 
-    def fill(self, box: Box, out: Array) -> None:
-        self.source.fill(box, out)
-
-    def compute(self, backend: Backend, device: str) -> Any:
-        return self.source.compute(backend, device)
+    def lower(self, box: Box, transfer: Transfer) -> int:
+        return self.source.lower(box, transfer)
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,12 +42,9 @@ class Permuted(Unary):
     def order(self) -> Shape:
         return tuple(self.axes.index(axis) for axis in self.source.order)
 
-    def fill(self, box: Box, out: Array) -> None:
-        back = blocks.inverse_permutation(self.axes)
-        self.source.fill(tuple(box[axis] for axis in back), out.transpose(back))
-
-    def compute(self, backend: Backend, device: str) -> Any:
-        return backend.permute(self.source.compute(backend, device), self.axes)
+    def lower(self, box: Box, transfer: Transfer) -> int:
+        inner = tuple(box[axis] for axis in blocks.inverse_permutation(self.axes))
+        return transfer.step("permute", (self.source.lower(inner, transfer),), self.axes)
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,23 +53,23 @@ class Reshaped(Unary):
     def order(self) -> Shape:
         return tuple(range(self.ndim))
 
-    def fill(self, box: Box, out: Array) -> None:
-        if not self.shape or not self.source.shape:
-            self.source.fill(blocks.whole(self.source.shape), out.reshape(self.source.shape))
-            return
-        # Read the source's rows that cover the rows of the box.
-        row, source_row = math.prod(self.shape[1:]), math.prod(self.source.shape[1:])
-        start, stop = box[0].start * row, box[0].stop * row
+    def lower(self, box: Box, transfer: Transfer) -> int:
+        source = self.source
+        if blocks.extent(box) == self.shape:
+            return transfer.step("reshape", (source.lower(blocks.whole(source.shape), transfer),), self.shape)
+        # Read the source's rows that cover the rows of the box. Leading axes of size 1 have no rows to choose among.
+        axis, source_axis = (next(at for at, size in enumerate(t.shape) if size > 1) for t in (self, source))
+        row, source_row = math.prod(self.shape[axis + 1 :]), math.prod(source.shape[source_axis + 1 :])
+        start, stop = box[axis].start * row, box[axis].stop * row
         rows = range(start // source_row, -(-stop // source_row))
-        cover = blocks.with_axis(blocks.whole(self.source.shape), 0, rows)
-        with blocks.scratch(blocks.extent(cover), out.dtype) as staged:
-            self.source.fill(cover, staged)
-            flat = staged.reshape(-1)[start - rows.start * source_row :][: stop - start]
-            held = blocks.with_axis(blocks.whole(self.shape), 0, box[0])
-            kernels.copy(out, blocks.part_of(flat.reshape(blocks.extent(held)), held, box))
-
-    def compute(self, backend: Backend, device: str) -> Any:
-        return backend.reshape(self.source.compute(backend, device), self.shape)
+        value = source.lower(blocks.with_axis(blocks.whole(source.shape), source_axis, rows), transfer)
+        value, skipped = transfer.step("reshape", (value,), (len(rows) * source_row,)), rows.start * source_row
+        value = transfer.step("take", (value,), range(start - skipped, stop - skipped), 0)
+        value = transfer.step("reshape", (value,), (*blocks.extent(box)[: axis + 1], *self.shape[axis + 1 :]))
+        for inner in range(axis + 1, self.ndim):
+            if len(box[inner]) < self.shape[inner]:
+                value = transfer.step("take", (value,), box[inner], inner)
+        return value
 
 
 @dataclass(frozen=True, repr=False)
@@ -87,34 +81,24 @@ class Taken(Unary):
     def _index_array(self) -> Array:
         return np.asarray(self.indices, np.intp)
 
-    def fill(self, box: Box, out: Array) -> None:
+    def lower(self, box: Box, transfer: Transfer) -> int:
         axis, wanted = self.axis, box[self.axis]
         if isinstance(self.indices, range):
-            self.source.fill(blocks.with_axis(box, axis, self.indices[wanted.start : wanted.stop]), out)
-            return
+            return self.source.lower(blocks.with_axis(box, axis, self.indices[wanted.start : wanted.stop]), transfer)
         indices = self._index_array[wanted.start : wanted.stop]
         edges = [0, *(np.flatnonzero(np.diff(indices) != 1) + 1).tolist(), len(indices)]
         cover = blocks.with_axis(box, axis, range(int(indices.min()), int(indices.max()) + 1))
-        if len(edges) - 1 <= _FEW_RUNS:
-            for start, stop in itertools.pairwise(edges):
-                run = range(int(indices[start]), int(indices[stop - 1]) + 1)
-                part = blocks.with_axis(box, axis, wanted[start:stop])
-                self.source.fill(blocks.with_axis(box, axis, run), blocks.part_of(out, box, part))
-        elif math.prod(blocks.extent(cover)) * out.itemsize <= BAND_BYTES:
-            order = self.order
-            with blocks.scratch(blocks.extent(cover), out.dtype, order) as staged:
-                self.source.fill(cover, staged)
-                picked = np.take(staged.transpose(order), indices - cover[axis].start, order.index(axis))
-                kernels.copy(out.transpose(order), picked)
-        else:
-            slowest = next(candidate for candidate in self.order if len(box[candidate]) > 1)
-            span = box[slowest]
-            for half in (span[: len(span) // 2], span[len(span) // 2 :]):
-                part = blocks.with_axis(box, slowest, half)
-                self.fill(part, blocks.part_of(out, box, part))
+        # Rows from all over a large tensor are read one run at a time.
+        is_scattered = len(cover[axis]) > 2 * len(indices) and axis != self.order[-1]
+        is_large = math.prod(blocks.extent(cover)) * dtypes.itemsize(self.dtype) > TUNING.band_bytes
+        if len(edges) - 1 > _FEW_RUNS and not (is_scattered and is_large):
+            return transfer.step("take", (self.source.lower(cover, transfer),), indices - cover[axis].start, axis)
+        runs = (range(int(indices[start]), int(indices[stop - 1]) + 1) for start, stop in itertools.pairwise(edges))
+        return _joined([self.source.lower(blocks.with_axis(box, axis, run), transfer) for run in runs], axis, transfer)
 
-    def compute(self, backend: Backend, device: str) -> Any:
-        return backend.take(self.source.compute(backend, device), self.indices, self.axis)
+
+def _joined(parts: list[int], axis: int, transfer: Transfer) -> int:
+    return transfer.step("concat", tuple(parts), axis) if len(parts) > 1 else parts[0]
 
 
 @dataclass(frozen=True, repr=False)
@@ -136,19 +120,15 @@ class Joined(LazyTensor):
             start = stop
         return found
 
-    def fill(self, box: Box, out: Array) -> None:
-        for part, start, held in self.overlaps(box[self.axis]):
-            inside = blocks.with_axis(box, self.axis, range(held.start - start, held.stop - start))
-            part.fill(inside, blocks.part_of(out, box, blocks.with_axis(box, self.axis, held)))
-
-    def compute(self, backend: Backend, device: str) -> Any:
-        return backend.concat([part.compute(backend, device) for part in self.parts], self.axis)
+    def lower(self, box: Box, transfer: Transfer) -> int:
+        parts = [
+            part.lower(blocks.with_axis(box, self.axis, range(held.start - start, held.stop - start)), transfer)
+            for part, start, held in self.overlaps(box[self.axis])
+        ]
+        return _joined(parts, self.axis, transfer)
 
 
 @dataclass(frozen=True, repr=False)
 class Viewed(Unary):
-    def fill(self, box: Box, out: Array) -> None:
-        self.source.fill(box, out.view(dtypes.storage_dtype(self.source.dtype)))
-
-    def compute(self, backend: Backend, device: str) -> Any:
-        return backend.view(self.source.compute(backend, device), self.dtype)
+    def lower(self, box: Box, transfer: Transfer) -> int:
+        return transfer.step("view", (self.source.lower(box, transfer),), self.dtype, dtype=self.dtype)

@@ -43,7 +43,7 @@ class NumpyBackend:
 
     def cast(self, tensor: Array, dtype: str) -> Array:
         out = np.empty(tensor.shape, dtypes.storage_dtype(dtype))
-        kernels.cast(out, dtype, self.to_host(tensor), self.dtype(tensor))
+        kernels.cast(out, dtype, self._dense(tensor), self.dtype(tensor))
         return self.from_host(out, dtype)
 
     def view(self, tensor: Array, dtype: str) -> Array:
@@ -59,9 +59,12 @@ class NumpyBackend:
         return self._combine("xor", a, b)
 
     def _combine(self, operation: kernels.Operation, a: Array, b: Array) -> Array:
-        out, other = self.to_host(a).copy(), np.ascontiguousarray(self.to_host(b))
-        kernels.combine(operation, out, self.dtype(a), other, self.dtype(b))
+        out = np.empty(a.shape, dtypes.storage_dtype(self.dtype(a)))
+        kernels.combine(operation, out, self._dense(a), self.dtype(a), self._dense(b), self.dtype(b))
         return self.from_host(out, self.dtype(a))
+
+    def _dense(self, tensor: Array) -> Array:
+        return np.asarray(self.to_host(tensor), order="C")
 
     def copy(self, tensor: Array) -> Array:
         out = np.empty(tensor.shape, tensor.dtype)

@@ -7,9 +7,9 @@ from xframe_ckpt.base import SourceError
 from xframe_ckpt.tensors import blocks
 from xframe_ckpt.tensors.arithmetic import Converted
 from xframe_ckpt.tensors.blocks import Box
-from xframe_ckpt.tensors.dtypes import Array
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.moves import Joined, Permuted, Taken, Transparent
+from xframe_ckpt.tensors.transfers import Transfer
 
 SHARDED_MESSAGE = "A tensor is sharded across processes. Give the model itself to xc.save, in all of them."
 
@@ -31,8 +31,8 @@ class Sharded(LazyTensor):
             raise SourceError(SHARDED_MESSAGE)
         return tuple(range(span.start - own.start, span.stop - own.start) for span, own in zip(box, self.box))
 
-    def fill(self, box: Box, out: Array) -> None:
-        self.local.fill(self.narrowed_to(box), out)
+    def lower(self, box: Box, transfer: Transfer) -> int:
+        return self.local.lower(self.narrowed_to(box), transfer)
 
 
 def is_sharded(tensor: LazyTensor) -> bool:

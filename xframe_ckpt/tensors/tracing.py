@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 
 from xframe_ckpt.tensors.arithmetic import Converted
 from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.leaves import Constant
+from xframe_ckpt.tensors.leaves import Constant, LiveTensor
 from xframe_ckpt.tensors.moves import Joined, Permuted, Reshaped, Taken, Transparent
+from xframe_ckpt.tensors.sharded import Sharded
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,4 +41,6 @@ def retraced(tensor: LazyTensor, replacement: Callable[[LazyTensor], LazyTensor 
         return replace(tensor, dtype=dtype, parts=tuple(retraced(part, replacement, dtype) for part in tensor.parts))
     if isinstance(tensor, Converted | Transparent):
         return retraced(tensor.inputs[0], replacement, dtype)
-    return Constant(tensor.shape, dtype)  # padding, or a part that was not loaded
+    if isinstance(tensor, Constant | LiveTensor | Sharded):  # padding, or a part that was not loaded
+        return Constant(tensor.shape, dtype)
+    raise NotImplementedError(f"{type(tensor).__name__} cannot be retraced")

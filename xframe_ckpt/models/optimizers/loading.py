@@ -35,14 +35,16 @@ class OptimizerLoad(PartPlan):
     masters: Sequence[Write]  # float32 copies of the weights, for a framework that trains those themselves
     notes: Sequence[str]
 
-    def finish(self) -> Outcome:
+    def finish(self, overflowed: Sequence[str]) -> Outcome:
         weights = {id(weight.parameter): weight.own for weight in self.state}
 
-        def fill(parameter: Any, tensor: Any, value: LazyTensor) -> None:
+        def write_for(parameter: Any, tensor: Any, value: LazyTensor) -> Write:
             own, value = weights[id(parameter)], LAZY.cast(value, self.live.adapter.dtype(tensor))
-            writing.write([Write.into(tensor, own, value) if value.shape == own.shape else Write(tensor, value)])
+            return Write.into(tensor, own, value) if value.shape == own.shape else Write(tensor, value)
 
-        writing.write(self.masters)
+        def fill(slots: Sequence[tuple[Any, Any, LazyTensor]]) -> None:
+            writing.write([*self.masters, *(write_for(*slot) for slot in slots)])
+
         state = [(weight.parameter, slots) for weight, slots in self.state.items()]
         self.live.training.set_slots(self.live.optimizer, state, self.settings, fill)
         return Outcome(self.notes)

@@ -18,7 +18,7 @@ from xframe_ckpt.models.parts import stateful
 from xframe_ckpt.models.parts.plan import Outcome, PartPlan
 from xframe_ckpt.models.writing import Write
 from xframe_ckpt.tensors import LAZY, LazyTensor, as_lazy
-from xframe_ckpt.tensors.arithmetic import overflow_note, overflowed_keys
+from xframe_ckpt.tensors.arithmetic import overflow_note
 
 
 class Restoring(NamedTuple):
@@ -146,8 +146,8 @@ class _TensorLoad(PartPlan):
     def writes(self) -> Sequence[Write]:
         return [self.assignment]
 
-    def finish(self) -> Outcome:
-        return Outcome(warn(overflow_note(overflowed_keys({"this tensor": self.assignment.value}))))
+    def finish(self, overflowed: Sequence[str]) -> Outcome:
+        return Outcome(warn(overflow_note(["this tensor"] * len(overflowed))))
 
 
 class TensorPart(Part):

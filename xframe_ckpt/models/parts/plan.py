@@ -1,5 +1,6 @@
 """A plan for loading one part, and carrying out several so that all change or none does."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import NamedTuple
@@ -25,8 +26,8 @@ class PartPlan:
         """Second: the values to copy into its tensors, together with those of all the other parts."""
         return ()
 
-    def finish(self) -> Outcome:
-        """Last: whatever needs the tensors in place."""
+    def finish(self, overflowed: Sequence[str]) -> Outcome:
+        """Last: whatever needs the tensors in place. It is told the keys of the writes whose values were too large."""
         return Outcome()
 
 
@@ -41,5 +42,6 @@ def run_plans(
                 with context(name):
                     attempted[name] = plan.attempt(undo)
             undo.pop_all()
-        write([each for plan in attempted.values() for each in plan.writes()])
-        return {name: plan.finish() for name, plan in attempted.items()}
+        writes = [(name, each) for name, plan in attempted.items() for each in plan.writes()]
+        lost = list(itertools.compress(writes, write([each for _, each in writes])))
+        return {name: plan.finish([each.key for own, each in lost if own == name]) for name, plan in attempted.items()}

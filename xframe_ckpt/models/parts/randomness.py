@@ -35,7 +35,7 @@ class RandomLoad(PartPlan):
             raise MismatchError(f"A generator rejects its state in the file: {error!r}") from error
         return self
 
-    def finish(self) -> Outcome:
+    def finish(self, overflowed: Sequence[str]) -> Outcome:
         absent = (adapter.name for adapter in self.adapters if adapter.name not in self.saved)
         return Outcome([f"The checkpoint has no state for {name}'s random generator." for name in absent])
 

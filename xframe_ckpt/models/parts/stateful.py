@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -72,7 +72,7 @@ class StateLoad(PartPlan):
             note += f" Its learning rate there is {rate:g}, and the file's {theirs:g}."
         return replace(self, notes=(note,))
 
-    def finish(self) -> Outcome:
+    def finish(self, overflowed: Sequence[str]) -> Outcome:
         return Outcome(self.notes)
 
 

@@ -78,5 +78,7 @@ def apply(base: Checkpoint, delta: Checkpoint, *, grow: bool) -> Checkpoint:
 def _resemble(a: LazyTensor, b: LazyTensor) -> bool:
     if {dtypes.kind(a.dtype), dtypes.kind(b.dtype)} != {"float"}:
         return False
-    left, right = (LAZY.cast(LAZY.take(t, range(min(8, t.shape[0])), 0), "float64").numpy() for t in (a, b))
+    left, right = (
+        LAZY.cast(LAZY.take(t, range(min(8, t.shape[0])), 0), "float32").numpy().astype(float) for t in (a, b)
+    )
     return bool(2 * np.linalg.norm(left - right) < np.linalg.norm(right))

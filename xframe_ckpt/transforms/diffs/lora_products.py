@@ -10,7 +10,8 @@ import numpy as np
 from xframe_ckpt.base import DiffError, SourceError
 from xframe_ckpt.checkpoint import IN_OUT, OUT_IN, Entry
 from xframe_ckpt.checkpoint.companions import bias_key
-from xframe_ckpt.tensors import LAZY, Array, Box, LazyTensor, blocks, kernels
+from xframe_ckpt.tensors import LAZY, Box, LazyTensor
+from xframe_ckpt.tensors.transfers import Transfer
 from xframe_ckpt.transforms.diffs.lora_config import for_module
 
 
@@ -28,13 +29,12 @@ class _LowRank(LazyTensor):
     def order(self) -> tuple[int, ...]:
         return 0, 1
 
-    def fill(self, box: Box, out: Array) -> None:
+    def lower(self, box: Box, transfer: Transfer) -> int:
+        if transfer.on_device:  # whose matrix product may be less exact than float32
+            return transfer.read(self, box)
         inner = range(self.left.shape[1])
-        factors = []
-        for factor, part in ((self.left, (box[0], inner)), (self.right, (inner, box[1]))):
-            factors.append(np.empty(blocks.extent(part), np.float32))
-            factor.fill(part, factors[-1])
-        kernels.copy(out, factors[0] @ factors[1] * np.float32(self.scale))
+        factors = self.left.lower((box[0], inner), transfer), self.right.lower((inner, box[1]), transfer)
+        return transfer.step("product", factors, self.scale)
 
 
 def _product(left: LazyTensor, right: LazyTensor, scale: float) -> LazyTensor:

@@ -1,7 +1,6 @@
 """Our own diffs, whose record says what to do with each tensor and holds its fingerprints before and after."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 from xframe_ckpt.base import DiffError, Fix, count, some
@@ -30,7 +29,7 @@ def mode_of(checkpoint: Checkpoint) -> str | None:
 def fingerprints(tensors: Mapping[str, LazyTensor]) -> dict[str, str]:
     """Each says the dtype and shape too."""
     distinct = list(dict.fromkeys(tensors.values()))
-    digests = dict(zip(distinct, executor.each([(partial(measures.fingerprint, t), t.nbytes) for t in distinct])))
+    digests = dict(zip(distinct, executor.each(measures.fingerprint, distinct)))
     return {key: f"{tensor.dtype}{list(tensor.shape)}:{digests[tensor]}" for key, tensor in tensors.items()}
 
 
@@ -78,7 +77,7 @@ def make(base: Checkpoint, tuned: Checkpoint, mode: str) -> Checkpoint:
     changes |= {key: changes[key]._replace(result=actual) for key, actual in fingerprints(sums).items()}
     changes |= {key: TensorChange("remove", before[key], None) for key in base if key not in tuned}
     inexact = [key for key in sums if changes[key].result != after[key]]
-    gaps = executor.each([(partial(measures.gap, sums[key], tuned[key]), sums[key].nbytes) for key in inexact])
+    gaps = executor.each(measures.gap, map(sums.__getitem__, inexact), map(tuned.__getitem__, inexact))
     lost = sum(gap.values for gap in gaps)
     section: dict[str, Any] = {"mode": mode, "tensors": changes, "inexact_values": lost}
     if not tree.is_flat(skeleton := tree.fitted(tuned.skeleton, tuned)):

@@ -1,0 +1,323 @@
+/* The loops that numpy is slow at. Each function checks its buffers, then runs without the GIL.
+ *
+ * tensors/kernels.py has the same operations in numpy, and both give the same bits. Floats are computed in float32,
+ * a chunk at a time: a new dtype needs a case in `widen` and `narrow`, and a new operation one in `compute_chunks`.
+ */
+#include <Python.h>
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+#ifndef _WIN32
+#include <unistd.h>
+#endif
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#include <cpuid.h>
+#include <immintrin.h>
+#define AVX2 __attribute__((target("avx2,f16c")))
+#endif
+/* Inlined into a portable and an AVX2 caller, so that the compiler vectorizes each for its own processor. */
+#ifdef __GNUC__
+#define INLINE static inline __attribute__((always_inline))
+#else
+#define INLINE static __forceinline
+#endif
+
+typedef Py_ssize_t Size;
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, DTYPES } DType;
+typedef enum { CAST, ADD, SUBTRACT, OPERATIONS } Operation;
+typedef struct { char *data; DType dtype; } Floats;
+typedef struct { char *data; Size stride; } Rows;
+
+enum { CHUNK = 512, TILE = 128, TILE_ROW_BYTES = 256 };
+static int use_avx2;
+
+/* ---- Floats. memcpy is how C reads memory that may be unaligned. ---- */
+
+INLINE Size width(DType dtype) { return dtype == FLOAT32 ? 4 : 2; }
+INLINE uint32_t bits_of(float value) { uint32_t bits; memcpy(&bits, &value, 4); return bits; }
+INLINE float float_of(uint32_t bits) { float value; memcpy(&value, &bits, 4); return value; }
+INLINE uint32_t get16(const char *data, Size at) { uint16_t bits; memcpy(&bits, data + 2 * at, 2); return bits; }
+INLINE void put16(char *data, Size at, uint32_t bits) { uint16_t low = (uint16_t)bits; memcpy(data + 2 * at, &low, 2); }
+
+INLINE float from_float16(uint32_t half) {
+    uint32_t sign = (half & 0x8000) << 16, size = half & 0x7FFF;
+    if (size < 0x400) return float_of(sign | bits_of((float)size * 0x1p-24f)); /* subnormal */
+    if (size < 0x7C00) return float_of(sign | ((size << 13) + 0x38000000));
+    return float_of(sign | 0x7F800000 | size << 13 | (size > 0x7C00 ? 0x400000 : 0));
+}
+
+INLINE uint32_t to_float16(float value) {
+    uint32_t sign = bits_of(value) >> 16 & 0x8000, size = bits_of(value) & 0x7FFFFFFF;
+    if (size > 0x7F800000) return sign | 0x7E00 | (size >> 13 & 0x3FF);
+    if (size >= 0x47800000) return sign | 0x7C00;
+    if (size < 0x38800000) return sign | (bits_of(float_of(size) + 0.5f) - 0x3F000000); /* the addition rounds */
+    return sign | (size - 0x38000000 + 0xFFF + (size >> 13 & 1)) >> 13;
+}
+
+INLINE uint32_t to_bfloat16(float value) {
+    uint32_t bits = bits_of(value);
+    return (value != value ? (bits & 0x80000000) | 0x7FC00000 : bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+#ifdef AVX2
+/* These two return how many values they did, and leave the rest to the portable loops. */
+AVX2 static Size from_float16_f16c(float *out, const char *data, Size count) {
+    Size at = 0;
+    for (; at + 8 <= count; at += 8)
+        _mm256_storeu_ps(out + at, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i_u *)(data + 2 * at))));
+    return at;
+}
+
+AVX2 static Size to_float16_f16c(char *out, const float *values, Size count) {
+    Size at = 0;
+    for (; at + 8 <= count; at += 8)
+        _mm_storeu_si128((__m128i_u *)(out + 2 * at), _mm256_cvtps_ph(_mm256_loadu_ps(values + at), 0));
+    return at;
+}
+#else
+#define from_float16_f16c(...) 0
+#define to_float16_f16c(...) 0
+#endif
+
+INLINE void widen(float *out, Floats from, Size start, Size count) {
+    const char *data = from.data + start * width(from.dtype);
+    if (from.dtype == FLOAT32)
+        memcpy(out, data, 4 * count);
+    else if (from.dtype == BFLOAT16)
+        for (Size at = 0; at < count; at++) out[at] = float_of(get16(data, at) << 16);
+    else
+        for (Size at = use_avx2 ? from_float16_f16c(out, data, count) : 0; at < count; at++)
+            out[at] = from_float16(get16(data, at));
+}
+
+INLINE void narrow(Floats to, Size start, const float *values, Size count) {
+    char *data = to.data + start * width(to.dtype);
+    if (to.dtype == FLOAT32)
+        memcpy(data, values, 4 * count);
+    else if (to.dtype == BFLOAT16)
+        for (Size at = 0; at < count; at++) put16(data, at, to_bfloat16(values[at]));
+    else
+        for (Size at = use_avx2 ? to_float16_f16c(data, values, count) : 0; at < count; at++)
+            put16(data, at, to_float16(values[at]));
+}
+
+/* Returns how many finite values of a cast are beyond `largest`. `out` may be `a` or `b`. */
+INLINE Size compute_chunks(Operation operation, Floats out, Floats a, Floats b, Size total, float largest) {
+    float left[CHUNK], right[CHUNK];
+    Size overflows = 0;
+    for (Size start = 0; start < total; start += CHUNK) {
+        Size count = Py_MIN(CHUNK, total - start);
+        widen(left, a, start, count);
+        if (operation == CAST) {
+            int beyond = 0;
+            for (Size at = 0; at < count; at++) beyond += (fabsf(left[at]) > largest) & (fabsf(left[at]) < INFINITY);
+            overflows += beyond;
+        } else {
+            widen(right, b, start, count);
+            for (Size at = 0; at < count; at++) {
+                float result = operation == ADD ? left[at] + right[at] : left[at] - right[at];
+                left[at] = result != result ? float_of(0x7FC00000) : result; /* processors differ on a NaN's bits */
+            }
+        }
+        narrow(out, start, left, count);
+    }
+    return overflows;
+}
+
+#ifdef AVX2
+AVX2
+#endif
+static Size compute_avx2(Operation operation, Floats out, Floats a, Floats b, Size total, float largest) {
+    return compute_chunks(operation, out, a, b, total, largest);
+}
+
+/* ---- Transposes: out[i][j] = source[j][i], for `rows` by `columns` of out. ---- */
+
+INLINE Rows part(Rows whole, Size row, Size column, Size size) {
+    return (Rows){whole.data + row * whole.stride + column * size, whole.stride};
+}
+
+INLINE void turn_plainly(Rows out, Rows source, Size rows, Size columns, Size size) {
+    for (Size j = 0; j < columns; j++)
+        for (Size i = 0; i < rows; i++) memcpy(part(out, i, j, size).data, part(source, j, i, size).data, size);
+}
+
+#ifdef AVX2
+#define UNPACK(half, a, b)                        \
+    (size == 1   ? _mm256_unpack##half##_epi8(a, b)  \
+     : size == 2 ? _mm256_unpack##half##_epi16(a, b) \
+     : size == 4 ? _mm256_unpack##half##_epi32(a, b) \
+                 : _mm256_unpack##half##_epi64(a, b))
+
+/* Interleaving the first half of n rows with the second, log2(n) times, transposes them. Each lane has one square. */
+AVX2 INLINE void turn_two_squares(Rows out, Rows source, Size size) {
+    const int n = 16 / (int)size;
+    __m256i now[16], next[16];
+    for (int i = 0; i < n; i++) {
+        __m128i low = _mm_loadu_si128((const __m128i_u *)part(source, i, 0, size).data);
+        __m128i high = _mm_loadu_si128((const __m128i_u *)part(source, n + i, 0, size).data);
+        now[i] = _mm256_set_m128i(high, low);
+    }
+    for (int round = 1; round < n; round *= 2) {
+        for (int i = 0; i < n / 2; i++) {
+            next[2 * i] = UNPACK(lo, now[i], now[i + n / 2]);
+            next[2 * i + 1] = UNPACK(hi, now[i], now[i + n / 2]);
+        }
+        for (int i = 0; i < n; i++) now[i] = next[i];
+    }
+    for (int i = 0; i < n; i++) _mm256_storeu_si256((__m256i_u *)part(out, i, 0, size).data, now[i]);
+}
+
+AVX2 INLINE void turn_in_squares(Rows out, Rows source, Size rows, Size columns, Size size) {
+    Size n = 16 / size, whole_rows = rows - rows % n, whole_columns = columns - columns % (2 * n);
+    for (Size j = 0; j < whole_columns; j += 2 * n)
+        for (Size i = 0; i < whole_rows; i += n) turn_two_squares(part(out, i, j, size), part(source, j, i, size), size);
+    turn_plainly(part(out, whole_rows, 0, size), part(source, 0, whole_rows, size), rows - whole_rows, columns, size);
+    turn_plainly(part(out, 0, whole_columns, size), part(source, whole_columns, 0, size), whole_rows,
+                 columns - whole_columns, size);
+}
+#else
+#define AVX2
+#define turn_in_squares turn_plainly
+#endif
+
+/* A constant size lets the compiler unroll each case. */
+#define FOR_SIZE(turn)                                  \
+    size == 1   ? turn(out, source, rows, columns, 1)   \
+    : size == 2 ? turn(out, source, rows, columns, 2)   \
+    : size == 4 ? turn(out, source, rows, columns, 4)   \
+                : turn(out, source, rows, columns, 8)
+
+static void turn_portably(Rows out, Rows source, Size rows, Size columns, Size size) { FOR_SIZE(turn_plainly); }
+AVX2 static void turn_avx2(Rows out, Rows source, Size rows, Size columns, Size size) { FOR_SIZE(turn_in_squares); }
+
+/* Rows that are a power of two apart evict each other from the cache. Those of the two padded tiles do not. */
+static void transpose_tiles(Rows out, Rows source, Size rows, Size columns, Size size) {
+    enum { STRIDE = TILE_ROW_BYTES + 32 };
+    char before[TILE * STRIDE], after[TILE * STRIDE];
+    Size step = Py_MIN(TILE, TILE_ROW_BYTES / size);
+    for (Size i = 0; i < rows; i += step)
+        for (Size j = 0; j < columns; j += step) {
+            Size height = Py_MIN(step, rows - i), length = Py_MIN(step, columns - j);
+            for (Size k = 0; k < length; k++) memcpy(before + k * STRIDE, part(source, j + k, i, size).data, height * size);
+            (use_avx2 ? turn_avx2 : turn_portably)((Rows){after, STRIDE}, (Rows){before, STRIDE}, height, length, size);
+            for (Size k = 0; k < height; k++) memcpy(part(out, i + k, j, size).data, after + k * STRIDE, length * size);
+        }
+}
+
+/* ---- What Python calls. ---- */
+
+static PyObject *refuse(const char *reason) {
+    PyErr_SetString(PyExc_ValueError, reason);
+    return NULL;
+}
+
+static PyObject *compute(PyObject *module, PyObject *arguments) {
+    Py_buffer out, a, b;
+    unsigned int operation, out_dtype, a_dtype, b_dtype;
+    float largest;
+    if (!PyArg_ParseTuple(arguments, "Iw*Iy*Iy*If", &operation, &out, &out_dtype, &a, &a_dtype, &b, &b_dtype, &largest))
+        return NULL;
+    int is_known = operation < OPERATIONS && out_dtype < DTYPES && a_dtype < DTYPES && b_dtype < DTYPES;
+    Size total = out.len / width(out_dtype), overflows = -1;
+    if (is_known && out.len == total * width(out_dtype) && a.len == total * width(a_dtype) &&
+        b.len == total * width(b_dtype)) {
+        Floats to = {out.buf, out_dtype}, left = {a.buf, a_dtype}, right = {b.buf, b_dtype};
+        Py_BEGIN_ALLOW_THREADS
+        overflows = use_avx2 ? compute_avx2(operation, to, left, right, total, largest)
+                             : compute_chunks(operation, to, left, right, total, largest);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&out), PyBuffer_Release(&a), PyBuffer_Release(&b);
+    return overflows < 0 ? refuse("compute needs known codes, and buffers of one length") : PyLong_FromSsize_t(overflows);
+}
+
+static PyObject *xor_bytes(PyObject *module, PyObject *arguments) {
+    Py_buffer out, a, b;
+    if (!PyArg_ParseTuple(arguments, "w*y*y*", &out, &a, &b)) return NULL;
+    Size total = out.len;
+    int fits = a.len == total && b.len == total;
+    if (fits) {
+        char *to = out.buf;
+        const char *left = a.buf, *right = b.buf;
+        Py_BEGIN_ALLOW_THREADS
+        for (Size at = 0; at < total; at++) to[at] = left[at] ^ right[at];
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&out), PyBuffer_Release(&a), PyBuffer_Release(&b);
+    return fits ? Py_NewRef(Py_None) : refuse("xor needs buffers of one length");
+}
+
+static int has_dense_rows(const Py_buffer *view) {
+    return view->ndim == 2 && (view->strides[1] == view->itemsize || view->shape[1] < 2);
+}
+
+static PyObject *transpose(PyObject *module, PyObject *arguments) {
+    PyObject *out_object, *source_object;
+    Py_buffer out, source;
+    if (!PyArg_ParseTuple(arguments, "OO", &out_object, &source_object)) return NULL;
+    if (PyObject_GetBuffer(out_object, &out, PyBUF_STRIDED) < 0) return NULL;
+    if (PyObject_GetBuffer(source_object, &source, PyBUF_STRIDED_RO) < 0) return PyBuffer_Release(&out), NULL;
+    Size size = out.itemsize;
+    int fits = has_dense_rows(&out) && has_dense_rows(&source) && source.itemsize == size &&
+               (size == 1 || size == 2 || size == 4 || size == 8) && out.shape[0] == source.shape[1] &&
+               out.shape[1] == source.shape[0];
+    if (fits) {
+        Rows to = {out.buf, out.strides[0]}, from = {source.buf, source.strides[0]};
+        Py_BEGIN_ALLOW_THREADS
+        transpose_tiles(to, from, out.shape[0], out.shape[1], size);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&out), PyBuffer_Release(&source);
+    return fits ? Py_NewRef(Py_None) : refuse("transpose needs matrices of opposite shapes, with dense rows");
+}
+
+static PyObject *read_ranges(PyObject *module, PyObject *arguments) {
+    Py_buffer out, offsets;
+    int descriptor;
+    if (!PyArg_ParseTuple(arguments, "iw*y*", &descriptor, &out, &offsets)) return NULL;
+    Size count = offsets.len / 8, done = 0;
+#ifndef _WIN32
+    Py_BEGIN_ALLOW_THREADS
+    for (; done < count; done++) {
+        int64_t offset;
+        Size length = out.len / count;
+        memcpy(&offset, (char *)offsets.buf + 8 * done, 8);
+        if (pread(descriptor, (char *)out.buf + done * length, length, offset) != length) break;
+    }
+    Py_END_ALLOW_THREADS
+#endif
+    PyBuffer_Release(&out), PyBuffer_Release(&offsets);
+    return PyLong_FromSsize_t(done);
+}
+
+static int has_avx2(void) {
+#ifdef bit_F16C
+    unsigned int a, b, c, d;
+    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+#else
+    return 0;
+#endif
+}
+
+static PyObject *avx2(PyObject *module, PyObject *arguments) {
+    int wanted = use_avx2;
+    if (!PyArg_ParseTuple(arguments, "|p", &wanted)) return NULL;
+    return PyBool_FromLong(use_avx2 = wanted && has_avx2());
+}
+
+static PyMethodDef functions[] = {
+    {"compute", compute, METH_VARARGS, "compute(operation, out, dtype, a, dtype, b, dtype, largest) -> overflows"},
+    {"xor", xor_bytes, METH_VARARGS, "xor(out, a, b)"},
+    {"transpose", transpose, METH_VARARGS, "transpose(out, source)"},
+    {"read_ranges", read_ranges, METH_VARARGS, "read_ranges(descriptor, out, int64 offsets) -> how many were read whole"},
+    {"avx2", avx2, METH_VARARGS, "avx2([wanted]) -> whether AVX2 and F16C are in use"},
+    {NULL},
+};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL, -1, functions};
+
+PyMODINIT_FUNC PyInit__kernels(void) {
+    use_avx2 = has_avx2();
+    return PyModule_Create(&definition);
+}
