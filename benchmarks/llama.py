@@ -1,8 +1,11 @@
 """The checkpoint that the benchmarks use, and models of its shape. At 22 layers in bfloat16 it is 2.2 GB."""
 
+import os
+
 import numpy as np
 
-WIDTH, MLP, HEADS, KV_HEADS, VOCABULARY = 2048, 5632, 32, 4, 32000
+WIDTH = int(os.environ.get("LLAMA_WIDTH", 2048))  # the tests narrow it, in every process at once
+MLP, VOCABULARY, HEADS, KV_HEADS = WIDTH * 11 // 4, WIDTH * 125 // 8, 32, 4
 KV = WIDTH // HEADS * KV_HEADS
 
 
@@ -29,23 +32,32 @@ def shapes(layers):
     return found | {"model.norm": (WIDTH,), "lm_head": (VOCABULARY, WIDTH)}
 
 
+def parameters(layers):
+    return sum(int(np.prod(shape)) for shape in shapes(layers).values())
+
+
 def is_linear(key):
     return "_proj" in key or "lm_head" in key
 
 
-def weights(layers, dtype, seed, scale):
+def windows(layers, make_pool):
     """Every tensor is a different window on one pool of random numbers, so any size fits in memory."""
-    import ml_dtypes
-
-    pool = np.random.default_rng(seed).standard_normal(VOCABULARY * WIDTH + 10_000, dtype="float32") * scale
-    pool = pool.astype(getattr(ml_dtypes, dtype, dtype))
+    found = shapes(layers)
+    pool = make_pool(VOCABULARY * WIDTH + len(found))
     return {
         f"{name}.weight": pool[start : start + np.prod(shape)].reshape(shape)
-        for start, (name, shape) in enumerate(shapes(layers).items())
+        for start, (name, shape) in enumerate(found.items())
     }
 
 
-def build(framework, layers, dtype):
+def weights(layers, dtype, seed, scale):
+    import ml_dtypes
+
+    random, dtype = np.random.default_rng(seed), getattr(ml_dtypes, dtype, dtype)
+    return windows(layers, lambda size: (random.standard_normal(size, dtype="float32") * scale).astype(dtype))
+
+
+def build(framework, layers, dtype, device="cpu"):
     """A model with the checkpoint's keys, whose memory has been touched, as a trained or initialised one's has."""
     nn, is_torch = framework.nn, framework.__name__ == "torch"
     container = nn.Module if is_torch else nn.Layer
@@ -68,6 +80,6 @@ def build(framework, layers, dtype):
         with framework.device("meta") if is_torch else framework.no_grad():
             setattr(parent, leaf, (linear if is_linear(name) else embedding if len(shape) == 2 else norm)(*shape))
     if is_torch:
-        for parameter in model.to_empty(device="cpu").parameters():
+        for parameter in model.to_empty(device=device).parameters():
             parameter.data.fill_(1)
     return model

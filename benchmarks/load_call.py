@@ -1,59 +1,74 @@
 """Times one load into a built model, and prints the seconds, the extra peak memory and a digest of the result.
 
-Run as: load_call.py ours|peer FRAMEWORK FILE LAYERS DTYPE [DEVICE]
+Run as: load_call.py ours|peer FILE FRAMEWORK LAYERS DTYPE
+    or: load_call.py floor FILE
 """
 
 import importlib
 import json
-import re
+import pickle
 import sys
 import time
 from pathlib import Path
 
 import llama
+import numpy as np
 import xxhash
-
-import xframe_ckpt as xc
-
-
-def stock_load(framework, model, path, device):
-    if framework.__name__ == "torch":
-        from safetensors.torch import load_file
-
-        model.load_state_dict(framework.load(path, mmap=True) if path.endswith(".pt") else load_file(path, device))
-    elif path.endswith(".pdparams"):
-        model.set_state_dict(framework.load(path))
-    else:
-        from safetensors.paddle import load_file
-
-        model.set_state_dict(
-            {key: value.T if llama.is_linear(key) else value for key, value in load_file(path).items()}
-        )
+from memory import reset_host_peak, resident
 
 
-def memory(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+def timed(call):
+    reset_host_peak()
+    before, start = resident(), time.perf_counter()
+    call()
+    return {"seconds": time.perf_counter() - start, "memory": resident("VmHWM") - before, "digest": None}
 
 
-def main(who, name, path, layers, dtype, device="cpu"):
+def floor(path):
+    """One thread reads the whole file into memory that has been touched."""
+    buffer = memoryview(np.ones(Path(path).stat().st_size, np.uint8))
+
+    def read():
+        with open(path, "rb", buffering=0) as file:
+            done = 0
+            while count := file.readinto(buffer[done:]):  # one call reads at most 2 GiB
+                done += count
+
+    return timed(read)
+
+
+def our_loader(path, name):
+    from xframe_ckpt import load
+
+    return lambda model: load(model, path)
+
+
+def peer_loader(path, name):
+    def unpickled():
+        with open(path, "rb") as file:
+            return pickle.load(file)
+
+    if path.endswith(".pdparams"):
+        return lambda model: model.set_state_dict(unpickled())
+    import peers
+    import torch
+
+    if name == "paddle":
+        return lambda model: model.set_state_dict(peers.paddle_arrays(path))
+    if path.endswith(".pt"):
+        return lambda model: model.load_state_dict(torch.load(path, mmap=True))
+    return lambda model: model.load_state_dict(peers.load_file(path))
+
+
+def measure(who, path, name, layers, dtype):
     framework = importlib.import_module(name)
-    model = llama.build(framework, int(layers), dtype).to(device)
-    finish = framework.cuda.synchronize if device != "cpu" else lambda: None
-    load = xc.load  # the import is no part of the call, as the framework's is not
-    finish()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, start = memory("VmRSS"), time.perf_counter()
-    if who == "ours":
-        load(model, path)
-    else:
-        stock_load(framework, model, path, device)
-    finish()
-    seconds, extra = time.perf_counter() - start, memory("VmHWM") - before
-    digest = xxhash.xxh3_64()
+    load = (our_loader if who == "ours" else peer_loader)(path, name)  # imports are no part of the call
+    model = llama.build(framework, int(layers), dtype)
+    result, digest = timed(lambda: load(model)), xxhash.xxh3_64()
     for tensor in model.state_dict().values():
-        digest.update(tensor.cpu().view(framework.uint8).numpy() if name == "torch" else tensor.numpy())
-    print(json.dumps({"seconds": seconds, "memory": extra, "digest": digest.hexdigest()}))
+        digest.update(tensor.view(framework.uint8).numpy() if name == "torch" else tensor.numpy())
+    return result | {"digest": digest.hexdigest()}
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    print(json.dumps(floor(sys.argv[2]) if sys.argv[1] == "floor" else measure(*sys.argv[1:])))

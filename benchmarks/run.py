@@ -1,6 +1,7 @@
-"""Runs each job beside what a user would do instead, and beside `cp`, as whole processes. Linux only.
+"""Runs each job beside what a user would do instead, and beside its floor. Linux only.
 
-Prints a table of medians, after checking that both sides gave the same tensors.
+Prints a table of medians, after checking that both sides gave the same tensors. The floor of a job that writes is `cp`
+of its first input; of a load, one thread reading the file into touched memory; and of `inspect`, importing numpy.
 """
 
 import argparse
@@ -24,68 +25,96 @@ LOAD = [sys.executable, HERE / "load_call.py"]
 
 
 class Job(NamedTuple):
+    inputs: list
+    floor: list
     ours: list
-    peer: list
+    peer: list | None = None
     output: str | None = None  # "OUT" in a command stands for a path with this ending
+    is_close: bool = False  # the peer is about as fast as we are, so it needs as many runs
 
 
 def jobs(data, options):
-    st, pd, pt = (data / name for name in ("model.safetensors", "a.pdparams", "a.pt"))
-    other_dtype = "float32" if options.dtype != "float32" else "bfloat16"
-    numpy = [sys.executable, "-c", "import numpy"]
+    st, pd, pt = (data / f"model-{options.dtype}{suffix}" for suffix in (".safetensors", ".pdparams", ".pt"))
+    cast = "float16" if options.dtype != "float16" else "bfloat16"
 
-    def load(framework, path, *device):
-        return Job(*([*LOAD, who, framework, path, options.layers, options.dtype, *device] for who in ("ours", "peer")))
+    def writes(inputs, ours, peer, output):
+        return Job(inputs, ["cp", inputs[0], "OUT"], [*OURS, *ours], [*PEER, *peer], output)
+
+    def convert(path, peer, output, *dtype):
+        flags = ["--dtype", *dtype] if dtype else []
+        return writes([path], ["convert", path, "OUT", *flags], [peer, path, "OUT", *dtype], output)
+
+    def apply(dtype):
+        inputs = [data / f"{name}-{dtype}.safetensors" for name in ("model", "delta")]
+        return writes(inputs, ["apply", *inputs, "OUT"], ["add", *inputs, "OUT"], ".safetensors")
+
+    def load(framework, path):
+        sides = ([*LOAD, who, path, framework, options.layers, options.dtype] for who in ("ours", "peer"))
+        return Job([path], [*LOAD, "floor", path], *sides, is_close=framework == "torch")
+
+    def inspect(path):
+        return Job([path], [sys.executable, "-c", "import numpy"], [*OURS, "inspect", path])
 
     return {
-        "safetensors to .pdparams": Job([*OURS, "convert", st, "OUT"], [*PEER, "to_paddle", st, "OUT"], ".pdparams"),
-        ".pdparams to safetensors": Job([*OURS, "convert", pd, "OUT"], [*PEER, "to_torch", pd, "OUT"], ".safetensors"),
-        f"to .pdparams with --dtype {other_dtype}": Job(
-            [*OURS, "convert", st, "OUT", "--dtype", other_dtype],
-            [*PEER, "to_paddle", st, "OUT", other_dtype],
-            ".pdparams",
-        ),
-        "apply an additive delta": Job(
-            [*OURS, "apply", st, data / "delta.safetensors", "OUT"],
-            [*PEER, "add", st, data / "delta.safetensors", "OUT"],
-            ".safetensors",
-        ),
-        "split to 4 ranks": Job([*OURS, "reshard", st, "OUT", "--tp", 4], [*PEER, "split", st, "OUT", 4], "-ranks"),
+        "safetensors to .pdparams": convert(st, "to_paddle", ".pdparams"),
+        ".pdparams to safetensors": convert(pd, "to_torch", ".safetensors"),
+        f"safetensors to .pdparams, --dtype {cast}": convert(st, "to_paddle", ".pdparams", cast),
+        f".pdparams to safetensors, --dtype {cast}": convert(pd, "to_torch", ".safetensors", cast),
+        **{f"apply a {dtype} delta": apply(dtype) for dtype in (options.dtype, cast)},
+        "split to 4 ranks": writes([st], ["reshard", st, "OUT", "--tp", 4], ["split", st, "OUT", 4], "-ranks"),
         "load .pdparams into Paddle": load("paddle", pd),
         "load torch's safetensors into Paddle": load("paddle", st),
         "load safetensors into torch": load("torch", st),
         "load .pt into torch": load("torch", pt),
-        **({"load safetensors into torch on a GPU": load("torch", st, "cuda")} if options.gpu else {}),
-        **{f"inspect {path.suffix}": Job([*OURS, "inspect", path], numpy) for path in (st, pd, pt)},
+        **{f"inspect {path.suffix}": inspect(path) for path in (st, pd, pt)},
     }
 
 
-def generate(data, options):
+def generate(path, layers):
+    """The file's name says what it holds."""
     import xframe_ckpt as xc
 
-    for name, seed, scale in (("model", 0, 0.02), ("delta", 1, 0.001)):
-        xc.save(llama.weights(options.layers, options.dtype, seed, scale), data / f"{name}.safetensors")
-        if options.without_peers:
-            break
-    (data / "config.json").write_text(json.dumps(llama.config(options.layers)))
-    for name in () if options.without_peers else ("a.pdparams", "a.pt"):
-        xc.convert(data / "model.safetensors", data / name)
+    name, dtype = path.stem.split("-")
+    source = path.with_suffix(".safetensors")
+    if not source.exists():
+        xc.save(llama.weights(layers, dtype, *{"model": (0, 0.02), "delta": (1, 0.001)}[name]), source)
+    if path != source:
+        xc.convert(source, path)
 
 
-def measure(command, data, options):
+def evict(paths):
+    for path in paths:
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def prepare(inputs, data, options):
+    """Leaves these files in the page cache and no others, so that a smaller machine gives the same figures."""
+    for path in inputs:
+        if not path.exists():  # in another process, because a child's peak memory starts from its parent's
+            subprocess.run([sys.executable, __file__, "--layers", str(options.layers), "--generate", path], check=True)
+    os.sync()
+    evict(path for path in data.iterdir() if path not in inputs)
+    buffer = bytearray(1 << 20)
+    for path in () if options.cold else inputs:
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def measure(command, output, job, options):
     """Seconds, peak bytes and a digest. A load reports its own, for the call alone."""
     os.sync()  # so that no run pays for the last one's writes
     if options.cold:
-        for path in filter(Path.is_file, data.iterdir()):
-            with path.open("rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        evict(job.inputs)
+    arguments = [str(output if part == "OUT" else part) for part in command]
     start = time.perf_counter()
-    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    process = subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     printed = process.stdout.read()
     _, status, usage = os.wait4(process.pid, 0)
     seconds = time.perf_counter() - start
     if status:
-        sys.exit(f"{command} failed:\n{printed}")
+        sys.exit(f"{arguments} failed:\n{printed}")
     if command[:2] == LOAD:
         return json.loads(printed.splitlines()[-1])
     return {"seconds": seconds, "memory": usage.ru_maxrss << 10, "digest": None}
@@ -95,21 +124,6 @@ def remove(path):
     shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
-def medians(commands, data, options, runs):
-    """For each (command, output). They take turns, so that a machine whose speed drifts slows them all alike."""
-    results = [[] for _ in commands]
-    for _ in range(runs):
-        for (command, output), own in zip(commands, results):
-            remove(output)
-            own.append(measure([output if part == "OUT" else part for part in command], data, options))
-            if command[0] == "cp":
-                remove(output)
-    return [
-        {**own[-1], **{name: statistics.median(run[name] for run in own) for name in ("seconds", "memory")}}
-        for own in results
-    ]
-
-
 def check_agreement(name, ours, peer):
     pairs = [(ours / path.name, path) for path in peer.iterdir()] if peer.is_dir() else [(ours, peer)]
     for pair in pairs:
@@ -117,31 +131,50 @@ def check_agreement(name, ours, peer):
             sys.exit(f"{name}: the outputs differ")
 
 
-def benchmark(data, scratch, options):
-    print(f"{(data / 'model.safetensors').stat().st_size / 1e9:.1f} GB of {options.dtype}.\n")
-    print("| Job | Ours | Memory | Peer | Memory | Speed-up | Times `cp` |\n|---|--:|--:|--:|--:|--:|--:|")
-    for name, job in jobs(data, options).items():
-        if any(word in name for word in options.only):
-            print(f"| {name} | {' | '.join(cells(name, job, data, scratch, options))} |", flush=True)
-
-
-def cells(name, job, data, scratch, options):
-    outputs = {who: scratch / f"{who}{job.output or ''}" for who in ("cp", "ours", "peer")}
-    commands = {"cp": ["cp", data / "model.safetensors", "OUT"], "ours": job.ours, "peer": job.peer}
-    sides = ["cp"] * bool(job.output) + ["ours"] + ["peer"] * (not options.without_peers)
+def medians(name, job, scratch, options):
+    """By side. The sides take turns, so that a machine whose speed drifts slows them all alike."""
     runs = options.runs * (5 if name.startswith("inspect") else 1)
-    found = dict(zip(sides, medians([(commands[who], outputs[who]) for who in sides], data, options, runs)))
-    ours, peer, copy = found["ours"], found.get("peer"), found.get("cp")
-    if peer and ours["digest"] != peer["digest"]:
+    peer_runs = 0 if options.without_peers or not job.peer else runs if job.is_close else options.peer_runs
+    outputs = {who: scratch / f"{who}{job.output or ''}" for who in ("peer", "floor", "ours")}
+    results = {}
+    for turn in range(max(runs, peer_runs)):
+        for who, count in (("peer", peer_runs), ("floor", runs), ("ours", runs)):
+            if turn < count:
+                results.setdefault(who, []).append(measure(getattr(job, who), outputs[who], job, options))
+                # Only the last outputs are compared. The others go at once, before the disk has to take them.
+                if who == "floor" or turn < count - 1:
+                    remove(outputs[who])
+    if peer_runs and results["ours"][-1]["digest"] != results["peer"][-1]["digest"]:
         sys.exit(f"{name}: the models differ")
-    if peer and job.output:
+    if peer_runs and job.output:
         check_agreement(name, outputs["ours"], outputs["peer"])
     for output in outputs.values():
         remove(output)
+    return {
+        who: {field: statistics.median(run[field] for run in own) for field in ("seconds", "memory")}
+        for who, own in results.items()
+    }
+
+
+def cells(ours, floor, peer=None):
     for side in (ours, peer):
         yield from (f"{side['seconds']:.2f} s", f"{side['memory'] / 2**20:,.0f} MiB") if side else ("", "")
     yield f"{peer['seconds'] / ours['seconds']:.2f}x" if peer else ""
-    yield f"{ours['seconds'] / copy['seconds']:.1f}" if copy else ""
+    yield f"{floor['seconds']:.2f} s"
+    yield f"{ours['seconds'] / floor['seconds']:.2f}"
+
+
+def benchmark(data, scratch, options):
+    (data / "config.json").write_text(json.dumps(llama.config(options.layers)))
+    size = llama.parameters(options.layers) * (4 if options.dtype == "float32" else 2)
+    peers = "" if options.without_peers else f" Runs of each peer, except for loads into torch: {options.peer_runs}."
+    print(f"{size / 1e9:.1f} GB of {options.dtype}. Runs of each job and its floor: {options.runs}.{peers}\n")
+    print("| Job | Ours | Memory | Peer | Memory | Speed-up | Floor | Times the floor |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    for name, job in jobs(data, options).items():
+        if any(word in name for word in options.only):
+            prepare(job.inputs, data, options)
+            print(f"| {name} | {' | '.join(cells(**medians(name, job, scratch, options)))} |", flush=True)
 
 
 def main():
@@ -149,19 +182,18 @@ def main():
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--layers", type=int, default=22, help="22 make 2.2 GB of bfloat16, and 247 make 22 GB")
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--peer-runs", type=int, default=1, help="for the peers that are far slower than we are")
     parser.add_argument("--only", nargs="+", default=[""], help="run the jobs with any of these words in their names")
     parser.add_argument("--cold", action="store_true", help="drop the inputs from the page cache before each run")
-    parser.add_argument("--gpu", action="store_true", help="add the load onto a CUDA device")
-    parser.add_argument("--without-peers", action="store_true", help="for sizes that they cannot hold in memory")
+    parser.add_argument("--without-peers", action="store_true", help="quicker, and for sizes that they cannot hold")
     parser.add_argument("--generate", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.generate:
-        generate(options.generate, options)
+        generate(options.generate, options.layers)
         return
-    compileall.compile_dir(HERE.parent / "xframe_ckpt", quiet=1)  # as installing it would
+    for package in ("xframe_ckpt", "adapters"):
+        compileall.compile_dir(HERE.parent / package, quiet=1)  # as installing it would
     with tempfile.TemporaryDirectory() as data, tempfile.TemporaryDirectory() as scratch:
-        # In another process, because a child's peak memory starts from its parent's.
-        subprocess.run([sys.executable, *sys.argv, "--generate", data], check=True)
         benchmark(Path(data), Path(scratch), options)
 
 

@@ -9,6 +9,7 @@ from xframe_ckpt.api.sources import Source, open_source, open_target, open_weigh
 from xframe_ckpt.api.write_job import WriteJob, write_with
 from xframe_ckpt.api.write_report import WriteReport
 from xframe_ckpt.base import Fix, LayoutError, SourceError, check_choice, some, warn
+from xframe_ckpt.base.collector import collector_paused
 from xframe_ckpt.checkpoint import LINEAR_AXES, Checkpoint
 from xframe_ckpt.formats import storing
 from xframe_ckpt.models.fitting import match_keys
@@ -90,7 +91,8 @@ def convert(
         default_format = "pdparams" if new_layout == "paddle" else "safetensors"
         return WriteJob.of(out, opened.select(location.scope), result, default_format, dry_run, summary)
 
-    return write_with(process_group_for(source, distributed), plan)
+    with collector_paused():
+        return write_with(process_group_for(source, distributed), plan)
 
 
 def locate_for_file(source: Checkpoint, target: Target, options: Options) -> Location:

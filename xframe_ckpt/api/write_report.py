@@ -41,12 +41,14 @@ class WriteReport:
         summary: Mapping[str, str] | None = None,
     ) -> "WriteReport":
         entries = written.entries
-        used = {origin for key, entry in entries.items() for origin in entry.sources or (key,)}
+        made = {key: entry.sources for key, entry in entries.items() if entry.sources}
+        used = (entries.keys() - made.keys()).union(*made.values())
         dropped = [key for key in source if key not in used]
+        flags = [entry.changes for entry in entries.values() if entry.changes is not Change.NONE]
         counts = {
-            "transposed": sum(Change.TRANSPOSED in entry.changes for entry in entries.values()),
-            "renamed": sum(bool(entry.sources) and key not in entry.sources for key, entry in entries.items()),
-            "cast": sum(Change.CAST in entry.changes for entry in entries.values()),
+            "transposed": sum(Change.TRANSPOSED in each for each in flags),
+            "renamed": sum(key not in sources for key, sources in made.items()),
+            "cast": sum(Change.CAST in each for each in flags),
             "dropped": len(dropped),
         }
         changes = ", ".join(f"{number:,} {change}" for change, number in counts.items() if number)

@@ -26,7 +26,7 @@ class Companion(NamedTuple):
 
 def bias_key(weight: str) -> str:
     """The key, or key pattern, of a weight's bias: "fc.bias", "in_proj_bias", or for "up_proj", "up_proj_bias"."""
-    if found := WEIGHT.search(weight):
+    if not weight.endswith(".weight") and (found := WEIGHT.search(weight)):
         return weight[: found.start()] + "bias"
     return weight.removesuffix("weight") + "bias" if weight.endswith("weight") else weight + "_bias"
 
@@ -51,7 +51,8 @@ def companions(key: str, entries: Mapping[str, Entry], out_axis: int) -> Iterato
 def mark_quantized(checkpoint: Checkpoint) -> Checkpoint:
     """Mark each weight that is stored as codes, with the scales beside it, so that nothing changes one of them."""
     packed = {key.partition(".quant_state.")[0] for key in checkpoint if ".quant_state." in key}  # in any dtype
-    codes = [key for key, t in checkpoint.items() if key in packed or (t.ndim > 1 and _CODES.fullmatch(t.dtype))]
+    coded = set(filter(_CODES.fullmatch, {entry.tensor.dtype for entry in checkpoint.entries.values()}))
+    codes = [k for k, e in checkpoint.entries.items() if k in packed or (e.tensor.dtype in coded and len(e.shape) > 1)]
     by_layer: dict[str, list[str]] = {}
     for key in checkpoint if codes else ():
         layer = layer_prefix(key)

@@ -112,10 +112,23 @@ class Entry:
     history: tuple[str, ...] = ()  # what has been done to it, for the report only
 
     @classmethod
+    def of(cls, tensor: LazyTensor) -> "Entry":
+        """`Entry(tensor)`, but quicker to make and to copy, because the defaults stay in the class."""
+        entry = object.__new__(cls)
+        object.__setattr__(entry, "__dict__", {"tensor": tensor})
+        return entry
+
+    def but(self, **fields: Any) -> "Entry":
+        """`dataclasses.replace` in a fifth of the time, for code that runs for every tensor."""
+        entry = object.__new__(Entry)
+        object.__setattr__(entry, "__dict__", self.__dict__ | fields)
+        return entry
+
+    @classmethod
     def if_tensor(cls, node: object) -> "Entry | None":
         if isinstance(node, WithRole):
             return cls.labelled(node.source, node.role, layer=node.layer)
-        return cls(node) if isinstance(node, LazyTensor) else None
+        return cls.of(node) if isinstance(node, LazyTensor) else None
 
     @classmethod
     def labelled(
@@ -126,7 +139,7 @@ class Entry:
             name, _, role = parts
         if isinstance(role, str) and role in ROLES and len(tensor.shape) == 2:
             return cls(tensor, ROLES[role], Evidence(Kind.LAYER, layer), name=name)
-        return cls(tensor, name=name)
+        return cls.of(tensor).but(name=name)
 
     @property
     def shape(self) -> Shape:
@@ -145,7 +158,7 @@ class Entry:
         return self.evidence is not None and self.evidence.kind is kind
 
     def with_axes(self, axes: Axes | None, kind: Kind, detail: str = "") -> "Entry":
-        return replace(self, axes=axes and for_ndim(axes, len(self.shape)), evidence=Evidence(kind, detail))
+        return self.but(axes=axes and for_ndim(axes, len(self.shape)), evidence=Evidence(kind, detail))
 
     def after(self, done: str, tensor: LazyTensor, change: Change = Change.NONE, **fields: Any) -> "Entry":
         """The entry once its values have been moved or computed with, which a quantized weight's cannot be."""
@@ -155,22 +168,24 @@ class Entry:
 
     def replaced(self, done: str, tensor: LazyTensor, change: Change = Change.NONE, **fields: Any) -> "Entry":
         """The entry with other bits in the place of its own."""
-        return replace(self, tensor=tensor, history=(*self.history, done), changes=self.changes | change, **fields)
+        if change:
+            fields["changes"] = self.changes | change
+        return self.but(tensor=tensor, history=(*self.history, done), **fields)
 
     def without_history(self) -> "Entry":
-        return replace(self, sources=(), history=(), changes=Change.NONE) if self.sources or self.history else self
+        return self.but(sources=(), history=(), changes=Change.NONE) if self.sources or self.history else self
 
     def permuted(self, order: Sequence[int], done: str = "permuted", **fields: Any) -> "Entry":
         """The axes' names and the cut follow the axes."""
         axes = self.axes
         if axes and axes != KEEP:
-            axes = tuple(axes[axis] for axis in order) if len(axes) == len(order) else axes
+            axes = tuple([axes[axis] for axis in order]) if len(axes) == len(order) else axes
         cut = replace(self.cut, axis=order.index(self.cut.axis)) if self.cut and self.cut.axis is not None else self.cut
         return self.after(done, LAZY.permute(self.tensor, order), axes=axes, cut=cut, **fields)
 
     def transposed(self, **fields: Any) -> "Entry":
-        entry = self.permuted(swapped(tuple(range(len(self.shape)))), "transposed", **fields)
-        return replace(entry, changes=self.changes ^ Change.TRANSPOSED)
+        order = swapped(tuple(range(len(self.shape))))
+        return self.permuted(order, "transposed", changes=self.changes ^ Change.TRANSPOSED, **fields)
 
     def with_axes_in_order(self, axes: Axes) -> "Entry":
         """The entry with its axes in the order of `axes`."""
@@ -185,6 +200,8 @@ class Entry:
 
     def action(self, key: str) -> str:
         """For a report: what was done to make this entry, which is now called `key`, and why."""
+        if not (self.sources or self.history or self.evidence):
+            return ""
         origin = [f"from {', '.join(self.sources)}"] if self.sources not in ((), (key,)) else []
         done = ", ".join([*origin, *self.history])
         return done if not self.evidence or self.transposed_by_rule else f"{done or 'unchanged'} (by {self.evidence})"

@@ -13,7 +13,7 @@ from xframe_ckpt.checkpoint import tree
 from xframe_ckpt.checkpoint.entry import Entry
 from xframe_ckpt.checkpoint.origin import Origin
 from xframe_ckpt.checkpoint.tree import Slot
-from xframe_ckpt.tensors import LazyTensor
+from xframe_ckpt.tensors import FileTensor, LazyTensor
 
 
 class MissingKeyError(CheckpointError, KeyError):
@@ -102,13 +102,17 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return self.with_entries({key: self.entries[key] for key in keys})
 
     def updated(self, entries: Mapping[str, Entry], **changes: Any) -> Checkpoint:
-        return self.with_entries({**self.entries, **entries}, **changes)
+        return self.with_entries({**self.entries, **entries} if entries else self.entries, **changes)
 
     def noting(self, *notes: str) -> Checkpoint:
         return replace(self, notes=(*self.notes, *notes))
 
     def check(self) -> None:
         """Raise now whatever reading the tensors would raise later."""
-        for key, tensor in self.items():
-            with about(f"Cannot read {key!r} of {self.label}"):
-                tensor.check()
+        checked = set()  # a file's tensors stand or fall together
+        for key, entry in self.entries.items():
+            subject = id(entry.tensor.storage if isinstance(entry.tensor, FileTensor) else entry.tensor)
+            if subject not in checked:
+                checked.add(subject)
+                with about(f"Cannot read {key!r} of {self.label}"):
+                    entry.tensor.check()

@@ -18,7 +18,7 @@ MOST_TENSORS = 1_000_000
 MOST_KEY_CHARACTERS = 200_000_000  # in all keys together
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Slot:
     key: str
 
@@ -67,10 +67,10 @@ class _Flattener(Generic[Leaf]):
         self._as_leaf, self._characters = as_leaf, 0
 
     def skeleton(self, node: object, path: tuple[Any, ...]) -> Any:
-        if node is None or isinstance(node, str | int | float):
+        if node is None or isinstance(node, (str, int, float)):
             return node
         if (leaf := self._as_leaf(node)) is not None:
-            return self._slot("/".join(map(str, path)), leaf)
+            return self._slot(str(path[0]) if len(path) == 1 else "/".join(map(str, path)), leaf)
         if not isinstance(node, Mapping | list | tuple):
             return node
         if len(path) >= MOST_DEPTH:
@@ -128,7 +128,11 @@ def plain_values(node: object, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def fitted(skeleton: Any, keys: Iterable[str]) -> Any:
     """The skeleton with slots for exactly `keys`. A new key goes into the deepest dict that its start names."""
+    if type(skeleton) is dict and not skeleton:
+        return {key: Slot(key) for key in keys}
     rank = {key: index for index, key in enumerate(keys)}
+    if is_flat(skeleton) and skeleton.keys() == rank.keys():
+        return skeleton
     known = set(slot_keys(skeleton))
     if known == rank.keys():
         return skeleton

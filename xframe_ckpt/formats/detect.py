@@ -1,11 +1,9 @@
 """Telling a file's format from its contents, and saying what it is when it is no checkpoint."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from xframe_ckpt.base import SourceError, SourceFile
+from xframe_ckpt.base.collector import collector_paused
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.formats import npz_file, paddle_file, paddle_inference, safetensors_file, torch_file, zip_archive
 from xframe_ckpt.formats.reading import parsing
@@ -29,7 +27,7 @@ _FOREIGN = {
 def read_file(path: Path) -> Checkpoint:
     file = SourceFile(path)
     head = file.read(0, min(file.size, _HEAD_BYTES))
-    with parsing(path), _collector_paused():
+    with parsing(path), collector_paused():
         if head[8:9] == b"{" and not any(head[4:8]):
             return safetensors_file.read(file)
         if head.startswith(zip_archive.MAGIC):
@@ -39,18 +37,6 @@ def read_file(path: Path) -> Checkpoint:
         if paddle_inference.looks_like(head):
             return paddle_inference.read(file)
     raise SourceError(f"{path} is {_what_else(path, head)}")
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A reader makes many objects and keeps them, so each pass of the collector would be longer, and find nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _read_zip(file: SourceFile) -> Checkpoint:

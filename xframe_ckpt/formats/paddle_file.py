@@ -45,9 +45,9 @@ def read(file: SourceFile) -> Checkpoint:
     skeleton, entries = tree.flatten(root, _as_entry)
     for key, entry in entries.items():
         if isinstance(name := names.get(key, entry.name), str):
-            entries[key] = replace(Entry.labelled(entry.tensor, name=name), tie=name)
+            entries[key] = Entry.labelled(entry.tensor, name=name).but(tie=name)
     checkpoint = Checkpoint(entries, skeleton, None, str(file.path), Origin(Format.PICKLE), (file.path,))
-    is_named = any(_GENERATED_NAME.search(entry.name or "") for entry in entries.values())
+    is_named = any(_GENERATED_NAME.search(entry.name) for entry in entries.values() if entry.name)
     if has_table or is_named or text or file.path.suffix.lower().startswith((".pd", ".distcp")):
         checkpoint = replace(with_paddle_dtypes(checkpoint), layout="paddle", origin=Origin(Format.PDPARAMS))
     return record.apply(checkpoint, text)
@@ -64,9 +64,9 @@ def _joined(parts: list[LazyTensor], shape: Any) -> LazyTensor:
 
 def _as_entry(node: object) -> Entry | None:
     if isinstance(node, LazyTensor):
-        return Entry(node)
+        return Entry.of(node)
     if type(node) is tuple and len(node) == 2 and isinstance(node[0], str) and isinstance(node[1], LazyTensor):
-        return Entry(node[1], name=node[0])
+        return Entry.of(node[1]).but(name=node[0])
     return None
 
 

@@ -35,7 +35,7 @@ class FilePlan:
 
 
 def check_dtypes(checkpoint: Checkpoint, held: Collection[str], format: str, other_format: str) -> None:
-    refused = [key for key, tensor in checkpoint.items() if tensor.dtype not in held]
+    refused = [key for key, entry in checkpoint.entries.items() if entry.tensor.dtype not in held]
     if refused:
         entries = [checkpoint.entries[key] for key in refused]
         can_cast = all(dtypes.kind(entry.tensor.dtype) == "float" and not entry.quantized for entry in entries)

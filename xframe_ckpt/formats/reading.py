@@ -7,6 +7,7 @@ import struct
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,8 @@ class _Cursor(io.RawIOBase):
 class ByteRange:
     """A run of a storage's bytes."""
 
+    __slots__ = ("size", "start", "storage")
+
     def __init__(self, storage: Storage, start: int, size: int) -> None:
         if start < 0 or size < 0 or start + size > storage.size:
             raise EOFError
@@ -98,34 +101,48 @@ class ByteRange:
     def tensor(self, dtype: str, shape: Any, strides: Any = None, offset: Any = 0) -> FileTensor:
         """A view of these bytes, from numbers that a file gave. Strides and offset count elements."""
         shape = whole_numbers(shape)
-        strides = blocks.dense_strides(shape) if strides is None else whole_numbers(strides)
-        (offset,), itemsize = whole_numbers([offset]), dtypes.itemsize(dtype)
-        if len(strides) != len(shape) or math.prod(size or 1 for size in shape) * itemsize >= 1 << 62:
-            raise ValueError(f"a tensor has the shape {list(shape)} and the strides {list(strides)}")
+        strides = None if strides is None else whole_numbers(strides)
+        whole_numbers((offset,))
+        nbytes, reach, strides = _geometry(dtype, shape, strides)
         if 0 in shape:
             return FileTensor.dense(shape, dtype, self.storage, self.start)
-        last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides))
-        if (last + 1) * itemsize > self.size:
+        skipped = offset and offset * dtypes.itemsize(dtype)
+        if skipped + reach > self.size:
             raise ValueError(f"a tensor of shape {list(shape)} reaches past its {self.size:,} bytes")
-        if math.prod(shape) * itemsize > self.size + MOST_EXPANSION_BYTES:
+        if nbytes > self.size + MOST_EXPANSION_BYTES:
             raise ValueError(f"a tensor of shape {list(shape)} is spun out of {self.size:,} bytes")
-        strides = tuple(0 if size == 1 else stride for size, stride in zip(shape, strides))
-        if blocks.is_dense(shape, strides):
-            strides = blocks.dense_strides(shape)  # one spelling, so that ties compare equal
-        return FileTensor(shape, dtype, self.storage, self.start + offset * itemsize, strides)
+        return FileTensor(shape, dtype, self.storage, self.start + skipped, strides)
 
     def array(self, dtype: str, shape: Any, fortran_order: bool = False) -> FileTensor:
         """These bytes, all of them, as an array."""
         shape = whole_numbers(shape)
         if math.prod(shape) * dtypes.itemsize(dtype) != self.size:
             raise ValueError(f"an array of {dtype} {list(shape)} has {self.size:,} bytes")
-        return self.tensor(dtype, shape, blocks.dense_strides(shape[::-1])[::-1] if fortran_order else None)
+        if fortran_order:
+            return self.tensor(dtype, shape, blocks.dense_strides(shape[::-1])[::-1])
+        return FileTensor(shape, dtype, self.storage, self.start, _geometry(dtype, shape, None)[2])
+
+
+@lru_cache(maxsize=1024)  # a model has few shapes, and many tensors of each
+def _geometry(dtype: str, shape: Shape, strides: Shape | None) -> tuple[int, int, Shape]:
+    """A view's bytes, the bytes that it reaches across, and its strides in one spelling, so that ties compare equal."""
+    dense, itemsize = blocks.dense_strides(shape), dtypes.itemsize(dtype)
+    strides = dense if strides is None else strides
+    if len(strides) != len(shape) or math.prod(size or 1 for size in shape) * itemsize >= 1 << 62:
+        raise ValueError(f"a tensor has the shape {list(shape)} and the strides {list(strides)}")
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides))
+    strides = tuple(0 if size == 1 else stride for size, stride in zip(shape, strides))
+    return math.prod(shape) * itemsize, (last + 1) * itemsize, dense if blocks.is_dense(shape, strides) else strides
 
 
 def whole_numbers(values: Any) -> Shape:
-    if len(values) > MOST_AXES or not all(type(value) is int and 0 <= value < 1 << 62 for value in values):
-        raise ValueError("a tensor's shape, strides or offset are not sensible numbers")
-    return tuple(values)
+    if len(values) <= MOST_AXES:
+        for value in values:  # three times as quick as `all`
+            if type(value) is not int or not 0 <= value < 1 << 62:
+                break
+        else:
+            return tuple(values)
+    raise ValueError("a tensor's shape, strides or offset are not sensible numbers")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 from xframe_ckpt.base.errors import ContentsError
@@ -26,24 +27,34 @@ NAME = "xframe_ckpt"
 VERSION = 2  # version 1 has a `role` for `axes`, and no `evidence`
 
 _TEXT_FIELDS = ("layer", "name", "tie")
+_PLAIN_FIELDS = ("axes", *_TEXT_FIELDS, "full_shape")
+_saved_fields = attrgetter("tensor.shape", *_PLAIN_FIELDS, "evidence", "round_trip", "cut")
+_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 def encode(checkpoint: Checkpoint, structure: Any = None) -> str:
     """`structure` is a skeleton that the file cannot hold itself: its own, or that of all the shards."""
-    record: dict[str, Any] = {"version": VERSION, "layout": checkpoint.layout, "tensors": {}}
+    tensors, texts = [], dict[object, str]()  # most entries have the same facts as many others
     for key, entry in checkpoint.entries.items():
-        facts = {field: getattr(entry, field) for field in ("axes", *_TEXT_FIELDS, "full_shape")}
-        if entry.evidence and (evidence := entry.evidence.once_saved()).kind is not Kind.RECORD:
-            facts["evidence"] = evidence.kind.name.lower(), evidence.detail
-        facts["home"] = _unlike(entry.round_trip, RoundTrip())
-        facts["cut"] = entry.cut and _unlike(entry.cut, ShardSpec(""))
-        if facts := {field: value for field, value in facts.items() if value}:
-            record["tensors"][key] = {"shape": entry.shape, **facts}
+        if (text := texts.get(saved := _saved_fields(entry))) is None:
+            text = texts[saved] = _json({"shape": entry.shape, **facts}) if (facts := _facts(entry)) else ""
+        if text:
+            tensors.append(f"{_json(key)}:{text}")
+    record = f'"version":{VERSION},"layout":{_json(checkpoint.layout)},"tensors":{{{",".join(tensors)}}}'
     if checkpoint.sections:
-        record["sections"] = checkpoint.sections
+        record += f',"sections":{_json(checkpoint.sections)}'
     if structure is not None:
-        record["structure"] = values.to_json(structure)
-    return json.dumps(record, separators=(",", ":"), allow_nan=False)
+        record += f',"structure":{_json(values.to_json(structure))}'
+    return f"{{{record}}}"
+
+
+def _facts(entry: Entry) -> dict[str, Any]:
+    facts = {field: getattr(entry, field) for field in _PLAIN_FIELDS}
+    if entry.evidence and (evidence := entry.evidence.once_saved()).kind is not Kind.RECORD:
+        facts["evidence"] = evidence.kind.name.lower(), evidence.detail
+    facts["home"] = _unlike(entry.round_trip, RoundTrip())
+    facts["cut"] = entry.cut and _unlike(entry.cut, ShardSpec(""))
+    return {field: value for field, value in facts.items() if value}
 
 
 def _unlike(value: object, default: object) -> dict[str, Any]:
@@ -100,4 +111,4 @@ def _with_facts(entry: Entry, facts: dict[str, Any]) -> Entry:
         if cut.kind not in CUT_KINDS or (cut.axis is not None and cut.axis >= len(entry.shape)):
             raise ValueError("its xframe metadata has a malformed cut")
     full_shape = whole_numbers(facts["full_shape"]) if "full_shape" in facts else None
-    return replace(entry, axes=axes, evidence=evidence, full_shape=full_shape, round_trip=round_trip, cut=cut, **texts)
+    return entry.but(axes=axes, evidence=evidence, full_shape=full_shape, round_trip=round_trip, cut=cut, **texts)

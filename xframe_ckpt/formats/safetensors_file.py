@@ -12,7 +12,7 @@ from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
 from xframe_ckpt.formats import record
 from xframe_ckpt.formats.plan import ALIGNMENT, FilePlan, check_dtypes
 from xframe_ckpt.formats.reading import ByteRange, whole_numbers
-from xframe_ckpt.tensors import LazyTensor, Unreadable, dtypes
+from xframe_ckpt.tensors import FileTensor, LazyTensor, Unreadable, dtypes
 
 MOST_HEADER_BYTES = 100_000_000
 
@@ -34,6 +34,7 @@ _SUB_BYTE_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 # The metadata's "format". PaddleNLP writes and demands "np", but so might any numpy user: it proves nothing.
 _FORMAT_OF_LAYOUT = {"torch": "pt", "paddle": "np"}
 _LAYOUT_OF_FORMAT = {"pt": "torch", "pd": "paddle", "paddle": "paddle"}
+_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 
 
 def read(file: SourceFile) -> Checkpoint:
@@ -47,7 +48,7 @@ def read(file: SourceFile) -> Checkpoint:
         with safe_open(file.path, framework="numpy") as opened:
             metadata = opened.metadata() or {}
             slices = ((key, opened.get_slice(key)) for key in opened.offset_keys())
-            listed = [(key, part.get_dtype(), part.get_shape()) for key, part in slices]
+            listed = [(key, part.get_dtype(), tuple(part.get_shape())) for key, part in slices]
     except OSError as error:  # it is open already, so the system will not let us open it a second time
         raise SourceError(f"Cannot read {file.path}: too many files are open, or it has just been moved.") from error
     except SafetensorError as error:
@@ -59,17 +60,21 @@ def read(file: SourceFile) -> Checkpoint:
     if not os.path.samestat(file.status, file.path.stat()):
         raise ContentsError("it was replaced while it was being opened. Try again.")
 
-    entries, whole = {}, ByteRange.of(file)
+    entries, whole, first = {}, ByteRange.of(file), dict[object, tuple[FileTensor, int]]()
     for key, code, shape in listed:  # the format allows no gaps, so each starts where the last ended
         tensor: LazyTensor
         if code in _DTYPES:
-            size = math.prod(shape) * dtypes.itemsize(_DTYPES[code])
-            tensor = whole.part(position, size).array(_DTYPES[code], shape)
+            if (code, shape) not in first:  # a model has few shapes, and each needs checking once
+                size = math.prod(shape) * dtypes.itemsize(_DTYPES[code])
+                first[code, shape] = whole.part(position, size).array(_DTYPES[code], shape), size
+            like, size = first[code, shape]
+            tensor = FileTensor(like.shape, like.dtype, file, position, like.strides)
         else:
             size = math.prod(shape) * _SUB_BYTE_BITS[code] // 8
             tensor = Unreadable(whole_numbers(shape), code, f"of the packed dtype {code}")
-        entries[key] = Entry(tensor)
+        entries[key] = Entry.of(tensor)
         position += size
+    file.check_extent(0, position)
     layout = _LAYOUT_OF_FORMAT.get(metadata.get("format", ""))
     checkpoint = Checkpoint(entries, {}, layout, str(file.path), Origin(Format.SAFETENSORS), (file.path,))
     return record.apply(checkpoint, metadata.get(record.NAME))
@@ -79,27 +84,31 @@ def plan(checkpoint: Checkpoint, *, structure: Any = None) -> FilePlan:
     check_dtypes(checkpoint, _CODES, ".safetensors", ".pt")
     if "__metadata__" in checkpoint:
         raise OutputError("safetensors reserves the key '__metadata__'. Rename that tensor.")
-    # Widest first, so that every tensor is aligned.
-    keys = sorted(checkpoint, key=lambda key: -dtypes.itemsize(checkpoint[key].dtype))
+    tensors = {key: entry.tensor for key, entry in checkpoint.entries.items()}
+    keys = list(tensors)
+    if len({tensor.dtype for tensor in tensors.values()}) > 1:  # widest first, so that every tensor is aligned
+        keys.sort(key=lambda key: -dtypes.itemsize(tensors[key].dtype))
     if structure is None and (keys != list(checkpoint) or not tree.is_flat(checkpoint.skeleton)):
         structure = checkpoint.skeleton
     metadata = {"format": _FORMAT_OF_LAYOUT[checkpoint.layout]} if checkpoint.layout else {}
     metadata[record.NAME] = record.encode(checkpoint, structure)
 
-    header: dict[str, Any] = {"__metadata__": metadata}
-    position = 0
+    header, offsets, end = [f'"__metadata__":{_json(metadata)}'], [], 0
+    described: dict[object, tuple[str, int]] = {}  # by dtype and shape, of which a model has few
     for key in keys:
-        tensor = checkpoint[key]
-        extent = [position, position := position + tensor.nbytes]
-        header[key] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": extent}
+        tensor = tensors[key]
+        if (found := described.get(kind := (tensor.dtype, tensor.shape))) is None:
+            found = described[kind] = f'"dtype":"{_CODES[tensor.dtype]}","shape":{_json(tensor.shape)}', tensor.nbytes
+        offsets.append(end)
+        header.append(f'{_json(key)}:{{{found[0]},"data_offsets":[{end},{(end := end + found[1])}]}}')
     try:
-        encoded = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+        encoded = f"{{{','.join(header)}}}".encode()
     except UnicodeEncodeError:
         raise OutputError("A key is not valid Unicode, which safetensors needs. Write a .pt file.") from None
     encoded += b" " * (-(8 + len(encoded)) % ALIGNMENT)
     if len(encoded) > MOST_HEADER_BYTES:
         raise OutputError("The keys and plain values are too many for a safetensors header. Write a .pt file.")
     file = FilePlan.of(struct.pack("<Q", len(encoded)) + encoded)
-    for key in keys:
-        file.add(checkpoint[key])
+    file.tensors = [(file.size + offset, tensors[key]) for key, offset in zip(keys, offsets)]
+    file.size += end
     return file

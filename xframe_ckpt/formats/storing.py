@@ -1,10 +1,9 @@
 """Getting a checkpoint ready for a writer: its ties, and the values that are not tensors."""
 
 from collections import Counter
-from dataclasses import replace
 
 from xframe_ckpt.base import some, warn
-from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
+from xframe_ckpt.checkpoint import Checkpoint, tree
 from xframe_ckpt.formats import values
 from xframe_ckpt.tensors import LazyTensor, measures
 from xframe_ckpt.tensors.sharded import is_sharded
@@ -13,12 +12,11 @@ from xframe_ckpt.tensors.sharded import is_sharded
 def with_tie_labels(checkpoint: Checkpoint) -> Checkpoint:
     """Label the tensors that are tied now, so that the tie is remembered if only one of a pair is transposed."""
     first: dict[LazyTensor, str] = {}
-    labels = {key: first.setdefault(entry.tensor, entry.tie or key) for key, entry in checkpoint.entries.items()}
-    return checkpoint.with_entries({key: _labelled(entry, labels[key]) for key, entry in checkpoint.entries.items()})
-
-
-def _labelled(entry: Entry, label: str | None) -> Entry:
-    return entry if entry.tie == label else replace(entry, tie=label)
+    entries = {}
+    for key, entry in checkpoint.entries.items():
+        label = first.setdefault(entry.tensor, entry.tie or key)
+        entries[key] = entry if entry.tie == label else entry.but(tie=label)
+    return checkpoint.with_entries(entries)
 
 
 def storable(checkpoint: Checkpoint, *, share: bool = True) -> Checkpoint:
@@ -28,13 +26,13 @@ def storable(checkpoint: Checkpoint, *, share: bool = True) -> Checkpoint:
     entries = {}
     for key, entry in checkpoint.entries.items():
         if entry.tie is None or sizes[entry.tie] == 1:
-            entry = _labelled(entry, None)
+            entry = entry if entry.tie is None else entry.but(tie=None)
         elif (
             share
             and not is_sharded(entry.tensor)
             and measures.same_bits(first.setdefault(entry.tie, entry.tensor), entry.tensor)
         ):
-            entry = replace(entry, tensor=first[entry.tie])
+            entry = entry.but(tensor=first[entry.tie])
         entries[key] = entry
     left_out: list[str] = []
     skeleton = values.storable(tree.fitted(checkpoint.skeleton, entries), left_out)

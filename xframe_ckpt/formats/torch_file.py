@@ -38,7 +38,7 @@ _STORAGE_CLASSES = {
 _STORAGE_DTYPES = {name: dtype for dtype, name in _STORAGE_CLASSES.items()} | {"QInt32Storage": "int32"}
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, slots=True)
 class _Storage:
     byte_range: ByteRange | None  # None on the first pass over a legacy file, which only finds the storages' sizes
     dtype: str
@@ -55,8 +55,8 @@ def _tensor(storage: _Storage, offset: Any, shape: Any, strides: Any, dtype: str
     tensor: LazyTensor = storage.byte_range.tensor(dtype, shape, strides, offset)
     if storage.big_endian:
         tensor = Adjusted(tensor.shape, dtype, (tensor,), "byteswap")
-    for flag in ("conj", "neg"):
-        if flags and flags.get(flag) and dtypes.kind(dtype) != "bool":
+    for flag in ("conj", "neg") if flags else ():
+        if flags.get(flag) and dtypes.kind(dtype) != "bool":
             tensor = Adjusted(tensor.shape, dtype, (tensor,), flag)
     return tensor
 

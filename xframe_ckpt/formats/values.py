@@ -19,9 +19,13 @@ _SEQUENCES = {"tuple": tuple, "set": set}
 
 def storable(node: Any, left_out: list[str], path: str = "") -> Any:
     """The skeleton with plain values only. Placeholders are left out and listed; live objects are refused."""
+    if type(node) in (str, Slot):
+        return node
+    if type(node) is dict and {*map(type, node)} == {str} and {*map(type, node.values())} == {Slot}:
+        return node  # a state dict, which may be long
     if isinstance(node, np.generic):
         node = node.item()
-    if node is None or isinstance(node, Slot | bool):
+    if node is None or isinstance(node, bool):
         return node
     for plain in _SCALARS:
         if isinstance(node, plain):

@@ -20,6 +20,7 @@ MOST_INFLATION = 200  # weights deflate by about 1.1; an all-zero tensor by 1,03
 FREE_INFLATION_BYTES = 1 << 30  # what any archive may inflate to, whatever the ratio
 
 _LOCAL = struct.Struct("<4sHHHHHIIIHH")
+_LOCAL_SIZES = struct.Struct("<4s22xHH")
 _CENTRAL = struct.Struct("<4sHHHHHHIIIHHHHHII")
 _VERSION, _UTF8_NAMES, _JANUARY_1980, _SEE_ZIP64 = 45, 0x800, 0x21, 0xFFFFFFFF
 
@@ -29,8 +30,9 @@ class Archive:
 
     def __init__(self, file: SourceFile, byte_range: ByteRange | None = None) -> None:
         self._file, self._range = file, byte_range or ByteRange.of(file)
+        self._stream = self._range.open()  # buffered, so that small members' headers take no read each
         try:
-            directory = zipfile.ZipFile(self._range.open())
+            directory = zipfile.ZipFile(self._stream)
         except (zipfile.BadZipFile, OSError) as error:
             if "not a zip file" in str(error):  # the directory is at the end
                 raise file.truncated() from None
@@ -49,10 +51,10 @@ class Archive:
         return self._opened[name]
 
     def _locate(self, info: zipfile.ZipInfo) -> ByteRange:
-        self._range.part(info.header_offset, _LOCAL.size)
-        magic, *_, name_size, extra_size = _LOCAL.unpack(
-            self._file.read(self._range.start + info.header_offset, _LOCAL.size)
-        )
+        if not 0 <= info.header_offset <= self._range.size - _LOCAL.size:
+            raise EOFError
+        self._stream.seek(info.header_offset)
+        magic, name_size, extra_size = _LOCAL_SIZES.unpack(self._stream.read(_LOCAL.size))
         if magic != MAGIC:
             raise ValueError(f"its member {info.filename!r} is not where the directory says")
         if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):

@@ -1,8 +1,7 @@
 """The working copy of a checkpoint's entries that rules edit."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xframe_ckpt.base import Fix, LayoutError, RuleError
 from xframe_ckpt.checkpoint import KEEP, LINEAR_AXES, OUT_IN, Checkpoint, Entry
@@ -24,9 +23,11 @@ class Table:
         self.target = target or {}  # the destination's entries, where there is a destination to ask
         self.entries = dict(checkpoint.entries)
         self.bias_rules: set[tuple[str, str]] = set()  # the kind and pattern of each rule that names a bias
-        self._rank: dict[str, tuple[int, ...]] = {key: (index,) for index, key in enumerate(self.entries)}
+        self._rank: dict[str, tuple[int, ...]] = {}  # the keys' order, once an edit may have changed it
 
     def checkpoint(self) -> Checkpoint:
+        if not self._rank:
+            return self.source.with_entries(dict(self.entries))
         return self.source.with_entries(
             {key: self.entries[key] for key in sorted(self.entries, key=self._rank.__getitem__)}
         )
@@ -40,6 +41,7 @@ class Table:
     def apply(self, edits: Iterable[Edit]) -> None:
         """Make the edits all at once, so that keys may take each other's names."""
         edits = list(edits)
+        self._rank = self._rank or {key: (index,) for index, key in enumerate(self.entries)}
         leaving = {key for edit in edits for key in edit.old}
         arriving: dict[str, Entry] = {}
         ranks = {}
@@ -49,7 +51,7 @@ class Table:
                 if key in arriving or (key in self.entries and key not in leaving):
                     other = (arriving[key].sources if key in arriving else self.sources(key))[0]
                     raise RuleError(f"{sources[0]!r} and {other!r} would both be {key!r}. Drop or rename one.")
-                arriving[key] = replace(entry, sources=sources)
+                arriving[key] = entry.but(sources=sources)
                 ranks[key] = (*min(self._rank[old] for old in edit.old), index)
         for key in leaving:
             del self.entries[key]
@@ -59,12 +61,17 @@ class Table:
     def put(self, old: str | Iterable[str], new: Mapping[str, Entry]) -> None:
         self.apply([Edit((old,) if isinstance(old, str) else tuple(old), tuple(new.items()))])
 
+    def update(self, key: str, entry: Entry, **fields: Any) -> None:
+        """`put` for an entry that keeps its key, and so its place."""
+        self.entries[key] = entry.but(sources=self.sources(key), **fields)
+
     def rename(self, old: str, new: str) -> None:
         self.put(old, {new: self.entries[old]})
 
     def prefixes(self, ending: str) -> list[str]:
         """What stands before `ending`, in the keys that end with those whole segments."""
-        found = (key.removesuffix(ending) for key in self.entries if key.endswith(ending))
+        keys = self.entries if ending in "".join(self.entries) else ()  # a quick way to find that none does
+        found = (key.removesuffix(ending) for key in keys if key.endswith(ending))
         return [prefix for prefix in found if prefix[-1:] in ("", ".", "/")]
 
     def has_own_rule(self, kind: str, bias: str) -> bool:

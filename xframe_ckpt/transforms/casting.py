@@ -26,7 +26,7 @@ def with_known_dtypes(checkpoint: Checkpoint, stated_layout: str | None = None) 
 
 
 def check_dtypes_known(checkpoint: Checkpoint) -> None:
-    keys = [key for key, tensor in checkpoint.items() if tensor.dtype == "uint16" and WEIGHT.search(key)]
+    keys = [key for key, entry in checkpoint.entries.items() if entry.tensor.dtype == "uint16" and WEIGHT.search(key)]
     if keys and checkpoint.layout is None:
         raise LayoutError(
             f"{some(keys, 3)} of {checkpoint.label} may be bfloat16, which Paddle's tools store as uint16.",
@@ -47,6 +47,6 @@ def cast_floats(checkpoint: Checkpoint, dtype: object) -> Checkpoint:
         if entry.quantized and entry.tensor.dtype != name:
             raise entry.quantized.error(f"cast to {name}")
         if dtypes.kind(entry.tensor.dtype) == "float":
-            table.put(key, {key: cast_entry(entry, name)})
+            table.update(key, cast_entry(entry, name))
     config = {key: name if key in ("dtype", "torch_dtype") else value for key, value in checkpoint.config.items()}
     return replace(table.checkpoint(), config=config)

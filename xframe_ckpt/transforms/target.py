@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from xframe_ckpt.checkpoint import Checkpoint, Entry
 
@@ -12,7 +13,7 @@ class Target:
     model: Checkpoint | None = None  # the keys, shapes and axes of the model that will take the result, if known
     is_live: bool = False  # the result goes straight into that model, and not into a file
 
-    @property
+    @cached_property
     def entries(self) -> Mapping[str, Entry]:
         return self.model.entries if self.model else {}
 

@@ -42,6 +42,9 @@ BUILDERS: dict[str, Callable[..., Any]] = {
 _ROLES = {"Linear": "linear_out_in", "Embedding": "keep"}
 _TORCH_LAYER = re.compile(r"(?:__torch__\.)?torch\.nn\.modules\.[\w.]+\.(Linear|Embedding)")
 
+_PLAIN = {type(None), str, int, float, bool, bytes}
+_UNFINISHED = (Placeholder("a reference to its own container"), 0, False)
+
 
 class Resolver:
     """Turns unpickled parts into plain data. What a pickle shares stays shared, and is counted each time."""
@@ -56,25 +59,29 @@ class Resolver:
         self._values += 1 + (len(node) >> 4 if type(node) is str else 0)
         if self._values > MOST_VALUES:
             raise ContentsError(f"it has a pickle that expands to over {MOST_VALUES:,} values.")
-        if node is None or type(node) in (str, int, float, bool, bytes):
+        if type(node) in _PLAIN:
             return node
-        if id(node) in self._done:
-            value, size, has_tensors = self._done[id(node)]
+        if (identity := id(node)) in self._done:
+            value, size, has_tensors = self._done[identity]
             self._values += size
             self._tensors += has_tensors
             return self.resolve(None) or value
         if depth > 2 * MOST_DEPTH:
             raise ContentsError(f"it is nested over {MOST_DEPTH} deep.")
         self._alive.append(node)
-        self._done[id(node)] = (Placeholder("a reference to its own container"), 0, False)
+        self._done[identity] = _UNFINISHED
         values, tensors = self._values, self._tensors
         value = self._convert(node, depth + 1)
         self._values += len(value) >> 4 if type(value) is bytes else 0
         self._tensors += isinstance(value, LazyTensor)
-        self._done[id(node)] = (value, self._values - values, self._tensors > tensors)
+        self._done[identity] = (value, self._values - values, self._tensors > tensors)
         return value
 
     def _convert(self, node: Any, depth: int) -> Any:
+        if isinstance(node, LazyTensor):
+            return node
+        if isinstance(node, Instance):
+            return self._instance(node, depth)
         if isinstance(node, dict):
             items = [(self._key(key, depth), self.resolve(value, depth)) for key, value in node.items()]
             if not isinstance(node, OrderedDict):
@@ -82,21 +89,17 @@ class Resolver:
             ordered = OrderedDict(items)
             vars(ordered).update({name: self.resolve(value, depth) for name, value in vars(node).items()})
             return ordered
-        if isinstance(node, list | tuple):
+        if isinstance(node, (list, tuple)):
             return type(node)([self.resolve(value, depth) for value in node])
         if isinstance(node, ByteRange):
             return node.read()
-        if isinstance(node, Instance):
-            return self._instance(node, depth)
-        if isinstance(node, LazyTensor):
-            return node
         return Placeholder(node.name if isinstance(node, Global) else "raw storage")
 
     def _key(self, key: Any, depth: int) -> Any:
         key = self.resolve(key, depth)
         if type(key) is tuple:
             return tuple(self._key(part, depth) for part in hashable(key))
-        plain = key is None or isinstance(key, str | int | float | bytes)
+        plain = key is None or isinstance(key, (str, int, float, bytes))
         return key if plain else f"<{getattr(key, 'name', 'key')} {self._values}>"
 
     def _instance(self, node: Instance, depth: int) -> Any:
@@ -182,8 +185,8 @@ class Resolver:
         name = code.name.removeprefix("ml_dtypes.") if isinstance(code, Global) else NUMPY_CODES.get(hashable(code))
         if name not in dtypes.NAMES:
             return Placeholder("a numpy array of text or objects")
-        size = math.prod(whole_numbers(shape)) * dtypes.itemsize(name)
         if not isinstance(data, ByteRange):
+            size = math.prod(whole_numbers(shape)) * dtypes.itemsize(name)
             self._check_encoded_size(data, size)
             data = ByteRange.of(Decoded(self._file, size, partial(_bytes, self._file, data, whole=True)))
         tensor = data.array(name, shape, fortran_order)

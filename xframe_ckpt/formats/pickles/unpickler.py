@@ -18,7 +18,10 @@ MOST_OPCODES = 50_000_000
 _LONGEST_LINE = 1 << 16
 _LONGEST_INTEGER_BYTES = 1024
 _LONGEST_KEY_TUPLE = 32
-_OPERANDS = {code: struct.Struct(code) for code in ("<B", "<H", "<i", "<I", "<Q", ">d")}
+_WINDOW_BYTES = 8192
+_LONGEST_HEAD = 9  # an opcode and its number
+_U1, _U2, _I4, _U4, _U8, _F8, _NOTHING = map(struct.Struct, ("<B", "<H", "<i", "<I", "<Q", ">d", "0s"))
+_MEMOIZE, _STOP = pickle.MEMOIZE[0], pickle.STOP[0]
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Global:
     name: str
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Instance:
     """All that a pickle says about an object that no builder knows."""
 
@@ -48,6 +51,8 @@ class EncodedText:
 
 def hashable(key: Any, depth: int = 0) -> Any:
     """`key`, if hashing it is sure to be quick."""
+    if type(key) is str:
+        return key
     if isinstance(key, tuple):
         if depth > 1 or len(key) > _LONGEST_KEY_TUPLE:
             raise ValueError("a dict's key is a very large tuple")
@@ -68,59 +73,61 @@ class Unpickler:
     ) -> None:
         self._range, self._builders, self._persistent = byte_range, builders, persistent
         self._stream = byte_range.open()
+        self.position = 0
+        self._window, self._window_start = b"", 0
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
 
-    @property
-    def position(self) -> int:
-        return self._stream.tell()
-
     def load(self) -> Any:
-        read, actions = self._stream.read, self._actions()
-        self._memo.clear()
+        stack, memo = self._stack, self._memo
+        bare = {code[0]: action for code, action in self._bare_actions().items()}
+        numbered = {code[0]: (n.size, n.unpack_from, action) for code, (n, action) in self._numbered_actions().items()}
+        reading = {code[0]: (n.size, n.unpack_from, action) for code, (n, action) in self._reading_actions().items()}
+        memo.clear()
+        window, start, at, last = b"", self.position, 0, -1
         for _ in range(MOST_OPCODES):
-            opcode = read(1)
-            if opcode == pickle.STOP:
-                return self._stack.pop()
-            if not opcode:
-                raise EOFError
-            if opcode not in actions:
-                raise ValueError(f"byte {self.position - 1:,} of its pickle is no instruction")
-            actions[opcode]()
+            if at > last:  # at the pickle's end, this holds for every instruction
+                start, at = start + at, 0
+                window = self._move_window(start)
+                last = len(window) - _LONGEST_HEAD
+                if not window or len(window) <= (numbered.get(window[0]) or reading.get(window[0]) or (0,))[0]:
+                    raise EOFError
+            opcode = window[at]
+            at += 1
+            if opcode == _MEMOIZE:  # a third of all
+                memo[len(memo)] = stack[-1]
+            elif opcode in numbered:
+                size, unpack, action = numbered[opcode]
+                action(unpack(window, at)[0])
+                at += size
+            elif opcode in bare:
+                bare[opcode]()
+            elif opcode in reading:
+                size, unpack, action = reading[opcode]
+                self.position = start + at + size
+                stack.append(action(unpack(window, at)[0]))
+                at = self.position - start
+            elif opcode == _STOP:
+                self.position = start + at
+                return stack.pop()
+            else:
+                raise ValueError(f"byte {start + at - 1:,} of its pickle is no instruction")
         raise ContentsError(f"it has a pickle of over {MOST_OPCODES:,} instructions.")
 
-    def _actions(self) -> dict[bytes, Callable[[], object]]:
-        stack, memo, number, line, marked = self._stack, self._memo, self._number, self._line, self._marked
+    def _bare_actions(self) -> dict[bytes, Callable[[], object]]:
+        """For the instructions that are one byte long."""
+        stack, marked = self._stack, self._marked
         push, pop = stack.append, stack.pop
         return {
-            pickle.PROTO: partial(number, "<B"),
-            pickle.FRAME: partial(number, "<Q"),
             pickle.MARK: lambda: self._marks.append(len(stack)),
             pickle.POP: pop,
             pickle.POP_MARK: marked,
             pickle.DUP: lambda: push(stack[-1]),
-            pickle.NONE: lambda: push(None),
-            pickle.NEWTRUE: lambda: push(True),
-            pickle.NEWFALSE: lambda: push(False),
-            pickle.INT: lambda: push(int(line())),
-            pickle.LONG: lambda: push(int(line().rstrip("L"))),
-            pickle.BININT: lambda: push(number("<i")),
-            pickle.BININT1: lambda: push(number("<B")),
-            pickle.BININT2: lambda: push(number("<H")),
-            pickle.LONG1: partial(self._integer, "<B"),
-            pickle.LONG4: partial(self._integer, "<I"),
-            pickle.BINFLOAT: lambda: push(number(">d")),
-            pickle.SHORT_BINUNICODE: partial(self._text, "<B"),
-            pickle.BINUNICODE: partial(self._text, "<I"),
-            pickle.BINUNICODE8: partial(self._text, "<Q"),
-            pickle.SHORT_BINSTRING: partial(self._python2_text, "<B"),
-            pickle.BINSTRING: partial(self._python2_text, "<I"),
-            pickle.SHORT_BINBYTES: lambda: push(self._skip("<B")),
-            pickle.BINBYTES: lambda: push(self._skip("<I")),
-            pickle.BINBYTES8: lambda: push(self._skip("<Q")),
-            pickle.BYTEARRAY8: lambda: push(self._skip("<Q")),
-            pickle.EMPTY_TUPLE: lambda: push(()),
+            pickle.NONE: partial(push, None),
+            pickle.NEWTRUE: partial(push, True),
+            pickle.NEWFALSE: partial(push, False),
+            pickle.EMPTY_TUPLE: partial(push, ()),
             pickle.TUPLE: lambda: push(tuple(marked())),
             pickle.TUPLE1: lambda: push((pop(),)),
             pickle.TUPLE2: lambda: push((pop(-2), pop())),
@@ -135,12 +142,6 @@ class Unpickler:
             pickle.EMPTY_SET: lambda: push(Instance("builtins.set")),
             pickle.ADDITEMS: lambda: self._extend(marked()),
             pickle.FROZENSET: lambda: push(Instance("builtins.set", (marked(),))),
-            pickle.BINPUT: lambda: memo.__setitem__(number("<B"), stack[-1]),
-            pickle.LONG_BINPUT: lambda: memo.__setitem__(number("<I"), stack[-1]),
-            pickle.MEMOIZE: lambda: memo.__setitem__(len(memo), stack[-1]),
-            pickle.BINGET: lambda: push(memo[number("<B")]),
-            pickle.LONG_BINGET: lambda: push(memo[number("<I")]),
-            pickle.GLOBAL: lambda: push(_global(line(), line())),
             pickle.STACK_GLOBAL: lambda: push(_global(pop(-2), pop())),
             pickle.REDUCE: lambda: push(self._call(pop(-2), pop())),
             pickle.NEWOBJ: lambda: push(self._call(pop(-2), pop())),
@@ -149,50 +150,83 @@ class Unpickler:
             pickle.BINPERSID: lambda: push(self._persistent(pop())),
         }
 
-    def _take(self, size: int) -> bytes:
-        data = self._stream.read(size)
-        if len(data) != size:
-            raise EOFError
-        return data
+    def _numbered_actions(self) -> dict[bytes, tuple[struct.Struct, Callable[[Any], object]]]:
+        """For those that a number follows."""
+        stack, memo, push = self._stack, self._memo, self._stack.append
 
-    def _number(self, code: str) -> Any:
-        operand = _OPERANDS[code]
-        return operand.unpack(self._take(operand.size))[0]
+        def put(index: int) -> None:
+            memo[index] = stack[-1]
+
+        return {
+            pickle.PROTO: (_U1, lambda version: None),
+            pickle.FRAME: (_U8, lambda size: None),
+            pickle.BININT: (_I4, push),
+            pickle.BININT1: (_U1, push),
+            pickle.BININT2: (_U2, push),
+            pickle.BINFLOAT: (_F8, push),
+            pickle.BINPUT: (_U1, put),
+            pickle.LONG_BINPUT: (_U4, put),
+            pickle.BINGET: (_U1, lambda index: push(memo[index])),
+            pickle.LONG_BINGET: (_U4, lambda index: push(memo[index])),
+        }
+
+    def _reading_actions(self) -> dict[bytes, tuple[struct.Struct, Callable[[Any], object]]]:
+        """For those that read on from `position`, by lines or for a given length. Each gives a value to push."""
+        return {
+            pickle.INT: (_NOTHING, lambda _: int(self._line())),
+            pickle.LONG: (_NOTHING, lambda _: int(self._line().rstrip("L"))),
+            pickle.GLOBAL: (_NOTHING, lambda _: _global(self._line(), self._line())),
+            pickle.LONG1: (_U1, self._integer),
+            pickle.LONG4: (_U4, self._integer),
+            pickle.SHORT_BINUNICODE: (_U1, self._text),
+            pickle.BINUNICODE: (_U4, self._text),
+            pickle.BINUNICODE8: (_U8, self._text),
+            pickle.SHORT_BINSTRING: (_U1, self._python2_text),
+            pickle.BINSTRING: (_U4, self._python2_text),
+            pickle.SHORT_BINBYTES: (_U1, self._skip),
+            pickle.BINBYTES: (_U4, self._skip),
+            pickle.BINBYTES8: (_U8, self._skip),
+            pickle.BYTEARRAY8: (_U8, self._skip),
+        }
+
+    def _move_window(self, start: int) -> bytes:
+        self._stream.seek(start)
+        self._window, self._window_start = self._stream.read(_WINDOW_BYTES), start
+        return self._window
 
     def _line(self) -> str:
+        self._stream.seek(self.position)
         line = self._stream.readline(_LONGEST_LINE)
         if not line.endswith(b"\n"):
             raise EOFError
+        self.position += len(line)
         return line[:-1].decode()
 
-    def _skip(self, length_code: str) -> ByteRange:
-        size = self._number(length_code)
-        byte_range = self._range.part(self.position, size)
-        self._stream.seek(size, 1)
-        return byte_range
+    def _skip(self, size: int) -> ByteRange:
+        self.position += size
+        return self._range.part(self.position - size, size)
 
-    def _sized(self, length_code: str) -> bytes:
-        size = self._number(length_code)
-        if size <= _LONGEST_LINE:
-            return self._take(size)
-        self._stream.seek(-_OPERANDS[length_code].size, 1)
-        return self._skip(length_code).read()
+    def _take(self, size: int) -> bytes:
+        at = self.position - self._window_start
+        if at + size > len(self._window):
+            return self._skip(size).read()
+        self.position += size
+        return self._window[at : at + size]
 
-    def _integer(self, length_code: str) -> None:
-        data = self._sized(length_code)
+    def _integer(self, size: int) -> int:
+        data = self._take(size)
         if len(data) > _LONGEST_INTEGER_BYTES:
             raise ValueError("it holds an absurdly large integer")
-        self._stack.append(int.from_bytes(data, "little", signed=True))
+        return int.from_bytes(data, "little", signed=True)
 
-    def _text(self, length_code: str) -> None:
+    def _text(self, size: int) -> str | EncodedText:
         top = self._stack[-1] if self._stack else None
         if type(top) is Global and top.name == "_codecs.encode":
-            self._stack.append(EncodedText(self._skip(length_code)))
-        else:
-            self._stack.append(self._sized(length_code).decode(errors="surrogatepass"))
+            return EncodedText(self._skip(size))
+        return self._take(size).decode("utf-8", "surrogatepass")
 
-    def _python2_text(self, length_code: str) -> None:
-        self._stack.append(self._sized(length_code).decode(errors="surrogateescape"))
+    def _python2_text(self, size: int) -> str:
+        return self._take(size).decode("utf-8", "surrogateescape")
 
     def _marked(self) -> list[Any]:
         start = self._marks.pop()
@@ -215,7 +249,7 @@ class Unpickler:
     def _call(self, function: Any, arguments: Any) -> Any:
         if type(arguments) is not tuple:
             raise ValueError("its pickle calls something without arguments")
-        name = function.name if isinstance(function, Global | Instance) else "an unnamed class"
+        name = function.name if isinstance(function, (Global, Instance)) else "an unnamed class"
         if type(function) is Global and name in self._builders:
             if name == "torch._tensor._rebuild_from_type_v2":  # (rebuild, class, arguments, attributes)
                 arguments = self._call(arguments[0], arguments[2]), arguments[3]

@@ -41,7 +41,8 @@ def rename_norms(table: Table, target: Target) -> None:
         layout: {prefix for prefix in table.prefixes(mean) if prefix + variance in table.entries}
         for layout, mean, variance in (("paddle", "running_mean", "running_var"), ("torch", "_mean", "_variance"))
     }
-    for torch_name, paddle_name, layer in _SPELLINGS:
+    layers = {None, *(entry.layer for side in (table, target) for entry in side.entries.values())}
+    for torch_name, paddle_name, layer in (spelling for spelling in _SPELLINGS if spelling.layer in layers):
         for old, new, layout in ((torch_name, paddle_name, "paddle"), (paddle_name, torch_name, "torch")):
             for prefix in table.prefixes(old):
                 known = table.entries[prefix + old].layer == layer if layer else prefix in batch_norms[layout]

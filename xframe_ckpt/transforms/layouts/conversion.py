@@ -1,9 +1,10 @@
 """Changing layout: built-in layers get the target's keys, and each weight's axes are put in the target's order."""
 
 from dataclasses import replace
+from functools import lru_cache
 
 from xframe_ckpt.base import Fix, LayoutError
-from xframe_ckpt.checkpoint import KEEP, LINEAR_AXES, OUT_IN, Change, Checkpoint, Evidence, Kind, RoundTrip
+from xframe_ckpt.checkpoint import KEEP, LINEAR_AXES, OUT_IN, Axes, Change, Checkpoint, Evidence, Kind, RoundTrip
 from xframe_ckpt.checkpoint.axes import role_of, swapped
 from xframe_ckpt.rules.table import Table
 from xframe_ckpt.transforms.layouts import attention, builtin_layers, recurrent, weight_norm
@@ -30,21 +31,26 @@ def convert_layout(checkpoint: Checkpoint, target: Target, *, guess: bool = Fals
     if orienter.unknown and not guess:
         proposals = {key: orienter.propose(key) for key in orienter.unknown}
         raise unknown.unknown_roles(source, proposals, has_target=bool(target.entries))
-    transposed = set()
+    transposed, undone_guess = set(), target.layout and Evidence(Kind.GUESS, target.layout)
     for key, oriented in orienter.results.items():
         entry = oriented or orienter.guess(key)
-        if Change.TRANSPOSED in entry.changes ^ source.entries[key].changes:
+        if (Change.TRANSPOSED in entry.changes) != (Change.TRANSPOSED in source.entries[key].changes):
             transposed.add(key)
+        round_trip = entry.round_trip
         if entry.axes and entry.is_linear and source.layout != target.layout:
-            before = swapped(entry.axes) if key in transposed else entry.axes
-            entry = replace(entry, round_trip=replace(entry.round_trip, axes=before))
-        if oriented and entry.evidence == Evidence(Kind.GUESS, target.layout or "") and target.layout:
-            entry = replace(entry, axes=None, evidence=None, round_trip=RoundTrip())  # converting back undoes a guess
-        table.put(key, {key: entry})
+            round_trip = _stored_as(round_trip, swapped(entry.axes) if key in transposed else entry.axes)
+        if oriented and undone_guess and entry.evidence == undone_guess:
+            entry, round_trip = entry.but(axes=None, evidence=None), RoundTrip()  # converting back undoes a guess
+        table.update(key, entry, round_trip=round_trip)
     notes = weight_norm.follow_directions(table, target, source, transposed)
     if guessed := [key for key in orienter.results if table.entries[key].known_by(Kind.GUESS)]:
         notes.append(unknown.guess_note(guessed))
     return replace(table.checkpoint(), layout=target.layout, converted_from=source.layout).noting(*notes)
+
+
+@lru_cache(maxsize=64)
+def _stored_as(round_trip: RoundTrip, axes: Axes) -> RoundTrip:
+    return replace(round_trip, axes=axes)
 
 
 def _prepare(checkpoint: Checkpoint, target: Target) -> tuple[Table, Orienter]:
@@ -66,7 +72,7 @@ def _check_not_quantized(source: Checkpoint) -> None:
 
 def _check_reshaped(source: Checkpoint, target: Target) -> None:
     """A linear weight that a rule has reshaped, on either side, can no longer be transposed."""
-    for key, entry in source.entries.items():
+    for key, entry in source.entries.items() if target.entries else ():
         wanted = target.entries.get(key)
         if wanted and wanted.known_by(Kind.RESHAPED) and source.layout not in (None, target.layout):
             raise LayoutError(

@@ -23,7 +23,7 @@ class Orienter:
         weights = {
             key: entry
             for key, entry in source.entries.items()
-            if (needs_axes(key, entry) or len(target.entries.get(key, entry).axes or ()) == 3 == len(entry.shape))
+            if (needs_axes(key, entry) or len(entry.shape) == 3 == len(target.entries.get(key, entry).axes or ()))
             and not entry.transposed_by_rule
         }
         paired = [(entry, target.entries[key]) for key, entry in weights.items() if key in target.entries]

@@ -161,7 +161,7 @@ def _by_name(source: Checkpoint, wanted: Wanted) -> Location:
     words = meaning(wanted.name).words
     found = (words and named([p for p in dicts if not meaning(p).is_average], words, wanted.name)) or usual
     found = [p for p in found if is_exactly(p, wanted.name)] or found
-    has_weights = weight_containers(source)
+    has_weights = weight_containers(source) if found else []
     found = [p for p in found if p in has_weights] or found
     if found and wanted.rules:  # they may name keys with their prefix, and are then for the whole
         inner, whole = (wanted.rules.rename_keys(source.select(scope)) for scope in (found[0], ""))

@@ -85,17 +85,19 @@ def shipped() -> list[Family]:
 
 def recognise(checkpoint: Checkpoint) -> list[Family]:
     """The families that the config names or whose keys are there. A multimodal model has several."""
-    keys = [key for key, tensor in checkpoint.items() if tensor.ndim > 1]
+    keys = [key for key, entry in checkpoint.entries.items() if len(entry.shape) > 1]
+    joined = "\n".join([*keys, ""])
     return [
         family
         for family in shipped()
-        if family.is_named_by(checkpoint.config) or all(_has_ending(keys, text) for text in family.data["signature"])
+        if family.is_named_by(checkpoint.config)
+        or all(_has_ending(keys, joined, text) for text in family.data["signature"])
     ]
 
 
-def _has_ending(keys: Sequence[str], text: str) -> bool:
+def _has_ending(keys: Sequence[str], joined: str, text: str) -> bool:
     literal = re.split(r"[*}]", text)[-1]  # rules most keys out, and most regexes need never be compiled
-    candidates = [key for key in keys if key.endswith(literal)]
+    candidates = [key for key in keys if key.endswith(literal)] if f"{literal}\n" in joined else []
     return bool(candidates) and any(map(any_ending([text]).search, candidates))
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from xframe_ckpt.base import Fix, LayoutError
-from xframe_ckpt.checkpoint import IN_OUT, KEEP, Axes, Checkpoint, Evidence, Kind
+from xframe_ckpt.checkpoint import IN_OUT, KEEP, Axes, Checkpoint, Entry, Evidence, Kind
 from xframe_ckpt.checkpoint.axes import ROLES
 from xframe_ckpt.checkpoint.evidence import UNKNOWN_LAYOUT
 from xframe_ckpt.rules.patterns import first_match
@@ -55,14 +55,20 @@ def infer_roles(checkpoint: Checkpoint, target: Checkpoint | None = None, *, ask
 
     With `ask_class`, the last source is the transformers class that the config names, which takes seconds to import.
     """
-    entries = {key: names.with_layer(entry) for key, entry in checkpoint.entries.items()}
-    survey = Survey(checkpoint.with_entries(entries), target)
-    for evidence, claims in (group for source in SOURCES for group in source(survey)):
-        if all(survey.proven.get(key, axes) == axes for key, axes in claims.items()):
-            open_keys = (key for key in claims if key in survey.weights and entries[key].is_open)
-            entries |= {key: entries[key].with_axes(claims[key], *evidence) for key in open_keys}
-    checkpoint = checkpoint.with_entries(entries, layout=survey.layout)
+    checkpoint = checkpoint.updated({k: names.with_layer(e) for k, e in checkpoint.entries.items() if e.name})
+    if not checkpoint.layout or any(
+        e.axes is None and needs_axes(k, e) and e.is_open for k, e in checkpoint.entries.items()
+    ):
+        checkpoint = _with_claims(Survey(checkpoint, target))
     return classes.with_class_axes(checkpoint) if ask_class else checkpoint
+
+
+def _with_claims(survey: Survey) -> Checkpoint:
+    left, found = {key: entry for key, entry in survey.weights.items() if entry.is_open}, dict[str, Entry]()
+    for evidence, claims in (group for source in SOURCES if left for group in source(survey)):
+        if all(survey.proven.get(key, axes) == axes for key, axes in claims.items()):
+            found |= {key: left.pop(key).with_axes(axes, *evidence) for key, axes in claims.items() if key in left}
+    return survey.checkpoint.updated(found, layout=survey.layout)
 
 
 def with_stated_roles(checkpoint: Checkpoint, roles: Mapping[str, str], prefixes: Sequence[str] = ("",)) -> Checkpoint:

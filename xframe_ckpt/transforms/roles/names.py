@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 
-from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN, Axes, Checkpoint, Entry
+from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN, Axes, Checkpoint, Entry, parent
 
 _AXES = [
     (re.compile(r"weight_hr_l\d+(_reverse)?\Z"), OUT_IN),
@@ -12,10 +11,7 @@ _AXES = [
     (re.compile(r"(?<![^./])(weight_[ih]h(_l\d+(_reverse)?)?|weight_g|parametrizations\.weight\.original0)\Z"), KEEP),
     (re.compile(r"(?<![^./])bias_[ih]h_l\d+(_reverse)?\Z"), KEEP),  # a matrix, in a Paddle LSTM with projections
 ]
-_LAYOUTS = [
-    (re.compile(r"(?<![^./])(running_mean|num_batches_tracked)\Z"), "torch"),
-    (re.compile(r"(?<![^./])_variance\Z"), "paddle"),
-]
+_LAYOUTS = {"running_mean": "torch", "num_batches_tracked": "torch", "_variance": "paddle"}
 _PADDLE_NAME = re.compile(r"(?P<layer>[a-z_]+?)(\dd)?_\d+\.[wb]_\d+(_deepcopy_\d+)*")
 _PADDLE_LAYERS = {
     **dict.fromkeys(("linear", "column_parallel_linear", "row_parallel_linear"), "linear"),
@@ -28,13 +24,15 @@ _PROJECTIONS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weig
 
 
 def layout_votes(checkpoint: Checkpoint) -> set[str]:
-    return {layout for regex, layout in _LAYOUTS if any(map(regex.search, checkpoint))}
+    endings = tuple(_LAYOUTS)
+    leaves = {key.removeprefix(parent(key)) for key in checkpoint if key.endswith(endings)}
+    return {_LAYOUTS[leaf] for leaf in leaves & _LAYOUTS.keys()}
 
 
 def with_layer(entry: Entry) -> Entry:
     """The entry with the kind of layer that Paddle's name for it shows."""
     named = _PADDLE_NAME.fullmatch(entry.name) if entry.name and entry.layer is None else None
-    return replace(entry, layer=_PADDLE_LAYERS[named["layer"]]) if named and named["layer"] in _PADDLE_LAYERS else entry
+    return entry.but(layer=_PADDLE_LAYERS[named["layer"]]) if named and named["layer"] in _PADDLE_LAYERS else entry
 
 
 def axes_by_key(key: str) -> Axes | None:

@@ -15,13 +15,14 @@ _STACKED_EXPERTS = re.compile(r"(?<![a-z])(experts?|moe)(?![a-z])(?!.*(conv|\.\d
 
 def needs_axes(key: str, entry: Entry) -> bool:
     """Whether it could be a linear weight, or a stack of them, which the frameworks store differently."""
-    if entry.quantized and not entry.quantized.is_codes:
+    shape = entry.tensor.shape
+    if len(shape) not in (2, 3) or (entry.quantized and not entry.quantized.is_codes):
         return False
-    could_be = dtypes.kind(entry.tensor.dtype) in ("float", "complex") or key.endswith("weight")
-    if len(entry.shape) == 3:  # any other is a convolution's kernel or a table, and the same in both
-        looks_stacked = could_be and entry.layer is None and 1 not in entry.shape and _STACKED_EXPERTS.search(key)
+    could_be = key.endswith("weight") or dtypes.kind(entry.tensor.dtype) in ("float", "complex")
+    if len(shape) == 3:  # any other is a convolution's kernel or a table, and the same in both
+        looks_stacked = could_be and entry.layer is None and 1 not in shape and _STACKED_EXPERTS.search(key)
         return len(entry.axes or ()) == 3 or bool(looks_stacked)
-    return len(entry.shape) == 2 and entry.shape != (1, 1) and could_be
+    return shape != (1, 1) and could_be
 
 
 class Survey:
@@ -69,5 +70,7 @@ def by_shape(entry: Entry, wanted: Entry) -> bool | None:
 
 
 def _by_bias(key: str, checkpoint: Checkpoint) -> Axes | None:
-    bias, (rows, columns) = checkpoint.get(bias_key(key)) if WEIGHT.search(key) else None, checkpoint[key].shape
-    return None if bias is None or rows == columns else {(rows,): OUT_IN, (columns,): IN_OUT}.get(bias.shape)
+    is_weight, (rows, columns) = key.endswith(".weight") or WEIGHT.search(key), checkpoint.entries[key].shape
+    bias = checkpoint.entries.get(bias_key(key)) if is_weight and rows != columns else None
+    by_length: dict[tuple[int, ...], Axes] = {(rows,): OUT_IN, (columns,): IN_OUT}
+    return by_length.get(bias.shape) if bias else None

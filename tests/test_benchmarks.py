@@ -1,0 +1,60 @@
+"""The benchmarks run, on a tiny model, and their contenders agree. Times are never checked."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")]
+
+
+def tables(script, *flags, paths=()):
+    """Each printed table, as its rows' cells by their first cell."""
+    environment = os.environ | {"LLAMA_WIDTH": "128", "PYTHONPATH": os.pathsep.join(map(str, paths))}
+    command = [sys.executable, ROOT / "benchmarks" / script, "--layers", "1", "--runs", "1", *flags]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    blocks = [block.splitlines()[2:] for block in done.stdout.split("\n\n") if block.startswith("|")]
+    rows = [[[cell.strip() for cell in line.split("|")[1:-1]] for line in block] for block in blocks]
+    return [{name: cells for name, *cells in table} for table in rows]
+
+
+def test_each_cpu_job_agrees_with_its_peer_and_has_a_floor(torch):
+    only = ["dtype float16", "float16 delta", "split", "safetensors into torch", "inspect .pt"]
+    (rows,) = tables("run.py", "--only", *only, paths=[ROOT, ROOT / "adapters"])
+    assert list(rows) == [
+        "safetensors to .pdparams, --dtype float16",
+        ".pdparams to safetensors, --dtype float16",
+        "apply a bfloat16 delta",
+        "apply a float16 delta",
+        "split to 4 ranks",
+        "load safetensors into torch",
+        "inspect .pt",
+    ]
+    assert [name for name, cells in rows.items() if not all(cells)] == ["inspect .pt"]  # it has no peer
+    assert all(float(cells[-1]) > 0 for cells in rows.values())
+
+
+def test_the_gpu_benchmark_reports_agreement_and_peers_that_fail(torch, tmp_path):
+    (tmp_path / "runai_model_streamer.py").write_text("raise OSError('no driver')")
+    loads_nothing = "from unittest.mock import MagicMock\nsafe_open = MagicMock()"
+    (tmp_path / "instanttensor.py").write_text(loads_nothing)
+    only = ["to the host", "xc.", "safetensors safe_open", "torch.save", "runai", "instanttensor direct"]
+    rows, targets = tables("gpu.py", "--device", "cpu", "--no-build", "--only", *only, paths=[tmp_path])
+    assert {name: cells[-1] for name, cells in rows.items()} == {
+        "pinned copy to the host": "ceiling",
+        "xc.load .safetensors": "agrees",
+        "xc.load .pdparams": "agrees",
+        "safetensors safe_open": "agrees",
+        "runai-model-streamer": "OSError: no driver",
+        "instanttensor direct": "WRONG TENSORS",
+        "xc.save .safetensors": "agrees",
+        "xc.save .pt": "agrees",
+        "torch.save": "agrees",
+    }
+    assert len(targets) == 8
+    for name, (*_, verdict) in targets.items():
+        assert verdict in (["not measured"] if "fast loader" in name else ["met", "not met"])
