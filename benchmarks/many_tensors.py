@@ -1,55 +1,62 @@
-"""Opening and converting files of 10,000 and 100,000 tiny tensors. Ten times as many should take ten times as long."""
+"""Converts files of 10,000 and 100,000 tiny tensors, as whole processes, beside an earlier commit."""
 
+import argparse
+import os
 import pickle
+import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import save_file
 
-import xframe_ckpt as xc
-
-# By suffix: the real writer, and the reader that is the peer.
-FORMATS = {
-    ".safetensors": (save_file, load_file),
-    ".pt": (
-        lambda state, path: torch.save({key: torch.tensor(value) for key, value in state.items()}, path),
-        partial(torch.load, mmap=True),
-    ),
-    ".pdparams": (
-        lambda state, path: path.write_bytes(pickle.dumps(state, 4)),
-        lambda path: pickle.loads(path.read_bytes()),
-    ),
+ROOT = Path(__file__).resolve().parents[1]
+RELEASE = "37b9b67"  # 0.1.0
+WRITERS = {
+    ".safetensors": save_file,
+    ".pt": lambda state, path: torch.save({key: torch.tensor(value) for key, value in state.items()}, path),
+    ".pdparams": lambda state, path: path.write_bytes(pickle.dumps(state, 4)),
 }
 
 
-def seconds(function, *arguments, **options):
+def write(path, count):
+    shapes = {"weight": (2, 3), "bias": (2,)}
+    keys = ((f"experts.{n}.{leaf}", shape) for n in range(count // 2) for leaf, shape in shapes.items())
+    WRITERS[path.suffix]({key: np.ones(shape, "float32") for key, shape in keys}, path)
+    return path
+
+
+def seconds(tree, path):
+    output = path.with_name("out.safetensors")
+    environment = os.environ | {"PYTHONPATH": f"{tree}{os.pathsep}{tree / 'adapters'}"}
+    command = [sys.executable, "-m", "xframe_ckpt", "convert", path, output, "--to", "paddle"]
     start = time.perf_counter()
-    function(*arguments, **options)
-    return time.perf_counter() - start
+    subprocess.run(command, cwd=path.parent, env=environment, check=True, capture_output=True)
+    elapsed = time.perf_counter() - start
+    output.unlink()
+    return elapsed
 
 
-def measure(suffix, count, folder):
-    save, load = FORMATS[suffix]
-    path, shapes = folder / f"a{suffix}", {"weight": (2, 3), "bias": (2,)}
-    save(
-        {f"experts.{n}.{leaf}": np.ones(shape, "float32") for n in range(count // 2) for leaf, shape in shapes.items()},
-        path,
-    )
-    return (
-        seconds(xc.open, path),
-        seconds(xc.convert, path, folder / "out.safetensors", to="paddle", overwrite=True),
-        seconds(load, path),
-    )
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--against", default=RELEASE, help="the commit to compare with")
+    parser.add_argument("--runs", type=int, default=3)
+    options = parser.parse_args()
+    print(f"| Source | 100,000 tensors | Times 10,000 | {options.against} | Speed-up |\n|---|--:|--:|--:|--:|")
+    with tempfile.TemporaryDirectory() as data, tempfile.TemporaryDirectory() as earlier:
+        archive = subprocess.run(["git", "archive", options.against], cwd=ROOT, check=True, capture_output=True)
+        subprocess.run(["tar", "-x", "-C", earlier], input=archive.stdout, check=True)
+        for suffix in WRITERS:
+            small, large = (write(Path(data, f"{count}{suffix}"), count) for count in (10_000, 100_000))
+            jobs = [(ROOT, small), (ROOT, large), (Path(earlier), large)]
+            turns = [[seconds(*job) for job in jobs] for _ in range(options.runs)]
+            few, many, before = map(statistics.median, zip(*turns))
+            print(f"| {suffix} | {many:.1f} s | {many / few:.0f} | {before:.1f} s | {before / many:.1f}x |", flush=True)
 
 
 if __name__ == "__main__":
-    print("| Format | Open 100,000 | Times 10,000 | Convert | Times 10,000 | Stock reader |\n|---|--:|--:|--:|--:|--:|")
-    with tempfile.TemporaryDirectory() as folder:
-        for suffix in FORMATS:
-            _, few, many = (measure(suffix, count, Path(folder)) for count in (100, 10_000, 100_000))
-            cells = [f"{many[at]:.1f} s | {many[at] / few[at]:.0f}" for at in (0, 1)]
-            print(f"| {suffix} | {' | '.join(cells)} | {many[2]:.1f} s |", flush=True)
+    main()

@@ -13,7 +13,8 @@ from xframe_ckpt.checkpoint import tree
 from xframe_ckpt.checkpoint.entry import Entry
 from xframe_ckpt.checkpoint.origin import Origin
 from xframe_ckpt.checkpoint.tree import Slot
-from xframe_ckpt.tensors import FileTensor, LazyTensor
+from xframe_ckpt.tensors import LazyTensor
+from xframe_ckpt.tensors.leaves import one_for_each_file
 
 
 class MissingKeyError(CheckpointError, KeyError):
@@ -109,10 +110,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
     def check(self) -> None:
         """Raise now whatever reading the tensors would raise later."""
-        checked = set()  # a file's tensors stand or fall together
-        for key, entry in self.entries.items():
-            subject = id(entry.tensor.storage if isinstance(entry.tensor, FileTensor) else entry.tensor)
-            if subject not in checked:
-                checked.add(subject)
-                with about(f"Cannot read {key!r} of {self.label}"):
-                    entry.tensor.check()
+        keys = {id(entry.tensor): key for key, entry in reversed(list(self.entries.items()))}
+        for tensor in one_for_each_file(entry.tensor for entry in self.entries.values()):
+            with about(f"Cannot read {keys[id(tensor)]!r} of {self.label}"):
+                tensor.check()

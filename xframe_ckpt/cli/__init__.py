@@ -1,14 +1,22 @@
 """The `xframe-ckpt` command: a thin shell over the library's calls."""
 
+import gc
+import os
 import signal
 import sys
 from contextlib import suppress
 
-from xframe_ckpt.cli.commands import app
-
 
 def main() -> None:
+    # The executor has its own threads. numpy's would spin on the same cores while the job starts.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(100_000)  # importing and planning make many objects, and little garbage
+    from xframe_ckpt.cli.commands import app
+
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a kill cleans up as Ctrl-C does
     with suppress(AttributeError):
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    app(prog_name="xframe-ckpt", windows_expand_args=False)  # a `*` is for keys, not for files
+    try:
+        app(prog_name="xframe-ckpt", windows_expand_args=False)  # a `*` is for keys, not for files
+    finally:
+        gc.freeze()  # or the interpreter would search every object once more as it exits

@@ -1,6 +1,6 @@
 """Carrying out file plans, alone or as a group on a shared file system."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
@@ -8,9 +8,10 @@ from xframe_ckpt.base import SINGLE_PROCESS, OutputError, ProcessGroup
 from xframe_ckpt.base.sink import Sink
 from xframe_ckpt.base.staging import Stage, explained
 from xframe_ckpt.formats.plan import FilePlan
-from xframe_ckpt.tensors import Box, LazyTensor, LiveTensor, executor
+from xframe_ckpt.tensors import Box, FileTensor, LazyTensor, LiveTensor, executor
 from xframe_ckpt.tensors.blocks import whole
 from xframe_ckpt.tensors.destinations import ToFile
+from xframe_ckpt.tensors.leaves import one_for_each_file
 from xframe_ckpt.tensors.sharded import is_sharded, owned_boxes
 
 _FILES_AT_ONCE = 64  # well under any system's limit on open files
@@ -68,11 +69,14 @@ def _places(plans: Mapping[str, FilePlan]) -> _Places:
     return {name: [(offset, t.shape, t.dtype) for offset, t in plan.tensors] for name, plan in plans.items()}
 
 
+def _contents(places: _Places) -> dict[str, object]:
+    return {name: [place[1:] for place in own] for name, own in places.items()}
+
+
 def _write_share(
     plans: Mapping[str, FilePlan], folder: Path, places: _Places, group: ProcessGroup, *, sync: bool
 ) -> set[LazyTensor]:
-    own = _places(plans)
-    if own.keys() != places.keys() or any([p[1:] for p in own[name]] != [p[1:] for p in places[name]] for name in own):
+    if group.rank and _contents(_places(plans)) != _contents(places):
         raise OutputError("This rank has other tensors than rank 0. All must make the same call.")
     if not folder.is_dir():
         raise OutputError(f"This rank cannot see {folder.parent}, which must be on a file system that all ranks share.")
@@ -88,9 +92,8 @@ def _write_share(
             overflowed.update(order.tensor for order, count in zip(orders, counts) if count)
             for sink, _ in batch if sync else ():
                 sink.sync()
-    for _, parts in share:
-        for tensor, _, _ in parts:
-            tensor.check()  # a source that changed meanwhile would have given a mixture
+    for tensor in one_for_each_file(tensor for _, parts in share for tensor, _, _ in parts):
+        tensor.check()  # a source that changed meanwhile would have given a mixture
     return overflowed
 
 
@@ -98,6 +101,12 @@ def _share(
     plans: Mapping[str, FilePlan], places: _Places, group: ProcessGroup
 ) -> dict[str, list[tuple[LazyTensor, Box, int]]]:
     """Live tensors go by who holds them. The rest go by whole files if there are enough, to the rank with least."""
+    if group.size == 1:
+        return {
+            name: [(t, box, at) for at, t in plan.tensors for box in _boxes(t)]
+            for name, plan in plans.items()
+            if plan.tensors
+        }
     by_file = sum(len(plan.tensors) > 1 for plan in plans.values()) >= group.size
     loads = [0] * group.size
     share: dict[str, list[tuple[LazyTensor, Box, int]]] = {}
@@ -113,6 +122,10 @@ def _share(
             for box in boxes:
                 share.setdefault(name, []).append((tensor, box, offset))
     return share
+
+
+def _boxes(tensor: LazyTensor) -> Iterable[Box]:
+    return (whole(tensor.shape),) if isinstance(tensor, FileTensor) else owned_boxes(tensor, leads=True)
 
 
 def _complete(plan: FilePlan, sink: Sink, sync: bool) -> None:

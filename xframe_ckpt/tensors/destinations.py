@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from queue import LifoQueue
@@ -66,9 +66,6 @@ class ToFile:
     def host_tasks(self, overflows: list[int], buffers: Buffers) -> Iterator[list[Task]]:
         """For each block of the file, the tasks that write it."""
         tensor, itemsize = self.tensor, dtypes.itemsize(self.tensor.dtype)
-        if 0 < tensor.nbytes <= TUNING.band_bytes:
-            yield [(partial(self._write, self.box, overflows), _size(self.box) * itemsize)]
-            return
         for block in blocks.cut(self.box, _block_shape(tensor)):
             if (size := _size(block) * itemsize) <= TUNING.band_bytes:
                 yield [(partial(self._write, block, overflows), size)]
@@ -105,6 +102,40 @@ class ToFile:
         first = sum(span.start * stride for span, stride in zip(block, strides))
         starts = (blocks.offsets(first, shape[:outer], strides) * itemsize).tolist() if outer else [first * itemsize]
         return starts, length * itemsize
+
+
+def host_tasks(orders: Iterable[tuple[ToArray | ToFile, list[int]]], buffers: Buffers) -> Iterator[list[Task]]:
+    """The tasks for one file, or for arrays. Small tensors share a task, which writes neighbours in one call."""
+    small: list[tuple[ToFile, list[int]]] = []
+    total = 0
+    for order, overflows in orders:
+        size = order.tensor.nbytes
+        if (
+            isinstance(order, ToFile)
+            and 0 < size <= TUNING.gap_bytes
+            and blocks.extent(order.box) == order.tensor.shape
+        ):
+            small.append((order, overflows))
+            if (total := total + size) >= TUNING.band_bytes // 16:
+                yield [(partial(_write_small, small), total)]
+                small, total = [], 0
+        else:
+            yield from order.host_tasks(overflows, buffers)
+    if small:
+        yield [(partial(_write_small, small), total)]
+
+
+def _write_small(orders: list[tuple[ToFile, list[int]]]) -> None:
+    sink, start, gathered = orders[0][0].sink, 0, bytearray()
+    for order, overflows in orders:
+        if order.offset != start + len(gathered):
+            sink.write(gathered, start)
+            start, gathered = order.offset, bytearray()
+        data, count = order.tensor.read_small()
+        gathered += data
+        if count:
+            overflows.append(count)
+    sink.write(gathered, start)
 
 
 def _size(box: Box) -> int:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from xframe_ckpt.tensors import blocks, dtypes, threads
-from xframe_ckpt.tensors.destinations import Buffers, ToArray, ToDevice, ToFile
+from xframe_ckpt.tensors.destinations import Buffers, ToArray, ToDevice, ToFile, host_tasks
 from xframe_ckpt.tensors.device_queue import DeviceQueue
 from xframe_ckpt.tensors.dtypes import Array
 from xframe_ckpt.tensors.scratch import Scratch
@@ -41,10 +41,11 @@ def execute(orders: Sequence[Order]) -> Statistics:
         elif not isinstance(order, ToDevice):
             on_host.append((order, own))
     if on_host:
-        threads.run(_host_tasks(on_host), _total_bytes(order for order, _ in on_host), len(on_host))
+        total, writes_files = _total_bytes(order for order, _ in on_host), isinstance(on_host[0][0], ToFile)
+        threads.run(_host_tasks(on_host), total, len(on_host), writes_files=writes_files)
     for queue, own_orders in on_devices.values():
         _run_on_device(queue, own_orders)
-    return Statistics([sum(map(int, own)) for own in counts])
+    return Statistics([sum(map(int, own)) if own else 0 for own in counts])
 
 
 def _total_bytes(orders: Iterable[Order]) -> int:
@@ -71,12 +72,8 @@ def _host_tasks(orders: Sequence[tuple[ToArray | ToFile, list[int]]]) -> Iterato
     for pair in orders:
         by_file.setdefault(getattr(pair[0], "sink", None), []).append(pair)
 
-    def of_file(own: Sequence[tuple[ToArray | ToFile, list[int]]]) -> Iterator[list[Task]]:
-        for order, overflows in own:
-            yield from order.host_tasks(overflows, buffers)
-
     # A file takes one write at a time, so the files take turns, block by block.
-    turns = [of_file(own) for own in by_file.values()]
+    turns = [host_tasks(own, buffers) for own in by_file.values()]
     while turns:
         for turn in list(turns):
             if (tasks := next(turn, None)) is None:

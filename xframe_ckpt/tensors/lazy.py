@@ -99,6 +99,12 @@ class LazyTensor:
         lowered = transfers.lower(self, box, TUNING.band_bytes)
         return sum(host.run(transfer, blocks.part_of(out, box, transfer.box)) for transfer in lowered)
 
+    def read_small(self) -> tuple[bytes | bytearray, int]:
+        """All the bits in C order, and how many values were too large."""
+        out = np.empty(self.shape, dtypes.storage_dtype(self.dtype))
+        overflows = self.read(blocks.whole(self.shape), out)
+        return out.tobytes(), overflows
+
     def in_host_memory(self, box: Box) -> Array | None:
         """A view of the bits, if they need no reading."""
         return None

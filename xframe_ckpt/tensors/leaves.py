@@ -1,9 +1,9 @@
 """Where lazy tensors' values come from: a file, a live tensor, or nowhere."""
 
 import math
-from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -54,8 +54,8 @@ class FileTensor(_Leaf):
         return FileTensor(blocks.extent(box), self.dtype, self.storage, offset, self.strides)
 
     def permuted(self, axes: Shape) -> "FileTensor":
-        shape, strides = (tuple(sizes[axis] for axis in axes) for sizes in (self.shape, self.strides))
-        return replace(self, shape=shape, strides=strides)
+        shape, strides = tuple([self.shape[axis] for axis in axes]), tuple([self.strides[axis] for axis in axes])
+        return FileTensor(shape, self.dtype, self.storage, self.offset, strides)
 
     def check(self) -> None:
         self.storage.check()
@@ -66,9 +66,7 @@ class FileTensor(_Leaf):
         return None
 
     def read(self, box: Box, out: Array) -> int:
-        if out.nbytes <= TUNING.gap_bytes and (span := self._span()) <= TUNING.gap_bytes:  # all in one page
-            self.storage.read_into(memoryview(page := bytearray(span)), self.offset)
-            whole = np.ndarray(self.shape, out.dtype, page, strides=[step * out.itemsize for step in self.strides])
+        if out.nbytes <= TUNING.gap_bytes and (whole := self._read_page()) is not None:
             out[...] = whole if out.shape == self.shape else blocks.part_of(whole, blocks.whole(self.shape), box)
             return 0
         order = self.order
@@ -83,9 +81,16 @@ class FileTensor(_Leaf):
             view.narrowed(band)._read_through_gaps(blocks.part_of(out, box, band))
         return 0
 
-    def _span(self) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
-        return (last + 1) * dtypes.itemsize(self.dtype)
+    def read_small(self) -> tuple[bytes | bytearray, int]:
+        return super().read_small() if (whole := self._read_page()) is None else (whole.tobytes(), 0)
+
+    def _read_page(self) -> Array | None:
+        """The whole tensor in one read, if it reaches across no more than a page."""
+        dtype, strides, span = _in_bytes(self.dtype, self.shape, self.strides)
+        if span > TUNING.gap_bytes:
+            return None
+        self.storage.read_into(memoryview(page := bytearray(span)), self.offset)
+        return np.ndarray(self.shape, dtype, page, 0, strides)
 
     def _read_runs(self, out: Array, outer: int) -> None:
         """One run of the file for each index of the `outer` first axes."""
@@ -101,6 +106,21 @@ class FileTensor(_Leaf):
             self._read_runs(staged := scratch.array((*self.shape[:outer], length), out.dtype), outer)
             strides = (*staged.strides[:outer], *(stride * out.itemsize for stride in self.strides[outer:]))
             kernels.copy(out, np.ndarray(self.shape, out.dtype, staged, strides=strides))
+
+
+def one_for_each_file(tensors: Iterable[LazyTensor]) -> Iterable[LazyTensor]:
+    """Those that need a `check`. The plain tensors of one file stand or fall together, so the first speaks for all."""
+    first: dict[int, LazyTensor] = {}
+    for tensor in tensors:
+        first.setdefault(id(tensor.storage if isinstance(tensor, FileTensor) else tensor), tensor)
+    return first.values()
+
+
+@lru_cache(maxsize=1024)  # a model has few shapes, and many tensors of each
+def _in_bytes(dtype: str, shape: Shape, strides: Shape) -> tuple[np.dtype[Any], Shape, int]:
+    """A view's storage dtype, its strides in bytes, and how many bytes it reaches across."""
+    itemsize, last = dtypes.itemsize(dtype), sum((size - 1) * stride for size, stride in zip(shape, strides))
+    return dtypes.storage_dtype(dtype), tuple(stride * itemsize for stride in strides), (last + 1) * itemsize
 
 
 @dataclass(frozen=True, repr=False)

@@ -43,12 +43,13 @@ def job(total_bytes: int, *, has_helpers: bool) -> Iterator[Job]:
         raise failures[0]
 
 
-def run(tasks: Iterable[Task], total_bytes: int, count: int = 1) -> None:
+def run(tasks: Iterable[Task], total_bytes: int, count: int = 1, *, writes_files: bool = False) -> None:
     """Run the tasks for `count` tensors. On an error or Ctrl-C, no task is still running when this raises."""
     nested, queue, lock = is_in_task(), iter(tasks), threading.Lock()
     # Small tensors are all Python's work, so threads would only wait for the GIL.
     is_worth_it = not nested and total_bytes > max(TUNING.band_bytes, count * TUNING.band_bytes // 64)
-    extra = min(TUNING.threads() - 1, total_bytes // TUNING.band_bytes) if is_worth_it else 0
+    most = min(TUNING.threads(), TUNING.most_writers) if writes_files else TUNING.threads()
+    extra = min(most - 1, total_bytes // TUNING.band_bytes) if is_worth_it else 0
 
     def work(own: Job) -> None:
         _worker.busy = True

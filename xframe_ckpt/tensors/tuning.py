@@ -9,7 +9,7 @@ _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "PADDLE_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_
 
 @dataclass
 class Tuning:
-    band_bytes: int = 1 << 20  # one transfer on the host: small enough to stay in the processor's cache
+    band_bytes: int = 2 << 20  # one transfer on the host: small enough to stay in the processor's cache
     block_bytes: int = 24 << 20  # a transposed block that is gathered before it is written to a file
     blocks_at_once: int = 3
     device_bytes: int = 8 << 20  # one transfer to or from a device
@@ -17,6 +17,7 @@ class Tuning:
     gap_bytes: int = 4096  # the system reads whole pages, so skipping a smaller gap saves nothing
     small_plane: int = 32 * 32  # in elements; numpy transposes anything smaller as fast as our kernel
     most_threads: int = 16  # more only wait for memory, or for each other
+    most_writers: int = 5  # a file takes one write at a time, and each thread holds a few bands
 
     def threads(self) -> int:
         """This process's share of the cores that it may run on."""
