@@ -26,7 +26,8 @@ def timed(call):
 
 def floor(path):
     """One thread reads the whole file into memory that has been touched."""
-    buffer = memoryview(np.ones(Path(path).stat().st_size, np.uint8))
+    # Some processors copy at half speed to an address just past a page's start, which is what malloc gives.
+    buffer = memoryview(np.ones(Path(path).stat().st_size + 1024, np.uint8))[1024:]
 
     def read():
         with open(path, "rb", buffering=0) as file:

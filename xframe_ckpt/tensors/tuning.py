@@ -13,7 +13,7 @@ class Tuning:
     block_bytes: int = 24 << 20  # a transposed block that is gathered before it is written to a file
     blocks_at_once: int = 3
     device_bytes: int = 8 << 20  # one transfer to or from a device
-    shortest_read_bytes: int = 4096
+    shortest_read_bytes: int = 1024  # of a transposed block; short reads cost far less than short writes
     gap_bytes: int = 4096  # the system reads whole pages, so skipping a smaller gap saves nothing
     small_plane: int = 32 * 32  # in elements; numpy transposes anything smaller as fast as our kernel
     most_threads: int = 16  # more only wait for memory, or for each other
