@@ -124,6 +124,17 @@ def test_transposes_touch_only_their_own_elements(path, dtype, shape):
         assert_same(around, expected)
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64"])
+def test_a_band_of_whole_cache_lines_is_transposed_into_a_wider_matrix(path, dtype):
+    memory = noise((131 * 512 + 64,), dtype).copy()
+    start = -memory.ctypes.data % 64 // memory.itemsize
+    wide, band = memory[start:][: 131 * 512].reshape(131, 512), noise((320, 131), dtype)
+    expected = wide.copy()
+    expected[:, 64:384] = band.T
+    kernels.copy(wide[:, 64:384], band.T)
+    assert_same(wide, expected)
+
+
 @needs_compiled
 def test_buffers_that_do_not_fit_are_refused():
     short, long, square = np.zeros(4, "u2"), np.zeros(5, "u2"), np.zeros((4, 4), "u2")

@@ -192,18 +192,35 @@ AVX2 INLINE void turn_in_squares(Rows out, Rows source, Size rows, Size columns,
 static void turn_portably(Rows out, Rows source, Size rows, Size columns, Size size) { FOR_SIZE(turn_plainly); }
 AVX2 static void turn_avx2(Rows out, Rows source, Size rows, Size columns, Size size) { FOR_SIZE(turn_in_squares); }
 
+/* Whole cache lines go around the cache if `is_far`, which saves fetching them first. */
+INLINE void put_row(char *out, const char *row, Size bytes, int is_far) {
+#ifdef bit_SSE2
+    if (is_far && ((uintptr_t)out | bytes) % 64 == 0) {
+        for (Size at = 0; at < bytes; at += 16)
+            _mm_stream_si128((__m128i *)(out + at), _mm_loadu_si128((const __m128i_u *)(row + at)));
+        return;
+    }
+#endif
+    memcpy(out, row, bytes);
+}
+
 /* Rows that are a power of two apart evict each other from the cache. Those of the two padded tiles do not. */
 static void transpose_tiles(Rows out, Rows source, Size rows, Size columns, Size size) {
     enum { STRIDE = TILE_ROW_BYTES + 32 };
     char before[TILE * STRIDE], after[TILE * STRIDE];
     Size step = Py_MIN(TILE, TILE_ROW_BYTES / size);
+    int is_far = out.stride > columns * size; /* a band of a wider matrix, which nothing will read soon */
     for (Size i = 0; i < rows; i += step)
         for (Size j = 0; j < columns; j += step) {
             Size height = Py_MIN(step, rows - i), length = Py_MIN(step, columns - j);
             for (Size k = 0; k < length; k++) memcpy(before + k * STRIDE, part(source, j + k, i, size).data, height * size);
             (use_avx2 ? turn_avx2 : turn_portably)((Rows){after, STRIDE}, (Rows){before, STRIDE}, height, length, size);
-            for (Size k = 0; k < height; k++) memcpy(part(out, i + k, j, size).data, after + k * STRIDE, length * size);
+            for (Size k = 0; k < height; k++)
+                put_row(part(out, i + k, j, size).data, after + k * STRIDE, length * size, is_far);
         }
+#ifdef bit_SSE2
+    _mm_sfence();
+#endif
 }
 
 /* ---- What Python calls. ---- */

@@ -156,6 +156,12 @@ def _block_shape(tensor: LazyTensor) -> list[int]:
     return steps
 
 
+def _aligned_bytes(size: int) -> Array:
+    """They start on a cache line, so that the kernels can write whole lines."""
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size]
+
+
 class _SharedBlock:
     """A transposed block, which is read in one order and written in another. The last thread to fill it writes it."""
 
@@ -164,7 +170,7 @@ class _SharedBlock:
         self.transfers = list(lower(file.tensor, block, TUNING.band_bytes))
         self._left, self._lock = len(self.transfers), threading.Lock()
         dtype, buffer = dtypes.storage_dtype(file.tensor.dtype), buffers.get()  # waits for an earlier block's
-        self._buffer = buffer if buffer.size else np.empty(TUNING.block_bytes, np.uint8)
+        self._buffer = buffer if buffer.size else _aligned_bytes(TUNING.block_bytes)
         self._bits = blocks.laid_out(self._buffer[: _size(block) * dtype.itemsize], blocks.extent(block), dtype)
 
     def fill(self, transfer: Transfer) -> None:
