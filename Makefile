@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-fast lint test-huge test-ecosystem bench
+.PHONY: demo test test-fast lint test-huge test-ecosystem bench sweep table
 
 demo: $(VENV)/.package
 	$(BIN)/xframe-ckpt inspect examples/tiny-llama
@@ -33,6 +33,12 @@ bench: $(VENV)/.development
 	$(BIN)/python benchmarks/run.py $(BENCH)
 	$(BIN)/python benchmarks/many_tensors.py
 
+sweep: $(VENV)/.development
+	HF_HUB_OFFLINE=1 $(BIN)/python tools/sweep.py
+
+table: $(VENV)/.development
+	HF_HUB_OFFLINE=1 $(BIN)/python tools/make_table.py
+
 $(VENV)/.package: pyproject.toml setup.py xframe_ckpt/base/_kernels.c
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable .
@@ -40,6 +46,7 @@ $(VENV)/.package: pyproject.toml setup.py xframe_ckpt/base/_kernels.c
 
 $(VENV)/.development: $(VENV)/.package requirements-dev.txt
 	$(PIP) --requirement requirements-dev.txt
+	$(PIP) --no-deps timm==1.0.32  # its torchvision would replace the CPU build of torch
 	touch $@
 
 .venv-%/.ready: tests/ecosystem/%.txt

@@ -138,9 +138,9 @@ def test_a_layout_that_only_the_format_contradicts_is_the_users_to_state(unknown
 
 def test_a_report_names_the_checkpoint_that_it_deleted(tmp_path):
     xc.save(LLAMA, tmp_path)
-    assert xc.convert(LLAMA, tmp_path, to="paddle", overwrite=True).notes == [
+    assert xc.convert(LLAMA, tmp_path, to="paddle", overwrite=True).notes[-1] == (
         "Deleted the older checkpoint: 'model.safetensors'."
-    ]
+    )
 
 
 def test_an_output_that_its_usual_reader_would_misread_is_warned_of(tmp_path):

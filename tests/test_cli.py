@@ -33,7 +33,7 @@ def test_json_reports(tmp_path):
         "dtype": "bfloat16",
         "shape": [24, 32],
         "role": "linear_out_in",
-        "reason": "the Llama family",
+        "reason": "the architecture llama",
     }
     written = json.loads(cli("convert", MODEL, tmp_path / "a.pdparams", "--json").stdout)
     assert (written["ok"], written["layout"], written["dropped"]) == (True, "paddle", ["bn.num_batches_tracked"])

@@ -69,7 +69,10 @@ def test_a_transfer_is_data_and_reads_little_more_than_it_gives(tmp_path):
     stored = LazyMaker(tmp_path).tensor(values((400, 300)))
     for tensor in (
         LAZY.take(stored, range(0, 300, 29), 1),
-        LAZY.reshape(LAZY.permute(LAZY.reshape(stored, (1, 400, 300)), (0, 2, 1)), (300, 400)),
+        LAZY.reshape(
+            LAZY.permute(LAZY.reshape(LAZY.view(tracing.Traced.of("", stored), "int32"), (1, 400, 300)), (0, 2, 1)),
+            (300, 400),
+        ),
         Mean(stored.shape, stored.dtype, (stored,) * 8),
     ):
         transfers = list(lower(tensor, tuple(map(range, tensor.shape)), 10_000))

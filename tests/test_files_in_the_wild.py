@@ -194,3 +194,9 @@ def test_sound_files_are_never_called_damaged(torch, tmp_path):
     for name in "bc":
         with pytest.raises(xc.SourceError, match="not supported"):
             xc.open(tmp_path / name)
+
+
+def test_protocol_2_shares_a_one_byte_array_with_a_key(tmp_path):
+    state = {"first": np.array([ord("k")], "uint8"), "k": values((2,))}
+    (tmp_path / "a.pdparams").write_bytes(pickle.dumps(state, 2))
+    assert_same(xc.open(tmp_path / "a.pdparams"), state)

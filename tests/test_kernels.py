@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16, finfo
+from ml_dtypes import bfloat16
 
 import xframe_ckpt as xc
 from kit import Framework, array, assert_same, cli, noise, numpy_dtype, run_python
@@ -71,8 +71,7 @@ def test_every_value_is_cast(path, monkeypatch, source, dtype):
     result = NUMPY.cast(values, dtype)
     assert_same_but_for_nan_payloads(result, values.astype("float32").astype(numpy_dtype(dtype)))
     assert_same(result, by_numpy(monkeypatch, NUMPY.cast, values, dtype))
-    sizes = np.abs(values.astype("float64"))
-    too_large = np.count_nonzero(np.isfinite(sizes) & (sizes > float(finfo(numpy_dtype(dtype)).max)))
+    too_large = np.count_nonzero(np.isfinite(values.astype("float32")) & np.isinf(result.astype("float32")))
     assert kernels.cast(NUMPY.to_host(result), dtype, NUMPY.to_host(values), source) == too_large
 
 
@@ -195,3 +194,20 @@ xc.convert(xc.apply_diff("a.pt", "a.pt"), "b.pt", dtype="float16", layout="same"
 xc.convert("b.pt", "c.pt", dtype="bfloat16", layout="same")
 print("ml_dtypes" in sys.modules)"""
     assert run_python("-c", script, cwd=tmp_path).stdout == "False\n"
+
+
+@pytest.mark.parametrize(
+    ("source", "fits", "lost", "dtype"),
+    [
+        ("float32", 65519.9, 65520.0, "float16"),
+        ("float32", -463.0, -480.0, "float8_e4m3fn"),
+        ("int32", 65504, 70000, "float16"),
+        ("float32", 127.9, 128.0, "int8"),
+        ("float64", -(2.0**63), np.nan, "int64"),
+        ("complex128", 1e38j, 1e39j, "complex64"),
+    ],
+)
+def test_only_values_that_a_cast_loses_are_reported(path, tmp_path, source, fits, lost, dtype):
+    state = {"fits": np.full(3, fits, source), "lost": np.full(3, lost, source)}
+    with pytest.warns(UserWarning, match="too large.*see 'lost'\\.$"):
+        xc.save(state, tmp_path / "a.pt", rules=[xc.Cast(key, dtype) for key in state])

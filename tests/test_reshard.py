@@ -104,7 +104,7 @@ def test_a_fused_bias_merges_like_its_weight(tmp_path):
     for rank, rows in enumerate(([0, 1, 4, 5], [2, 3, 6, 7])):
         bias = np.array(rows, "float32")
         save_file({"f.weight": np.tile(bias[:, None], 3), "f.bias": bias}, tmp_path / f"rank{rank}.safetensors")
-    with pytest.raises(xc.MismatchError, match="No known family"):
+    with pytest.raises(xc.MismatchError, match="No known architecture"):
         xc.open(tmp_path)
     (tmp_path / "plan.toml").write_text('version = 1\n[cuts]\n"f.weight" = "gate_up"\n')
     merged = xc.open(tmp_path, plan=tmp_path / "plan.toml")
@@ -154,6 +154,8 @@ def test_metas_folders(torch, tmp_path, embedding_axis):
     xc.reshard(tmp_path / "four", tmp_path / "accessory", 2, format="accessory")
     xc.reshard(tmp_path / "accessory", tmp_path / "back", 2, format="meta")
     original = torch.load(tmp_path / "meta" / "consolidated.01.pth")
+    original["tok_embeddings.weight"] = whole["tok_embeddings.weight"][:, 8:]  # LLaMA2-Accessory always cuts by width
+    assert (tmp_path / "accessory" / "config.json").exists() and (tmp_path / "back" / "params.json").exists()
     assert_same(torch.load(tmp_path / "back" / "consolidated.01.pth"), original)
     stored = torch.load(tmp_path / "accessory" / "consolidated.01-of-02.model.pth")
     assert_same(stored, {"model": {f"llma.{key}": value for key, value in original.items()}})
@@ -403,5 +405,5 @@ def test_ranks_without_our_record_lose_their_padding_by_the_config_or_say_what_t
 
 
 def test_a_matrix_that_no_plan_cuts_is_remarked_on_though_its_role_is_unknown(tmp_path):
-    state = {**llama_state(), "model.layers.0.mlp.other.weight": values((48, 48))}
-    assert "whole: 'model.layers.0.mlp.other.weight'" in str(xc.reshard(state, tmp_path, 2, layout="torch"))
+    state = {**llama_state(), "model.projector.weight": values((48, 48))}
+    assert "whole: 'model.projector.weight'" in str(xc.reshard(state, tmp_path, 2, layout="torch"))

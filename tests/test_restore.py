@@ -1,10 +1,13 @@
 """Finding each part, whatever shape a training checkpoint has."""
 
+import os
+
 import numpy as np
 import pytest
 
 import xframe_ckpt as xc
 from kit import SAMPLES, array, assert_close, assert_same, snapshot, values
+from xframe_ckpt.base.storage import SourceFile
 
 
 def prefixed(prefix, model):
@@ -246,3 +249,37 @@ def test_a_sparse_value_beside_the_model_is_left_in_the_file(torch, tmp_path):
     model = torch.nn.Linear(4, 4)
     torch.save({"model": model.state_dict(), "graph": {"edges": torch.eye(3).to_sparse()}}, tmp_path / "a.pt")
     assert xc.restore(tmp_path / "a.pt", {"model": model}).notes == {"the checkpoint": ["No part took 'graph'."]}
+
+
+def test_values_that_an_optimizer_or_a_lone_tensor_cannot_hold(torch, tmp_path):
+    def parts(dtype):
+        net = torch.nn.Linear(2, 2).to(dtype)
+        return {"net": net, "optimizer": torch.optim.Adam(net.parameters()), "best": torch.zeros(1, dtype=dtype)}
+
+    saved = parts(torch.float32)
+    (saved["net"](torch.ones(2)).sum() * 1e5).backward()
+    saved["optimizer"].step()
+    xc.save({**saved, "best": torch.tensor([1e6 + 0.5])}, tmp_path / "a.pt")
+    with pytest.warns(UserWarning, match="too large"):
+        report = xc.restore(tmp_path / "a.pt", parts(torch.float16))
+    assert not report.ok and report.unusable == ["optimizer", "best"]
+    with pytest.raises(xc.MismatchError, match="cannot hold"):
+        xc.restore(tmp_path / "a.pt", {"best": torch.zeros(1, dtype=torch.int64)})
+
+
+@pytest.mark.parametrize("job", ["restore", "numpy", "compare"])
+def test_a_file_that_changes_while_it_is_read_is_an_error(torch, tmp_path, monkeypatch, job):
+    path = xc.save({"best": torch.ones(5000)}, tmp_path / "a.pt").path
+    opened, read_into = xc.open(path), SourceFile.read_into
+
+    def read_and_touch(file, buffer, offset):
+        read_into(file, buffer, offset)
+        os.utime(path, ns=(0, 0))
+
+    monkeypatch.setattr(SourceFile, "read_into", read_and_touch)
+    with pytest.raises(xc.SourceError, match="changed while it was open"):
+        {
+            "restore": lambda: xc.restore(opened, {"best": torch.zeros(5000)}),
+            "numpy": opened["best"].numpy,
+            "compare": lambda: xc.compare(opened, {"best": torch.ones(5000)}),
+        }[job]()

@@ -124,5 +124,26 @@ def test_pix2struct(torch, tmp_path):
 
 
 def test_an_unknown_type_is_refused(torch, tmp_path):
-    with pytest.raises(xc.RuleError, match="knows t5, blip2, bart, nmt, pix2struct.*'llama'"):
-        xc.reshard(transformers_model("llama"), tmp_path / "trt", 2, recipe="trtllm")
+    with pytest.raises(xc.RuleError, match="knows t5, blip2, bart, nmt, pix2struct, llama.*'phi3'"):
+        xc.reshard(transformers_model("phi3"), tmp_path / "trt", 2, recipe="trtllm")
+
+
+def test_older_fairseq_settings_and_what_is_dropped(torch, tmp_path):
+    state = {
+        key: value for key, value in transformers_model("bart").model.state_dict().items() if "position" not in key
+    }
+    state["decoder.embed_out"] = state["shared.weight"] + 1
+    settings = {"encoder_attention_heads": 4, "decoder_attention_heads": 4, "no_token_positional_embeddings": True}
+    torch.save({"model": state, "args": argparse.Namespace(**settings)}, tmp_path / "model.pt")
+    rank, config = written(tmp_path / "model.pt", tmp_path / "trt")
+    assert_same(rank["lm_head.weight"], state["decoder.embed_out"][12:])
+    assert "transformer.position_embedding" not in names(rank) and not config["has_position_embedding"]
+    assert xc.reshard(tmp_path / "model.pt", tmp_path / "b", 2, recipe="trtllm").dropped == ["model/shared.weight"]
+
+
+@pytest.mark.parametrize("kind", ["t5", "mt5"])
+def test_only_t5_scales_before_its_head(torch, tmp_path, kind):
+    transformers_model("t5").save_pretrained(tmp_path / "hf")
+    config = json.loads((tmp_path / "hf" / "config.json").read_text())
+    (tmp_path / "hf" / "config.json").write_text(json.dumps({**config, "model_type": kind}))
+    assert written(tmp_path / "hf", tmp_path / "trt")[1]["rescale_before_lm_head"] == (kind == "t5")

@@ -15,6 +15,14 @@ _DECODER = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+_MIXTURE = {**_DECODER, "moe_intermediate_size": 32, "num_experts_per_tok": 2}
+_YARN = {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 16,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+}
 _ENCODER = {name: value for name, value in _DECODER.items() if name != "num_key_value_heads"}
 _SEQ2SEQ = {"vocab_size": 24, "d_model": 32, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | {
     f"{side}_{name}": size
@@ -77,9 +85,23 @@ FAMILIES = {
 }
 
 
+MIXTURES = {
+    "mixtral": ("MixtralForCausalLM", {**_DECODER, "num_local_experts": 4, "intermediate_size": 32}),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", {**_MIXTURE, "head_dim": 8, "num_experts": 4, "norm_topk_prob": True}),
+    "ernie4_5_moe": ("Ernie4_5_MoeForCausalLM", {**_MIXTURE, "moe_num_experts": 4, "moe_k": 2}),
+    "deepseek_v3": (
+        "DeepseekV3ForCausalLM",
+        {**_MIXTURE, "num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 2, "topk_group": 1}
+        | {"first_k_dense_replace": 1, "q_lora_rank": 32, "kv_lora_rank": 16}
+        | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8, "max_position_embeddings": 64}
+        | {"rope_scaling": {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0}},
+    ),
+}
+
+
 def transformers_model(name, seed=0, **changes):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    class_name, config = FAMILIES[name]
+    class_name, config = (FAMILIES | MIXTURES)[name]
     model_class = getattr(transformers, class_name)
     torch.manual_seed(seed)
     model = model_class(model_class.config_class(**{**config, **changes})).eval()
@@ -111,11 +133,11 @@ def llama_state(dtype="float32", seed=0):
     }
 
 
-def transformers_llava():
+def transformers_llava(seed=0):
     """Its vision tower has four KV heads, and its language model two."""
     library = pytest.importorskip("transformers")
     vision = library.CLIPVisionConfig(
         hidden_size=16, intermediate_size=24, num_hidden_layers=1, num_attention_heads=4, image_size=8, patch_size=4
     )
-    config = library.LlavaConfig(text_config=transformers_model("llama").config, vision_config=vision)
+    config = library.LlavaConfig(text_config=transformers_model("llama", seed).config, vision_config=vision)
     return library.LlavaForConditionalGeneration(config).eval()

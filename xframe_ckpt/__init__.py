@@ -26,6 +26,7 @@ _PUBLIC = {
     "api.porting.verify": "verify",
     "rules.fusing": "Fuse FuseQKV Rotary Split SplitQKV",
     "rules.single": "Cast Drop Permute Rename Reshape Tie Transpose",
+    "rules.stacking": "Stack Unstack",
     "tensors.backend": "Backend",
 }
 _MODULES = {name: module for module, names in _PUBLIC.items() for name in names.split()}
@@ -75,6 +76,7 @@ if TYPE_CHECKING:
         Tie as Tie,
         Transpose as Transpose,
     )
+    from xframe_ckpt.rules.stacking import Stack as Stack, Unstack as Unstack
     from xframe_ckpt.tensors.backend import Backend as Backend
     from xframe_ckpt.tensors.fusion import fuse_qkv as fuse_qkv, split_qkv as split_qkv
     from xframe_ckpt.tensors.shards import merge as merge, split as split

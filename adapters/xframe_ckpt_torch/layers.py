@@ -10,19 +10,21 @@ import torch
 from torch import nn
 
 from xframe_ckpt.adapter import (
+    EXPERT,
     IN_OUT,
     KEEP,
     OUT_IN,
     Axes,
     Block,
     Entry,
+    Library,
     Loader,
     Member,
     ProcessGroup,
     Shape,
     parallel_cut,
 )
-from xframe_ckpt_torch import classes, distributed, hooks, unsaved
+from xframe_ckpt_torch import classes, distributed, hooks, transformers_keys, unsaved
 from xframe_ckpt_torch.optimizers import TorchTraining
 from xframe_ckpt_torch.probes import TorchProbe
 from xframe_ckpt_torch.tensors import TorchBackend
@@ -46,6 +48,8 @@ _KINDS_BY_NAME = {
     "ParallelEmbedding": "embedding",
     "VocabParallelEmbedding": "embedding",
 }
+# Whether each expert is [in, out], for transformers' classes that have no `is_transposed` to say so.
+_TRANSPOSED_EXPERTS = {"Llama4TextExperts": True, "JetMoeParallelExperts": False, "InklingSharedExperts": False}
 _WEIGHT_NAMES = ("weight", "weight_v", "weight_orig", "original", "original1")
 _SAVING = (("state_dict", "_save_to_state_dict", "get_extra_state"), ("_state_dict_hooks", "_state_dict_pre_hooks"))
 _LOADING = (
@@ -74,6 +78,20 @@ def _axes(kind: str | None, name: str) -> Axes | None:
     if name.endswith("_proj_weight") if kind == "attention" else kind == "recurrent" and name.startswith("weight_hr"):
         return OUT_IN
     return KEEP if kind and name.startswith(("weight", "bias", "original")) else None
+
+
+def _mixture_axes(module: nn.Module, name: str, tensor: torch.Tensor) -> Axes | None:
+    """The weights that transformers' routers and stacked experts hold without a Linear."""
+    own = type(module)
+    if tensor.ndim == 3 and "Experts" in own.__name__:
+        is_transposed = getattr(module, "is_transposed", _TRANSPOSED_EXPERTS.get(own.__name__))
+        return None if is_transposed is None else (EXPERT, *(IN_OUT if is_transposed else OUT_IN))
+    if "Experts" in own.__name__ and name.endswith("_bias") and hasattr(module, "is_transposed"):
+        return KEEP
+    may_be_linear = name == "weight" and own.__name__.endswith(("Router", "Gate", "Gating", "QuantLinear"))
+    if may_be_linear and own.__module__.startswith(("transformers.", "diffusers.")):
+        return OUT_IN if "linear" in inspect.unwrap(own.forward).__code__.co_names else None
+    return None
 
 
 def _is_builtin(function: Any) -> bool:
@@ -119,7 +137,7 @@ class TorchAdapter(TorchBackend):
                         tensor,
                         owner,
                         layer,
-                        _axes(kind, name),
+                        _axes(kind, name) if kind or not has_shape else _mixture_axes(module, name, tensor),
                         has_shape=has_shape,
                         cut=parallel_cut(owner, name),
                     )
@@ -130,6 +148,9 @@ class TorchAdapter(TorchBackend):
             return None
         in_decoder = isinstance(modules.get(_parent(prefix)), nn.TransformerDecoderLayer)
         return "cross_attention" if in_decoder and prefix.endswith("multihead_attn.") else "attention"
+
+    def libraries(self, model: nn.Module) -> Mapping[str, Library]:
+        return transformers_keys.libraries(self.layers(model))
 
     def has_default_state_dict(self, model: nn.Module) -> bool:
         return self._all_stock(model, *_SAVING)

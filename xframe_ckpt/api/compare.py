@@ -9,6 +9,8 @@ from xframe_ckpt.base import count, folded_table, printable
 from xframe_ckpt.base.errors import check_tolerance
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.tensors import LAZY, LazyTensor, executor, measures
+from xframe_ckpt.tensors.leaves import check_files_unchanged
+from xframe_ckpt.transforms.library_keys import comparable
 
 _MOST_ROWS = 30
 
@@ -47,17 +49,19 @@ class Comparison:
 def compare(a: Source, b: Source, *, tolerance: float | None = None) -> Comparison:
     """Whether two sources have the same tensors under the same keys, as they are stored, with no change of layout.
 
-    The bits must be the same. With `tolerance`, dtypes may differ, and values by that much.
+    The bits must be the same. With `tolerance`, dtypes may differ, and values by that much. A live transformers model
+    is compared with a file under the keys that `save_pretrained` would give it.
     """
     if tolerance is not None:
         check_tolerance(tolerance)
-    left, right = open_source(a), open_source(b)
+    left, right = comparable(open_source(a), open_source(b))
     shared = [key for key in left if key in right]
     for side in (left, right):
         side.only(shared).check()
     found = executor.each(
         partial(_difference, tolerance=tolerance), left.only(shared).values(), right.only(shared).values()
     )
+    check_files_unchanged(side[key] for side in (left, right) for key in shared)
     different = {key: difference for key, difference in zip(shared, found) if difference}
     equal = [key for key in shared if key not in different]
     alone = [key for key in left if key not in right], [key for key in right if key not in left]

@@ -19,6 +19,7 @@ from xframe_ckpt.transforms.locating.models import locate
 from xframe_ckpt.transforms.locating.places import Location
 from xframe_ckpt.transforms.parallel.plans import ShardingPlan
 from xframe_ckpt.transforms.pipeline import Options, transform, with_location_noted
+from xframe_ckpt.transforms.recipes import catalogue
 from xframe_ckpt.transforms.target import Target
 
 
@@ -87,6 +88,8 @@ def convert(
         location = locate_for_file(opened, target, options)
         result = transform(with_location_noted(opened, location, options), location, target, options)
         result = _with_suffix_noted(result if model is None else _checked_against(result, model), out)
+        if out.is_folder and result.converted_from == "torch" != new_layout and not (recipe or options.rules or model):
+            result = result.noting(*catalogue.misread_note(opened))
         summary = {"layout": "unchanged" if layout == "same" or new_layout is None else f"{new_layout}{why}"}
         default_format = "pdparams" if new_layout == "paddle" else "safetensors"
         return WriteJob.of(out, opened.select(location.scope), result, default_format, dry_run, summary)

@@ -11,7 +11,7 @@ from xframe_ckpt.api.load import load, run_load
 from xframe_ckpt.api.processes import process_group_for
 from xframe_ckpt.api.sources import Source, open_source, open_weights
 from xframe_ckpt.api.write_report import WriteReport
-from xframe_ckpt.base import DiffError, check_choice
+from xframe_ckpt.base import DiffError, check_choice, some
 from xframe_ckpt.checkpoint import Checkpoint, unwrapped
 from xframe_ckpt.checkpoint.companions import mark_quantized
 from xframe_ckpt.models.live import LiveModel
@@ -19,6 +19,7 @@ from xframe_ckpt.models.loading import ModelLoad, Strictness, plan_load
 from xframe_ckpt.models.result import LoadResult
 from xframe_ckpt.tensors import Constant
 from xframe_ckpt.transforms.diffs import additive, chain, lora, recorded
+from xframe_ckpt.transforms.library_keys import comparable
 from xframe_ckpt.transforms.locating.places import Location
 from xframe_ckpt.transforms.pipeline import Options, transform
 from xframe_ckpt.transforms.roles.inference import infer_roles
@@ -33,7 +34,7 @@ def make_diff(base: Source, tuned: Source, *, mode: str = "exact") -> Checkpoint
     and says in its notes how many values that will not restore.
     """
     check_choice("mode", mode, recorded.MODES)
-    before, after = open_weights(base), open_weights(tuned)
+    before, after = comparable(open_weights(base), open_weights(tuned))
     if {*map(unwrapped, before)}.isdisjoint(map(unwrapped, after)):  # one may be a whole training checkpoint
         before = chain.model_part(before)
         after = chain.model_part(after, like=before)
@@ -99,7 +100,10 @@ def _plan_addition(live: LiveModel, diff: Checkpoint, existing_keys: Iterable[st
     existing = {tensor for key, tensor in model.items() if unwrapped(key) in names}
     # A change of layout adds num_batches_tracked as a constant, which is no part of the diff.
     entries = {key: entry for key, entry in diff.entries.items() if not isinstance(entry.tensor, Constant)}
-    added = [key for key in entries if model.get(key) in existing]
+    listed = {key: {unwrapped(old) in names for old in entry.sources or (key,)} for key, entry in entries.items()}
+    added = [key for key in entries if model.get(key) in existing or (key in model and True in listed[key])]
+    if mixed := [key for key in added if model[key] not in existing and False in listed[key]]:
+        raise DiffError(f"existing_keys has only some of the tensors that make up {some(mixed, 3)}. List all or none.")
     additive.check_not_quantized(mark_quantized(model), added)
     entries |= {
         key: entries[key].after("added", additive.summed(key, model[key], entries[key].tensor)) for key in added

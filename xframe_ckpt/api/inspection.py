@@ -81,7 +81,7 @@ def inspect(
         checkpoint.label,
         str(checkpoint.origin) + (f", {len(checkpoint.files)} files" if len(checkpoint.files) > 1 else ""),
         checkpoint.layout,
-        [family.name for family in families.recognise(checkpoint)],
+        families.names(checkpoint),
         sum(math.prod(tensor.shape) for tensor in checkpoint.values()),
         checkpoint.nbytes,
         tensors,

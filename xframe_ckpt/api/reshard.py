@@ -1,7 +1,8 @@
 """Writing a source as one file a rank."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from xframe_ckpt.api import destination
 from xframe_ckpt.api.boundary import public
@@ -17,12 +18,23 @@ from xframe_ckpt.rules.sequence import RuleList, RuleSource
 from xframe_ckpt.tensors.shards import whole_number
 from xframe_ckpt.transforms.diffs import chain
 from xframe_ckpt.transforms.locating.places import Location
-from xframe_ckpt.transforms.parallel import rank_folders, ranks
+from xframe_ckpt.transforms.parallel import blocks, rank_folders, ranks
 from xframe_ckpt.transforms.parallel.plans import PlanSource, ShardingPlan
 from xframe_ckpt.transforms.parallel.rank_folders import ACCESSORY_DIFF, NAMINGS
 from xframe_ckpt.transforms.pipeline import Options, transform
-from xframe_ckpt.transforms.recipes import trtllm, trtllm_config
+from xframe_ckpt.transforms.recipes import trtllm
 from xframe_ckpt.transforms.target import Target
+
+
+class Ranks(NamedTuple):
+    tp: int
+    ep: int
+
+    def shares(self, whole: Checkpoint) -> list[Checkpoint]:
+        return [ranks.one_rank(whole, self.tp, rank, self.ep) for rank in range(self.tp)]
+
+    def __str__(self) -> str:
+        return f"{self.tp}, with the experts in {self.ep} runs" if self.ep > 1 else str(self.tp)
 
 
 @public
@@ -31,6 +43,7 @@ def reshard(
     folder: PathLike,
     tp_size: int,
     *,
+    ep_size: int = 1,
     plan: PlanSource = None,
     like: Source = None,
     overwrite: bool = False,
@@ -50,12 +63,14 @@ def reshard(
     """Write `source`, whole or of any number of ranks, to `folder` as `tp_size` ranks.
 
     How each tensor is cut comes from `plan` (patterns to cuts, or a TOML file), the parallel layers of the model
-    `like`, the source's xframe metadata, or its family. `format` is "safetensors", "meta", "accessory" or "paddlenlp";
-    by default, the source's. The other options are those of `convert` and `open`.
+    `like`, the source's xframe metadata, or its architecture. With `ep_size`, each layer's experts are dealt out among
+    the ranks in that many runs. `format` is "safetensors", "meta", "accessory" or "paddlenlp"; by default, the
+    source's. The other options are those of `convert` and `open`.
     """
 
     def make_plan() -> WriteJob:
-        out, size = Destination.of(folder, overwrite=overwrite, is_folder=True), whole_number("tp_size", tp_size, 1)
+        out = Destination.of(folder, overwrite=overwrite, is_folder=True)
+        size = Ranks(whole_number("tp_size", tp_size, 1), whole_number("ep_size", ep_size, 1))
         options, cuts = (
             Options(layout, roles, RuleList(rules), recipe, None, guess, dtype),
             ShardingPlan.of(plan, open_target(like)),
@@ -69,26 +84,35 @@ def reshard(
             return _for_trtllm(opened, out, size, options, dry_run)
         naming = _naming(opened, format, to, recipe)
         whole = transform(opened, Location(), Target(to or NAMINGS[naming].layout), options)
-        return _for_ranks(opened, ranks.with_checked_cuts(whole, cuts, size), out, size, naming, dry_run)
+        return _for_ranks(opened, _with_cuts(whole, cuts, size.tp), out, size, naming, dry_run)
 
     return write_with(process_group_for(source, distributed), make_plan)
 
 
+def _with_cuts(whole: Checkpoint, plan: ShardingPlan, tp_size: int) -> Checkpoint:
+    whole = ranks.with_checked_cuts(whole, plan, tp_size)
+    return whole if tp_size == 1 or plan.has_parallel_layers else blocks.checked(whole, plan, tp_size)
+
+
+def _shown(shares: Sequence[Checkpoint]) -> Checkpoint:
+    """For the report: each tensor as the first rank that holds it has it."""
+    return shares[0].updated({k: e for share in shares[:0:-1] for k, e in share.entries.items() if k not in shares[0]})
+
+
 def _for_ranks(
-    opened: Checkpoint, whole: Checkpoint, out: Destination, tp_size: int, format: str, dry_run: bool
+    opened: Checkpoint, whole: Checkpoint, out: Destination, size: Ranks, format: str, dry_run: bool
 ) -> WriteJob:
-    if "tensor_parallel_degree" in whole.config or (whole.config and format == "paddlenlp"):
-        whole = replace(whole, config={**whole.config, "tensor_parallel_degree": tp_size})
-    shares = {rank: ranks.one_rank(whole, tp_size, rank) for rank in reversed(range(tp_size))}
+    whole = ranks.with_padding_noted(rank_folders.for_format(whole, format, size.tp), size.tp)
+    shares = size.shares(whole)
     parts = {
-        rank_folders.file_name(format, tp_size, rank): rank_folders.as_stored(share, format)
-        for rank, share in shares.items()
+        rank_folders.file_name(format, size.tp, rank): rank_folders.as_stored(shares[rank], format)
+        for rank in reversed(range(size.tp))
     }
-    if format == "paddlenlp" and tp_size == 1:  # an ordinary checkpoint
+    if format == "paddlenlp" and size.tp == 1:  # an ordinary checkpoint
         parts = dict.fromkeys(parts, whole)
-    summary = {"ranks": f"{tp_size}, named as {format} does", "layout": whole.layout or "unchanged"}
+    summary = {"ranks": f"{size}, named as {format} does", "layout": whole.layout or "unchanged"}
     return WriteJob.of_parts(
-        out, opened, shares[0], parts, destination.companions(whole), NAMINGS[format].file_format, dry_run, summary
+        out, opened, _shown(shares), parts, destination.companions(whole), NAMINGS[format].file_format, dry_run, summary
     )
 
 
@@ -114,15 +138,17 @@ def _naming(source: Checkpoint, format: str | None, to: str | None, recipe: str 
     return "paddlenlp" if to == "paddle" or (to is None and is_paddles) else "safetensors"
 
 
-def _for_trtllm(source: Checkpoint, out: Destination, tp_size: int, options: Options, dry_run: bool) -> WriteJob:
-    weights = transform(trtllm.weights_of(source), Location(), Target("torch"), replace(options, recipe=None))
-    whole = ranks.with_checked_cuts(trtllm.converted(weights), ShardingPlan(), tp_size)
-    parts, configs = {}, {}
-    for component, config in trtllm_config.configs(whole, tp_size).items():
-        configs[f"{component}/config.json"] = folders.json_file(config)
-        for rank in range(tp_size):
-            parts[f"{component}/rank{rank}.safetensors"] = ranks.one_rank(whole.select(f"{component}/"), tp_size, rank)
-    summary = {"ranks": f"{tp_size}, for TensorRT-LLM"}
-    return WriteJob.of_parts(
-        out, source, ranks.one_rank(whole, tp_size, 0), parts, configs, "safetensors", dry_run, summary
+def _for_trtllm(source: Checkpoint, out: Destination, size: Ranks, options: Options, dry_run: bool) -> WriteJob:
+    recipe = trtllm.recipe_for(source)
+    weights = transform(recipe.weights, Location(), Target("torch"), replace(options, recipe=None, dtype=None))
+    whole = ranks.with_padding_noted(recipe.converted(weights, options.dtype), size.tp)
+    shares, parts, configs = (
+        size.shares(ranks.with_checked_cuts(whole, ShardingPlan(), size.tp)),
+        dict[str, Checkpoint](),
+        {},
     )
+    for prefix, config in recipe.configs(whole, *size).items():
+        configs[f"{prefix}config.json"] = folders.json_file(config)
+        parts |= {f"{prefix}rank{rank}.safetensors": share.select(prefix) for rank, share in enumerate(shares)}
+    summary = {"ranks": f"{size}, for TensorRT-LLM"}
+    return WriteJob.of_parts(out, source, _shown(shares), parts, configs, "safetensors", dry_run, summary)

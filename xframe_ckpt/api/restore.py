@@ -91,9 +91,9 @@ def restore_parts(
     notes = {name: [*plan.notes.get(name, ()), *outcome.notes] for name, outcome in outcomes.items()}
     notes["the checkpoint"] = [f"No part took {some(unused)}."] * bool(unused)
     results = {name: outcome.result for name, outcome in outcomes.items() if outcome.result is not None}
-    return RestoreReport(
-        plan.origins, results, {name: found for name, found in notes.items() if found}, plan.skipped, values
-    )
+    notes = {name: found for name, found in notes.items() if found}
+    unusable = [name for name, outcome in outcomes.items() if outcome.has_lost_values]
+    return RestoreReport(plan.origins, results, notes, plan.skipped, values, unusable=unusable)
 
 
 def _open(source: Source, parts: Mapping[str, Part]) -> Checkpoint:

@@ -20,7 +20,8 @@ _LARGEST_VALUE_BYTES = 64 << 20
 class RestoreReport:
     """By part: `origins` (where it was found), `results` (a model's `LoadResult`), `notes`, and `skipped` (why).
 
-    `values` are the checkpoint's plain values: the epoch, the step, logs.
+    `values` are the checkpoint's plain values: the epoch, the step, logs. `unusable` names the optimizers and lone
+    tensors whose dtypes were too small for some of the saved values.
     """
 
     origins: dict[str, str] = field(default_factory=dict)
@@ -29,10 +30,11 @@ class RestoreReport:
     skipped: dict[str, str] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
     step: int | None = None  # from a CheckpointManager
+    unusable: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
-        return not self.skipped and all(result.ok for result in self.results.values())
+        return not (self.skipped or self.unusable) and all(result.ok for result in self.results.values())
 
     def __str__(self) -> str:
         rows = [(name, origin, _outcome(self.results.get(name))) for name, origin in self.origins.items()]

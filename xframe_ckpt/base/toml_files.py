@@ -37,6 +37,6 @@ def read_toml(path: Path, sections: Sequence[str]) -> tuple[dict[str, Any], str]
     return data, text
 
 
-def shipped(folder: Path) -> dict[str, dict[str, Any]]:
-    """A folder of our own data files, by their stems."""
-    return {path.stem: _parsed(path.read_text("utf-8")) for path in sorted(folder.glob("*.toml"))}
+def read_shipped(path: Path) -> dict[str, Any]:
+    """One of our own data files."""
+    return _parsed(path.read_text("utf-8"))

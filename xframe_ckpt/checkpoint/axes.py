@@ -10,6 +10,7 @@ Axes = tuple[str, ...]
 
 OUT_IN: Axes = ("out", "in")
 IN_OUT: Axes = ("in", "out")
+EXPERT = "expert"  # the axis along which weights are stacked
 KEEP: Axes = ("*",)  # every layout has the same order, as for an embedding, so the axes need no names
 
 LINEAR_AXES = {"torch": OUT_IN, "paddle": IN_OUT}  # how each layout's own Linear stores its weight
@@ -22,11 +23,15 @@ def for_ndim(axes: Axes, ndim: int) -> Axes:
     >>> for_ndim(IN_OUT, 3)
     ('expert', 'in', 'out')
     """
-    return ("expert", *axes) if ndim == 3 and len(axes) == 2 else axes
+    return (EXPERT, *axes) if ndim == 3 and len(axes) == 2 else axes
+
+
+def unstacked(axes: Axes) -> Axes:
+    return tuple(name for name in axes if name != EXPERT)
 
 
 def role_of(axes: Axes) -> str:
-    return next(role for role, known in ROLES.items() if known == axes[-2:])
+    return next(role for role, known in ROLES.items() if known == unstacked(axes))
 
 
 def swapped(items: tuple[Item, ...]) -> tuple[Item, ...]:

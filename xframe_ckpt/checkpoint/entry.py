@@ -6,7 +6,7 @@ from enum import Flag, auto
 from typing import Any, NamedTuple
 
 from xframe_ckpt.base import CheckpointError, Fix
-from xframe_ckpt.checkpoint.axes import KEEP, ROLES, Axes, for_ndim, swapped
+from xframe_ckpt.checkpoint.axes import EXPERT, KEEP, ROLES, Axes, for_ndim, swapped
 from xframe_ckpt.checkpoint.evidence import Evidence, Kind
 from xframe_ckpt.tensors import LAZY, LazyTensor, Shape
 from xframe_ckpt.tensors.moves import Transparent
@@ -35,6 +35,7 @@ class ShardSpec:
     heads: int | None = None
     kv_heads: int | None = None
     size: int | None = None  # in a rank's file, a vocabulary's size before it was padded
+    is_whole: bool = False  # in a rank's file: the ranks could not share it, so each has all of it
 
 
 REPLICATED = ShardSpec("replicated")
@@ -189,10 +190,12 @@ class Entry:
 
     def with_axes_in_order(self, axes: Axes) -> "Entry":
         """The entry with its axes in the order of `axes`."""
-        own, axes = self.axes or (), for_ndim(axes, len(self.shape))
+        own = self.axes or ()
+        if len(axes) == 2 and EXPERT in own:  # a Linear's axes say nothing about where the experts go
+            axes = (*axes[: own.index(EXPERT)], EXPERT, *axes[own.index(EXPERT) :])
         if own in (axes, swapped(axes)):
             return self if own == axes else self.transposed()
-        return self.permuted([own.index(name) for name in axes])
+        return self.permuted([own.index(name) for name in axes], "transposed", changes=self.changes ^ Change.TRANSPOSED)
 
     def after_transpose_rule(self) -> "Entry":
         # Paddle's name for it would say that it is still stored the old way.
@@ -202,6 +205,7 @@ class Entry:
         """For a report: what was done to make this entry, which is now called `key`, and why."""
         if not (self.sources or self.history or self.evidence):
             return ""
-        origin = [f"from {', '.join(self.sources)}"] if self.sources not in ((), (key,)) else []
+        sources = self.sources if len(self.sources) <= 4 else (self.sources[0], "...", self.sources[-1])
+        origin = [f"from {', '.join(sources)}"] if self.sources not in ((), (key,)) else []
         done = ", ".join([*origin, *self.history])
         return done if not self.evidence or self.transposed_by_rule else f"{done or 'unchanged'} (by {self.evidence})"

@@ -10,6 +10,7 @@ class Kind(IntEnum):
     CONTESTED = auto()  # the axes are unknown, and the default of the layout must not stand in for them
     RESHAPED = auto()
     GUESS = auto()
+    AGREEMENT = auto()
     DEFAULT = auto()
     SHAPE = auto()
     NAME = auto()
@@ -20,6 +21,7 @@ class Kind(IntEnum):
     RECIPE = auto()
     RECORD = auto()
     KERNEL = auto()
+    STACK = auto()
     TIE = auto()
     PROGRAM = auto()
     LAYER = auto()
@@ -30,11 +32,13 @@ _SENTENCES = {
     Kind.CONTESTED: "nothing, because {}",
     Kind.RESHAPED: "a reshape, which lost its role",
     Kind.GUESS: "a guess from its name",
+    Kind.AGREEMENT: "its bias, and the file's other Linears",
+    Kind.STACK: "the tensors that it was stacked from",
     Kind.DEFAULT: "the default of the {} layout",
     Kind.SHAPE: "the destination's shape",
     Kind.NAME: "its name, which a built-in layer gives",
     Kind.FAMILY: "the {} family",
-    Kind.CLASS: "transformers' {}",
+    Kind.CLASS: "the architecture {}",
     Kind.NAME_TABLE: "Paddle's name table",
     Kind.BIAS: "its bias's length",
     Kind.RECIPE: "the {} recipe",

@@ -11,6 +11,7 @@ from xframe_ckpt.base import CheckpointError, SourceError, about, count, did_you
 from xframe_ckpt.base.text import byte_size
 from xframe_ckpt.checkpoint import tree
 from xframe_ckpt.checkpoint.entry import Entry
+from xframe_ckpt.checkpoint.library import Library
 from xframe_ckpt.checkpoint.origin import Origin
 from xframe_ckpt.checkpoint.tree import Slot
 from xframe_ckpt.tensors import LazyTensor
@@ -43,6 +44,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
     links: Mapping[str, Collection[str]] = field(default_factory=dict)  # of a chain: the keys that each brought
     converted_from: str | None = None  # the layout that it had before this job changed it
     module_versions: Mapping[str, Any] = field(default_factory=dict)  # by the prefixes of a torch model
+    libraries: Mapping[str, Library] = field(default_factory=dict)  # of a live model, by the prefix of each part
     notes: tuple[str, ...] = ()  # for the report
 
     def __getitem__(self, key: str) -> LazyTensor:
@@ -94,7 +96,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
         for name in start.split("/")[:-1] if start.endswith("/") else [None]:
             part = next((child for at, child in tree.children(part) if str(at) == name), {})
         skeleton = tree.with_slots(part, lambda key: Slot(key[len(start) :]))
-        return replace(self, entries=entries, skeleton=skeleton, links={})
+        return replace(self, entries=entries, skeleton=skeleton, links={}, libraries={})
 
     def with_entries(self, entries: Mapping[str, Entry], **changes: Any) -> Checkpoint:
         return replace(self, entries=entries, **changes)

@@ -51,6 +51,7 @@ def _flags(fix: Fix) -> list[str]:
     for name, value in fix.options.items():
         flag = "--role" if name == "roles" else "--" + name.replace("_", "-")
         if isinstance(value, Mapping):
+            flag = "--cut" if name == "plan" else flag
             flags += [part for key, each in value.items() for part in (flag, f"{key}={each}")]
         else:
             flags += [flag] if value is True else [flag, "..." if value is ... else str(value)]

@@ -67,6 +67,8 @@ def as_arguments(options: dict[str, Any]) -> dict[str, Any]:
     arguments = {name: value for name, value in options.items() if name not in ("reverse", "rename", "drop")}
     arguments["roles"] = dict(_pairs("--role", "PATTERN=ROLE", options["roles"]))
     arguments["like"] = model_or_source(options["like"])
+    if "cut" in options:
+        arguments["plan"] = [dict(_pairs("--cut", "PATTERN=CUT", arguments.pop("cut"))), options["plan"]]
     if "rules" in options:
         if options["reverse"] and not options["rules"]:
             raise CheckpointError("--reverse needs --rules FILE.")

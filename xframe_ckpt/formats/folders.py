@@ -121,7 +121,9 @@ def _merged(shards: dict[str, Checkpoint], folder: Path, index: Path | None) -> 
 
 
 def _with_config(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
-    name = next((name for name in CONFIG_NAMES if os.path.isfile(folder / name)), None)
+    has_metas_names = any(file.name.startswith("consolidated") for file in checkpoint.files)  # Mistral ships both
+    names = CONFIG_NAMES[::-1] if has_metas_names else CONFIG_NAMES
+    name = next((name for name in names if os.path.isfile(folder / name)), None)
     return replace(checkpoint, config=read_json(folder / name), config_name=name) if name else checkpoint
 
 

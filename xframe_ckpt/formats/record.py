@@ -108,7 +108,8 @@ def _with_facts(entry: Entry, facts: dict[str, Any]) -> Entry:
         raise ValueError("its xframe metadata is malformed")
     if cut:
         whole_numbers([number for number in (cut.axis, cut.heads, cut.kv_heads, cut.size) if number is not None])
-        if cut.kind not in CUT_KINDS or (cut.axis is not None and cut.axis >= len(entry.shape)):
+        has_axis = cut.axis is None or cut.axis < len(entry.shape)
+        if not (cut.kind in CUT_KINDS and has_axis and isinstance(cut.is_whole, bool)):
             raise ValueError("its xframe metadata has a malformed cut")
     full_shape = whole_numbers(facts["full_shape"]) if "full_shape" in facts else None
     return entry.but(axes=axes, evidence=evidence, full_shape=full_shape, round_trip=round_trip, cut=cut, **texts)

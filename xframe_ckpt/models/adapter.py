@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, cast
 
 from xframe_ckpt.base import CheckpointError, ProcessGroup, a_type
 from xframe_ckpt.checkpoint import Axes, ShardSpec, tree
+from xframe_ckpt.checkpoint.library import Library
 from xframe_ckpt.models.training_adapter import TrainingAdapter
 from xframe_ckpt.tensors import Array, Box, Shape, backend_named
 from xframe_ckpt.tensors.backend import Memory, from_one_block
@@ -127,6 +128,10 @@ class Adapter(ABC):
     def layers(self, model: Any) -> Iterator[tuple[str, Any]]:
         """Every layer with its prefix in the state dict, parents first. A shared layer comes each time."""
         yield "", model
+
+    def libraries(self, model: Any) -> Mapping[str, Library]:
+        """For each part of the model whose library saves it under other keys, by the part's prefix."""
+        return {}
 
     def has_default_state_dict(self, model: Any) -> bool:
         """Whether its state dict is just its members, apart from attached rules."""

@@ -127,12 +127,12 @@ def _mismatch(entry: Entry, wanted: Entry) -> str | None:
     if have.shape != want.shape and not isinstance(want, Unshaped):
         transposed = " once transposed" if Change.TRANSPOSED in entry.changes else ""
         return f"shape {list(have.shape)}{transposed}, but the model has {list(want.shape)}"
-    if not _castable(have, want.dtype):
+    if not is_castable(have, want.dtype):
         return f"dtype {have.dtype}, but the model has {want.dtype} (add a Cast rule if that is meant)"
     return None
 
 
-def _castable(tensor: LazyTensor, dtype: str) -> bool:
+def is_castable(tensor: LazyTensor, dtype: str) -> bool:
     """Integers are never taken for floats: they may be quantized values, or another dtype's bits."""
     kinds = dtypes.kind(tensor.dtype), dtypes.kind(dtype)
     if kinds[0] in (kinds[1], "bool", "other"):  # "other" is refused with its cause when it is checked

@@ -49,7 +49,8 @@ class LiveModel:
         for key, entry in entries.items():
             if entry.axes is None and entry.tensor in embeddings:
                 entries[key] = entry.with_axes(KEEP, Kind.TIE)
-        self.parameters = Checkpoint(entries, layout=self.adapter.layout, label=f"the {type(model).__name__} model")
+        label, libraries = f"the {type(model).__name__} model", self.adapter.libraries(model)
+        self.parameters = Checkpoint(entries, layout=self.adapter.layout, label=label, libraries=libraries)
         self._stages: list[_Stage] = []
         self.after_rules = self.parameters
         for prefix, layer in reversed(list(self.adapter.layers(model))):
@@ -86,7 +87,7 @@ class LiveModel:
             dtype = self.adapter.dtype(member.tensor)
             tensor = Unshaped((), dtype, "a lazy module's parameter with no shape yet", id(member.tensor))
         entry = Entry(tensor, layer=member.layer, full_shape=member.full_shape, name=member.name, cut=member.cut)
-        axes = member.axes if tensor.ndim == 2 or not member.has_shape else None
+        axes = member.axes if tensor.ndim == max(2, len(member.axes or ())) or not member.has_shape else None
         if (role := getattr(member.owner, DECLARED_ROLES, {}).get(member.key.rpartition(".")[2])) is not None:
             check_choice(f"{type(member.owner).__name__}.{DECLARED_ROLES}: a role", role, ROLES, LayoutError)
             axes = ROLES[role] if tensor.ndim in (2, 3) or not member.has_shape else None

@@ -14,7 +14,7 @@ from xframe_ckpt.models.live import LiveModel
 from xframe_ckpt.models.parts.plan import Outcome, PartPlan
 from xframe_ckpt.models.writing import Write
 from xframe_ckpt.rules import wrappers
-from xframe_ckpt.tensors import LAZY, FileTensor, LazyTensor, LiveTensor
+from xframe_ckpt.tensors import LAZY, LazyTensor, LiveTensor
 from xframe_ckpt.tensors.arithmetic import overflow_note
 
 _WIDE_FLOATS = {"float16", "bfloat16", "float32", "float64"}
@@ -40,9 +40,6 @@ class ModelLoad(PartPlan):
     values: Mapping[LazyTensor, LazyTensor]  # for each of the model's tensors, what it is about to become
 
     def finish(self, overflowed: Sequence[str]) -> Outcome:
-        for node in (node for value in self.match.values.values() for node in value.nodes()):
-            if isinstance(node, FileTensor):
-                node.check()  # a file that changed meanwhile gave a mixture, and that must not pass in silence
         result, lost = self.match.result(), overflowed
         empty = self.live.adapter.fill_unsaved(self.live.model)
         result.unusable = dict.fromkeys(lost, "too large for the model's dtype") | dict.fromkeys(

@@ -24,6 +24,7 @@ from xframe_ckpt.tensors import (
 )
 from xframe_ckpt.tensors.arithmetic import Combined, can_overflow
 from xframe_ckpt.tensors.destinations import ToArray, ToDevice
+from xframe_ckpt.tensors.leaves import check_files_unchanged
 
 _Copy = tuple[LiveTensor, LazyTensor]  # a destination in this process's memory, and its new value
 
@@ -61,6 +62,7 @@ def write(writes: Sequence[Write]) -> list[bool]:
                 backend.copy_into(own.tensor, backend.from_host(bits, own.dtype, backend.device(own.tensor)))
         for tensor, _, _ in writes:
             _adapter(tensor).mark_changed(tensor)
+    check_files_unchanged(write.value for write in writes)
     return [bool(overflows.get(copy)) for copy in copies]
 
 
@@ -75,7 +77,9 @@ def _order(own: LiveTensor, value: LazyTensor) -> executor.Order | None:
 def _on_host(value: LazyTensor) -> tuple[Array, int]:
     value.check()
     bits = np.empty(value.shape, dtypes.storage_dtype(value.dtype))
-    return bits, executor.fill(value, bits)
+    overflows = executor.fill(value, bits)
+    check_files_unchanged([value])
+    return bits, overflows
 
 
 def native(adapter: Adapter, value: LazyTensor) -> Any:

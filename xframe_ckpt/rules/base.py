@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from xframe_ckpt.base import CheckpointError, Fix, RuleError, about
 from xframe_ckpt.checkpoint import Entry
-from xframe_ckpt.rules.patterns import Captures, escape, pattern
+from xframe_ckpt.rules.patterns import Captures, pattern
 from xframe_ckpt.rules.table import Edit, Table
 
 Entries = Sequence[Entry]
@@ -53,10 +53,14 @@ class Rule:
         for text in (*self.inputs, *self.outputs):
             if not isinstance(text, str):
                 raise RuleError(f"A key pattern must be a string, not {text!r}.")
-            if unknown := pattern(text).names - pattern(self.inputs[0]).names:
+            if unknown := self.captures_of(text) - self.captures_of(self.inputs[0]):
                 raise RuleError(f"{text!r} uses {min(unknown)!r}, which {self.inputs[0]!r} does not capture.")
         if any(pattern(text).names != pattern(self.inputs[0]).names for text in self.inputs):
             raise RuleError(f"The patterns {list(self.inputs)} must have the same captures.")
+
+    def captures_of(self, text: str) -> set[str]:
+        """Those of one of its patterns that tell one match from another."""
+        return pattern(text).names
 
     def normalize(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
@@ -124,7 +128,7 @@ class Rule:
 
     def bound(self, captures: Captures) -> "Rule":
         """This rule for one match only."""
-        return self.with_patterns(lambda text: escape(pattern(text).fill(captures)))
+        return self.with_patterns(lambda text: pattern(text).bound(captures))
 
     def lacks(self, what: str) -> RuleError:
         return RuleError(

@@ -22,6 +22,7 @@ class _Capture(NamedTuple):
     name: str
     regex: str
     offset: int = 0
+    text: str = "*"
 
 
 def escape(key: str) -> str:
@@ -62,6 +63,14 @@ class Pattern:
     def fill(self, captures: Captures) -> str:
         return "".join(part if isinstance(part, str) else self._value(part, captures) for part in self._parts)
 
+    def bound(self, captures: Captures) -> str:
+        """The pattern with these captures made literal, and any others left as they are."""
+
+        def text(part: _Capture) -> str:
+            return escape(self._value(part, captures)) if part.name in captures else part.text
+
+        return "".join(escape(part) if isinstance(part, str) else text(part) for part in self._parts)
+
     def _value(self, capture: _Capture, captures: Captures) -> str:
         value = captures[capture.name]
         if not capture.offset:
@@ -88,9 +97,9 @@ def _parse(text: str) -> list[str | _Capture]:
                 "write *, {name}, {name*} or {name+1}, or put a backslash before a literal one."
             )
         elif token["more"] in (None, "*"):
-            parts.append(_Capture(token["name"], ".+" if token["more"] else "[^./]+"))
+            parts.append(_Capture(token["name"], ".+" if token["more"] else "[^./]+", 0, token[0]))
         else:
-            parts.append(_Capture(token["name"], _NUMBER, int(token["more"])))
+            parts.append(_Capture(token["name"], _NUMBER, int(token["more"]), token[0]))
     return [*parts, text[position:]]
 
 

@@ -11,7 +11,6 @@ from xframe_ckpt.base import CheckpointError, RuleError, a_type, count, did_you_
 from xframe_ckpt.checkpoint import Checkpoint, Entry
 from xframe_ckpt.rules import toml_form
 from xframe_ckpt.rules.base import Match, Rule
-from xframe_ckpt.rules.patterns import pattern
 from xframe_ckpt.rules.table import Table
 
 RuleSource = Union[Rule, str, "os.PathLike[str]", Iterable["RuleSource"]]
@@ -129,7 +128,7 @@ def _matches(rule: Rule, table: Table) -> list[Match]:
 
 
 def _reversed(rule: Rule) -> Rule:
-    if any(pattern(text).names != pattern(rule.inputs[0]).names for text in rule.outputs):
+    if any(rule.captures_of(text) != rule.captures_of(rule.inputs[0]) for text in rule.outputs):
         raise rule.lacks("all of its captures on both sides")
     return rule.reverse(None, None)
 

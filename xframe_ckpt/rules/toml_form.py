@@ -11,10 +11,13 @@ from xframe_ckpt.base.toml_files import VERSION, read_toml
 from xframe_ckpt.rules.base import Rule
 from xframe_ckpt.rules.fusing import Fuse, FuseQKV, Rotary, Split, SplitQKV
 from xframe_ckpt.rules.single import Cast, Drop, Permute, Rename, Reshape, Tie, Transpose, Untie
+from xframe_ckpt.rules.stacking import Stack, Unstack
 from xframe_ckpt.tensors.orders import ORDERS
 
 _KINDS: dict[str, type[Rule]] = {
     **{kind.__name__.lower(): kind for kind in (Rename, Transpose, Permute, Reshape, Cast, Drop, Tie, Untie)},
+    "stack": Stack,
+    "unstack": Unstack,
     "fuse": Fuse,
     "split": Split,
     "fuse_qkv": FuseQKV,

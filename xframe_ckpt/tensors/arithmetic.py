@@ -36,9 +36,11 @@ class Elementwise(LazyTensor):
 @dataclass(frozen=True, repr=False)
 class Converted(Elementwise):
     def lower(self, box: Box, transfer: Transfer) -> int:
-        # Devices cannot compare every integer dtype, to count the values that do not fit.
-        are_integers = dtypes.kind(self.dtype) == dtypes.kind(self.operands[0].dtype) == "integer"
-        return self._step(box, transfer, "cast", self.dtype, host_only=are_integers)
+        # Devices count the values that do not fit only from one float to another.
+        source = self.operands[0].dtype
+        are_floats = dtypes.kind(self.dtype) == dtypes.kind(source) == "float"
+        host_only = not are_floats and kernels.can_overflow(source, self.dtype)
+        return self._step(box, transfer, "cast", self.dtype, host_only=host_only)
 
 
 @dataclass(frozen=True, repr=False)

@@ -38,6 +38,12 @@ def inverse_permutation(axes: Sequence[int]) -> Shape:
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 
+def same_axes(old: Shape, new: Shape) -> dict[int, int] | None:
+    """Where each longer axis goes, if a reshape only adds or removes axes of size 1."""
+    before, after = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new))
+    return dict(zip(before, after)) if [old[axis] for axis in before] == [new[axis] for axis in after] else None
+
+
 def dense_strides(shape: Shape) -> Shape:
     """The strides of C order, in elements."""
     strides = [1] * len(shape)

@@ -158,7 +158,7 @@ class _Pipeline:
                 source, dtype = values[step.inputs[0]], transfer.steps[step.inputs[0]].dtype
                 if kernels.can_overflow(dtype, step.dtype):
                     wide = backend.cast(source, dtypes.accumulator(dtype, dtype))
-                    task.overflows.append(queue.count_beyond(wide, dtypes.largest(step.dtype)))
+                    task.overflows.append(queue.count_beyond(wide, dtypes.overflows_above(step.dtype)))
         if out is not None:
             return queue.download(values[-1], out)
         queue.store(task.destination, transfer.box, values[-1])

@@ -19,6 +19,7 @@ class _DType(NamedTuple):
     kind: str
     storage_dtype: np.dtype[Any]
     largest: float = math.inf
+    last_step: float = 0.0  # the gap between its two largest values
 
 
 _DTYPES = {
@@ -28,16 +29,16 @@ _DTYPES = {
         for sign in ("", "u")
         for bits in (8, 16, 32, 64)
     },
-    "float8_e4m3fn": _DType("float", np.dtype("uint8"), 448.0),
-    "float8_e4m3fnuz": _DType("float", np.dtype("uint8"), 240.0),
-    "float8_e5m2": _DType("float", np.dtype("uint8"), 57344.0),
-    "float8_e5m2fnuz": _DType("float", np.dtype("uint8"), 57344.0),
+    "float8_e4m3fn": _DType("float", np.dtype("uint8"), 448.0, 32.0),
+    "float8_e4m3fnuz": _DType("float", np.dtype("uint8"), 240.0, 16.0),
+    "float8_e5m2": _DType("float", np.dtype("uint8"), 57344.0, 8192.0),
+    "float8_e5m2fnuz": _DType("float", np.dtype("uint8"), 57344.0, 8192.0),
     "float8_e8m0fnu": _DType("float", np.dtype("uint8"), 2.0**127),
-    "float16": _DType("float", np.dtype("float16"), 65504.0),
-    "bfloat16": _DType("float", np.dtype("uint16"), 3.3895313892515355e38),
+    "float16": _DType("float", np.dtype("float16"), 65504.0, 32.0),
+    "bfloat16": _DType("float", np.dtype("uint16"), 3.3895313892515355e38, 2.0**120),
     "float32": _DType("float", np.dtype("float32"), 3.4028234663852886e38),
     "float64": _DType("float", np.dtype("float64")),
-    "complex64": _DType("complex", np.dtype("complex64")),
+    "complex64": _DType("complex", np.dtype("complex64"), 3.4028234663852886e38),
     "complex128": _DType("complex", np.dtype("complex128")),
 }
 SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
@@ -76,6 +77,13 @@ def itemsize(dtype: str) -> int:
 
 def largest(dtype: str) -> float:
     return _DTYPES[dtype].largest
+
+
+def overflows_above(dtype: str) -> float:
+    """A value a little above the largest is only rounded, like any other."""
+    known = _DTYPES[dtype]
+    halfway = np.float32(known.largest + known.last_step / 2)
+    return float(np.nextafter(halfway, np.float32(0))) if known.last_step else known.largest
 
 
 def to_numpy(dtype: str) -> np.dtype[Any]:

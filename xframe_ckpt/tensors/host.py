@@ -67,7 +67,8 @@ class _Operations:
         return inputs[0].view(dtypes.storage_dtype(dtype))
 
     def reshape(self, step: Step, inputs: list[Array], shape: Shape) -> Array:
-        return self._dense(inputs[0], range(inputs[0].ndim)).reshape(shape)
+        is_view = blocks.same_axes(inputs[0].shape, shape) is not None
+        return (inputs[0] if is_view else self._dense(inputs[0], range(inputs[0].ndim))).reshape(shape)
 
     def take(self, step: Step, inputs: list[Array], indices: Any, axis: int) -> Array:
         if isinstance(indices, range):

@@ -43,7 +43,7 @@ def cast(out: Array, dtype: str, source: Array, source_dtype: str) -> int:
         return _compute("cast", out, dtype, source, source_dtype, source, source_dtype)
     with np.errstate(all="ignore"):
         values = _values(source, source_dtype)
-        overflows = _count_overflows(values, source_dtype, dtype) if can_overflow(source_dtype, dtype) else 0
+        overflows = _count_overflows(values, dtype) if can_overflow(source_dtype, dtype) else 0
         if dtype == "float8_e4m3fn":  # it has no infinity: saturate, where ml_dtypes would give NaN
             values = np.clip(values, -dtypes.largest(dtype), dtypes.largest(dtype))
         if "float16" in (dtype, source_dtype) and values.dtype == np.float32:  # processors make a NaN quiet here
@@ -53,10 +53,11 @@ def cast(out: Array, dtype: str, source: Array, source_dtype: str) -> int:
 
 
 def can_overflow(source_dtype: str, dtype: str) -> bool:
-    kind = dtypes.kind(dtype)
-    return kind == dtypes.kind(source_dtype) and (
-        kind == "integer" or dtypes.largest(dtype) < dtypes.largest(source_dtype)
-    )
+    kinds = dtypes.kind(source_dtype), dtypes.kind(dtype)
+    if "bool" in kinds or kinds[1] == "integer":
+        return "bool" not in kinds
+    is_integer = kinds[0] == "integer"
+    return dtypes.largest(dtype) < (np.iinfo(source_dtype).max if is_integer else dtypes.largest(source_dtype))
 
 
 def combine(operation: Operation, out: Array, a: Array, dtype: str, b: Array, b_dtype: str) -> None:
@@ -81,7 +82,7 @@ def combine(operation: Operation, out: Array, a: Array, dtype: str, b: Array, b_
 
 def _compute(operation: str, out: Array, dtype: str, a: Array, a_dtype: str, b: Array, b_dtype: str) -> int:
     arguments = out, _FLOATS[dtype], a, _FLOATS[a_dtype], b, _FLOATS[b_dtype]
-    return int(compiled.kernels.compute(_OPERATIONS[operation], *arguments, dtypes.largest(dtype)))
+    return int(compiled.kernels.compute(_OPERATIONS[operation], *arguments, dtypes.overflows_above(dtype)))
 
 
 def _values(bits: Array, dtype: str) -> Array:
@@ -90,10 +91,16 @@ def _values(bits: Array, dtype: str) -> Array:
     return values.astype(np.float32) if dtypes.kind(dtype) == "float" and bits.itemsize < 4 else values
 
 
-def _count_overflows(values: Array, source_dtype: str, dtype: str) -> int:
-    if dtypes.kind(dtype) == "float":
-        return int(np.count_nonzero(np.isfinite(values) & (np.abs(values) > dtypes.largest(dtype))))
+def _count_overflows(values: Array, dtype: str) -> int:
+    if values.dtype.kind == "c":
+        parts = (values.real, values.imag) if dtypes.kind(dtype) == "complex" else (values.real,)
+        return sum(_count_overflows(part, dtype) for part in parts)
+    if dtypes.kind(dtype) != "integer":
+        limit = dtypes.overflows_above(dtype)
+        return int(np.count_nonzero(np.isfinite(values) & ((values > limit) | (values < -limit))))
     limits = np.iinfo(dtypes.storage_dtype(dtype))
+    if values.dtype.kind == "f":  # no integer stands for a NaN or an infinity either
+        return int(np.count_nonzero(~((np.trunc(values) >= float(limits.min)) & (values < float(limits.max + 1)))))
     if not values.size or (limits.min <= int(values.min()) and int(values.max()) <= limits.max):
         return 0
     return int(np.count_nonzero((values < limits.min) | (values > limits.max)))

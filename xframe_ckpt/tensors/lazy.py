@@ -58,6 +58,7 @@ class LazyTensor:
         self.check()
         out = np.empty(self.shape, dtypes.storage_dtype(self.dtype))
         executor.fill(self, out)
+        self.check()  # a file that changed meanwhile gave a mixture
         return out
 
     def nodes(self) -> Iterator[LazyTensor]:

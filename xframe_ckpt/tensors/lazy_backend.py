@@ -65,6 +65,9 @@ class LazyBackend:
             return tensor
         if isinstance(tensor, FileTensor) and blocks.is_dense(tensor.shape, tensor.strides):
             return FileTensor.dense(shape, tensor.dtype, tensor.storage, tensor.offset)
+        if isinstance(tensor, FileTensor) and (same := blocks.same_axes(shape, tensor.shape)) is not None:
+            strides = tuple(tensor.strides[same[axis]] if axis in same else 0 for axis in range(len(shape)))
+            return FileTensor(shape, tensor.dtype, tensor.storage, tensor.offset, strides)
         if isinstance(tensor, Reshaped):
             return self.reshape(tensor.source, shape)
         return Reshaped(shape, tensor.dtype, tensor)
@@ -94,6 +97,8 @@ class LazyBackend:
                     for part, start, held in tensor.overlaps(indices)
                 ]
                 return self.concat(parts, axis)
+            if isinstance(tensor, Joined):
+                return self.concat([self.take(part, indices, axis) for part in tensor.parts], tensor.axis)
         return Taken(_resized(tensor.shape, axis, len(indices)), tensor.dtype, tensor, indices, axis)
 
     def block(self, tensor: LazyTensor, box: Box) -> LazyTensor:
@@ -114,6 +119,16 @@ class LazyBackend:
             return first
         shape = _resized(first.shape, axis, sum(tensor.shape[axis] for tensor in tensors))
         return Joined(shape, first.dtype, tuple(tensors), axis)
+
+    def stack(self, tensors: Sequence[LazyTensor], axis: int) -> LazyTensor:
+        shape = (*tensors[0].shape[:axis], 1, *tensors[0].shape[axis:])
+        return self.concat([self.reshape(tensor, shape) for tensor in tensors], axis)
+
+    def select(self, tensor: LazyTensor, index: int, axis: int) -> LazyTensor:
+        """One slice, without that axis."""
+        return self.reshape(
+            self.take(tensor, range(index, index + 1), axis), (*tensor.shape[:axis], *tensor.shape[axis + 1 :])
+        )
 
     def cast(self, tensor: LazyTensor, dtype: str) -> LazyTensor:
         return tensor if dtype == tensor.dtype else Converted(tensor.shape, dtype, (tensor,))

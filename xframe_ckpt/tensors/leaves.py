@@ -116,6 +116,12 @@ def one_for_each_file(tensors: Iterable[LazyTensor]) -> Iterable[LazyTensor]:
     return first.values()
 
 
+def check_files_unchanged(tensors: Iterable[LazyTensor]) -> None:
+    """After reading: a file that changed meanwhile gave a mixture, and that must not pass in silence."""
+    for leaf in one_for_each_file(node for each in tensors for node in each.nodes() if isinstance(node, FileTensor)):
+        leaf.check()
+
+
 @lru_cache(maxsize=1024)  # a model has few shapes, and many tensors of each
 def _in_bytes(dtype: str, shape: Shape, strides: Shape) -> tuple[np.dtype[Any], Shape, int]:
     """A view's storage dtype, its strides in bytes, and how many bytes it reaches across."""

@@ -1,5 +1,6 @@
 """Lazy expressions that move elements and leave their bits alone."""
 
+import bisect
 import itertools
 import math
 from dataclasses import dataclass
@@ -49,12 +50,22 @@ class Permuted(Unary):
 
 @dataclass(frozen=True, repr=False)
 class Reshaped(Unary):
+    @cached_property
+    def same_axes(self) -> dict[int, int] | None:
+        return blocks.same_axes(self.source.shape, self.shape)
+
     @property
     def order(self) -> Shape:
-        return tuple(range(self.ndim))
+        if (same := self.same_axes) is None:
+            return tuple(range(self.ndim))
+        units = (axis for axis, size in enumerate(self.shape) if size == 1)
+        return (*units, *(same[axis] for axis in self.source.order if axis in same))
 
     def lower(self, box: Box, transfer: Transfer) -> int:
         source = self.source
+        if (same := self.same_axes) is not None:
+            inner = tuple(box[same[axis]] if axis in same else range(1) for axis in range(source.ndim))
+            return transfer.step("reshape", (source.lower(inner, transfer),), blocks.extent(box))
         if blocks.extent(box) == self.shape:
             return transfer.step("reshape", (source.lower(blocks.whole(source.shape), transfer),), self.shape)
         # Read the source's rows that cover the rows of the box. Leading axes of size 1 have no rows to choose among.
@@ -66,9 +77,9 @@ class Reshaped(Unary):
         value, skipped = transfer.step("reshape", (value,), (len(rows) * source_row,)), rows.start * source_row
         value = transfer.step("take", (value,), range(start - skipped, stop - skipped), 0)
         value = transfer.step("reshape", (value,), (*blocks.extent(box)[: axis + 1], *self.shape[axis + 1 :]))
-        for inner in range(axis + 1, self.ndim):
-            if len(box[inner]) < self.shape[inner]:
-                value = transfer.step("take", (value,), box[inner], inner)
+        for later in range(axis + 1, self.ndim):
+            if len(box[later]) < self.shape[later]:
+                value = transfer.step("take", (value,), box[later], later)
         return value
 
 
@@ -110,14 +121,16 @@ class Joined(LazyTensor):
     def inputs(self) -> tuple[LazyTensor, ...]:
         return self.parts
 
+    @cached_property
+    def _edges(self) -> list[int]:
+        return [0, *itertools.accumulate(part.shape[self.axis] for part in self.parts)]
+
     def overlaps(self, wanted: range) -> list[tuple[LazyTensor, int, range]]:
         """The parts that hold some of `wanted`: each with its start and what it holds."""
-        found, start = [], 0
-        for part in self.parts:
-            stop = start + part.shape[self.axis]
-            if held := range(max(start, wanted.start), min(stop, wanted.stop)):
-                found.append((part, start, held))
-            start = stop
+        edges, found = self._edges, []
+        for at in range(bisect.bisect_right(edges, wanted.start) - 1, bisect.bisect_left(edges, wanted.stop)):
+            if held := range(max(edges[at], wanted.start), min(edges[at + 1], wanted.stop)):
+                found.append((self.parts[at], edges[at], held))
         return found
 
     def lower(self, box: Box, transfer: Transfer) -> int:

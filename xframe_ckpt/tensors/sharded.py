@@ -8,7 +8,7 @@ from xframe_ckpt.tensors import blocks
 from xframe_ckpt.tensors.arithmetic import Converted
 from xframe_ckpt.tensors.blocks import Box
 from xframe_ckpt.tensors.lazy import LazyTensor
-from xframe_ckpt.tensors.moves import Joined, Permuted, Taken, Transparent
+from xframe_ckpt.tensors.moves import Joined, Permuted, Reshaped, Taken, Transparent
 from xframe_ckpt.tensors.transfers import Transfer
 
 SHARDED_MESSAGE = "A tensor is sharded across processes. Give the model itself to xc.save, in all of them."
@@ -49,6 +49,10 @@ def owned_boxes(tensor: LazyTensor, leads: bool) -> Iterator[Box]:
         yield from owned_boxes(tensor.inputs[0], leads)
     elif isinstance(tensor, Permuted):
         yield from (tuple(box[axis] for axis in tensor.axes) for box in owned_boxes(tensor.source, leads))
+    elif isinstance(tensor, Reshaped) and (same := blocks.same_axes(tensor.shape, tensor.source.shape)) is not None:
+        for box in owned_boxes(tensor.source, leads):
+            if all(box):
+                yield tuple(box[same[axis]] if axis in same else range(1) for axis in range(tensor.ndim))
     elif isinstance(tensor, Joined):
         for part, start, _ in tensor.overlaps(range(tensor.shape[tensor.axis])):
             for box in owned_boxes(part, leads):

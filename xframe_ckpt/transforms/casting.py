@@ -9,6 +9,7 @@ from xframe_ckpt.formats.paddle_file import with_paddle_dtypes
 from xframe_ckpt.rules.single import cast_entry
 from xframe_ckpt.rules.table import Table
 from xframe_ckpt.tensors import dtypes
+from xframe_ckpt.transforms.roles import families
 
 
 def with_known_dtypes(checkpoint: Checkpoint, stated_layout: str | None = None) -> Checkpoint:
@@ -42,11 +43,13 @@ def cast_floats(checkpoint: Checkpoint, dtype: object) -> Checkpoint:
         raise CheckpointError(f"dtype is for floating tensors, so it cannot be {name}. Use a Cast rule.")
     check_choice("dtype", name, [each for each in dtypes.NAMES if dtypes.kind(each) == "float"])
     check_dtypes_known(checkpoint)
-    table = Table(checkpoint)
+    table, kept = Table(checkpoint), families.kept_in_float32(checkpoint, name)
+    kept = {key for key in kept if dtypes.kind(checkpoint[key].dtype) == "float" and checkpoint[key].dtype != name}
     for key, entry in checkpoint.entries.items():
         if entry.quantized and entry.tensor.dtype != name:
             raise entry.quantized.error(f"cast to {name}")
         if dtypes.kind(entry.tensor.dtype) == "float":
-            table.update(key, cast_entry(entry, name))
+            table.update(key, cast_entry(entry, "float32" if key in kept else name))
     config = {key: name if key in ("dtype", "torch_dtype") else value for key, value in checkpoint.config.items()}
-    return replace(table.checkpoint(), config=config)
+    notes = [f"Kept {some(sorted(kept), 3)} in float32, as the model does. A Cast rule overrules that."] if kept else []
+    return replace(table.checkpoint(), config=config).noting(*notes)

@@ -12,6 +12,7 @@ from xframe_ckpt.checkpoint.keys import container
 from xframe_ckpt.rules import wrappers
 from xframe_ckpt.rules.patterns import check_all_match
 from xframe_ckpt.rules.sequence import RuleList
+from xframe_ckpt.transforms import library_keys
 from xframe_ckpt.transforms.casting import cast_floats, check_dtypes_known, with_known_dtypes
 from xframe_ckpt.transforms.layouts.conversion import convert_layout
 from xframe_ckpt.transforms.locating.models import Wanted, locate
@@ -115,6 +116,11 @@ def _take_model_keys(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     return wrappers.wrapped_like(checkpoint.with_entries(entries, module_versions=versions), model)
 
 
+def _follow_library(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    model = job.target.model
+    return checkpoint if model is None else library_keys.as_loaded(checkpoint, model, guess=job.options.guess)
+
+
 def _describe_new_keys(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     """`roles` may name the keys as they are now, and the model's shapes can be compared with them."""
     roles, scope = job.options.roles or {}, job.location.scope
@@ -147,6 +153,7 @@ STAGES = (
     _apply_recipe,
     _apply_rules,
     _take_model_keys,
+    _follow_library,
     _describe_new_keys,
     _take_rank,
     _convert_layout,

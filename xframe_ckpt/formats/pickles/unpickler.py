@@ -221,7 +221,8 @@ class Unpickler:
 
     def _text(self, size: int) -> str | EncodedText:
         top = self._stack[-1] if self._stack else None
-        if type(top) is Global and top.name == "_codecs.encode":
+        # Python has one object for each text of one character, so the pickle may use that again as plain text.
+        if type(top) is Global and top.name == "_codecs.encode" and size > 2:
             return EncodedText(self._skip(size))
         return self._take(size).decode("utf-8", "surrogatepass")
 

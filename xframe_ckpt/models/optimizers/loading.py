@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from xframe_ckpt.base import MismatchError, some
+from xframe_ckpt.base import MismatchError, some, warn
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.models import writing
 from xframe_ckpt.models.loading import ModelLoad
@@ -22,6 +22,7 @@ from xframe_ckpt.models.parts.plan import Outcome, PartPlan
 from xframe_ckpt.models.training_adapter import MASTER
 from xframe_ckpt.models.writing import Write
 from xframe_ckpt.tensors import LAZY, Constant, LazyTensor, dtypes, tracing
+from xframe_ckpt.tensors.arithmetic import overflow_note
 from xframe_ckpt.tensors.tracing import Traced
 
 Slots = Mapping[str, Any]
@@ -36,18 +37,21 @@ class OptimizerLoad(PartPlan):
     notes: Sequence[str]
 
     def finish(self, overflowed: Sequence[str]) -> Outcome:
-        weights = {id(weight.parameter): weight.own for weight in self.state}
+        weights, lost = {id(weight.parameter): weight for weight in self.state}, dict[str, None]()
 
         def write_for(parameter: Any, tensor: Any, value: LazyTensor) -> Write:
-            own, value = weights[id(parameter)], LAZY.cast(value, self.live.adapter.dtype(tensor))
-            return Write.into(tensor, own, value) if value.shape == own.shape else Write(tensor, value)
+            weight, value = weights[id(parameter)], LAZY.cast(value, self.live.adapter.dtype(tensor))
+            if value.shape == weight.own.shape:
+                return Write.into(tensor, weight.own, value, weight.key)
+            return Write(tensor, value, weight.key)
 
         def fill(slots: Sequence[tuple[Any, Any, LazyTensor]]) -> None:
-            writing.write([*self.masters, *(write_for(*slot) for slot in slots)])
+            writes = [*self.masters, *(write_for(*slot) for slot in slots)]
+            lost.update((each.key, None) for each, is_lost in zip(writes, writing.write(writes)) if is_lost)
 
         state = [(weight.parameter, slots) for weight, slots in self.state.items()]
         self.live.training.set_slots(self.live.optimizer, state, self.settings, fill)
-        return Outcome(self.notes)
+        return Outcome([*self.notes, *warn(overflow_note(lost))], has_lost_values=bool(lost))
 
 
 def plan_optimizer(

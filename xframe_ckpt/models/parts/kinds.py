@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from xframe_ckpt.base import CheckpointError, Fix, MismatchError, about, warn
 from xframe_ckpt.checkpoint import Checkpoint, in_memory, tree
 from xframe_ckpt.models.adapter import Adapter, find_adapter, framework_adapter, training_of
+from xframe_ckpt.models.fitting import is_castable
 from xframe_ckpt.models.live import LiveModel
 from xframe_ckpt.models.loading import ModelLoad, Strictness, plan_load
 from xframe_ckpt.models.optimizers import saved as saved_optimizers
@@ -17,7 +18,7 @@ from xframe_ckpt.models.optimizers.saving import optimizer_state
 from xframe_ckpt.models.parts import stateful
 from xframe_ckpt.models.parts.plan import Outcome, PartPlan
 from xframe_ckpt.models.writing import Write
-from xframe_ckpt.tensors import LAZY, LazyTensor, as_lazy
+from xframe_ckpt.tensors import LAZY, LazyTensor, as_lazy, dtypes
 from xframe_ckpt.tensors.arithmetic import overflow_note
 
 
@@ -147,7 +148,7 @@ class _TensorLoad(PartPlan):
         return [self.assignment]
 
     def finish(self, overflowed: Sequence[str]) -> Outcome:
-        return Outcome(warn(overflow_note(["this tensor"] * len(overflowed))))
+        return Outcome(warn(overflow_note(["this tensor"] * len(overflowed))), has_lost_values=bool(overflowed))
 
 
 class TensorPart(Part):
@@ -160,6 +161,8 @@ class TensorPart(Part):
         if saved.shape != own.shape:
             raise MismatchError(f"It is {list(own.shape)}, and the file's is {list(saved.shape)}. Leave it out.")
         saved.check()
+        if dtypes.kind(saved.dtype) != "integer" and not is_castable(saved, own.dtype):
+            raise MismatchError(f"It is {own.dtype}, which cannot hold the file's {saved.dtype} values. Leave it out.")
         return _TensorLoad(Write(self.value, LAZY.cast(saved, own.dtype)))
 
 

@@ -13,6 +13,7 @@ from xframe_ckpt.models.writing import Write, write
 class Outcome(NamedTuple):
     notes: Sequence[str] = ()
     result: LoadResult | None = None  # a model's
+    has_lost_values: bool = False  # for any other part: some were too large for its dtype
 
 
 class PartPlan:

@@ -11,6 +11,7 @@ from xframe_ckpt.rules import wrappers
 from xframe_ckpt.tensors import LAZY, measures
 from xframe_ckpt.transforms.diffs import additive, lora, recorded
 from xframe_ckpt.transforms.layouts.conversion import convert_layout
+from xframe_ckpt.transforms.library_keys import with_keys_like
 from xframe_ckpt.transforms.locating.models import Wanted, locate
 from xframe_ckpt.transforms.parallel.rank_folders import ACCESSORY_PREFIX, has_accessory_prefix
 from xframe_ckpt.transforms.roles.inference import infer_roles
@@ -40,6 +41,7 @@ def chain(
         raise DiffError("A chain needs at least one checkpoint.")
     result = check_not_diff(links[0])
     for link in links[1:]:
+        result = result if lora.is_adapter(link) else with_keys_like(result, link, _keys(link))
         if not any(key in result for key in _keys(link)):  # one of them may be a whole training checkpoint
             result = model_part(result)
             link = link if is_diff(link) else model_part(link, like=result)

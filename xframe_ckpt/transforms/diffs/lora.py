@@ -115,9 +115,9 @@ def _with_ties_settled(
     for key, tensor in base.items():
         groups.setdefault(tensor, []).append(key)
     ties, entries = [keys for keys in groups.values() if len(keys) > 1], dict(base.entries)
-    head = next((key for key in (*base, *adapted, *whole) if key.endswith("lm_head.weight")), "lm_head.weight")
-    embedding = families.word_embedding(base)
-    has_tied_head = base.config.get("tie_word_embeddings") and not lora_config.is_for_new_head(adapter)
+    head, embedding, is_tied = families.output_head(base) or ("lm_head.weight", "", False)
+    head = next((key for key in (*base, *adapted, *whole) if f".{key}".endswith(f".{head}")), head)
+    has_tied_head = is_tied and not lora_config.is_for_new_head(adapter)
     if embedding and (has_tied_head or (head not in base and head in {*adapted, *copied})):
         ties.append([embedding, head])
         entries.setdefault(head, replace(base.entries[embedding], axes=OUT_IN))

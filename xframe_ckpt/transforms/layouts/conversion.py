@@ -10,7 +10,7 @@ from xframe_ckpt.rules.table import Table
 from xframe_ckpt.transforms.layouts import attention, builtin_layers, recurrent, weight_norm
 from xframe_ckpt.transforms.layouts.orienting import Orienter
 from xframe_ckpt.transforms.roles import unknown
-from xframe_ckpt.transforms.roles.inference import infer_roles
+from xframe_ckpt.transforms.roles.inference import infer_roles, with_agreed_roles
 from xframe_ckpt.transforms.target import Target
 
 _RENAMES = (
@@ -26,20 +26,25 @@ def convert_layout(checkpoint: Checkpoint, target: Target, *, guess: bool = Fals
     checkpoint = infer_roles(checkpoint, target.model)
     table, orienter = _prepare(checkpoint, target)
     if orienter.unknown:
-        table, orienter = _prepare(infer_roles(checkpoint, target.model, ask_class=True), target)
+        checkpoint = infer_roles(checkpoint, target.model, ask_class=True)
+        # With a model, its own layers and the layout's default say more than the other weights do.
+        checkpoint = with_agreed_roles(checkpoint, (key for key in orienter.unknown if key not in target.entries))
+        table, orienter = _prepare(checkpoint, target)
     source = orienter.source
     if orienter.unknown and not guess:
         proposals = {key: orienter.propose(key) for key in orienter.unknown}
         raise unknown.unknown_roles(source, proposals, has_target=bool(target.entries))
-    transposed, undone_guess = set(), target.layout and Evidence(Kind.GUESS, target.layout)
+    transposed = set()
+    undone = [Evidence(kind, target.layout) for kind in (Kind.GUESS, Kind.AGREEMENT) if target.layout]
     for key, oriented in orienter.results.items():
         entry = oriented or orienter.guess(key)
         if (Change.TRANSPOSED in entry.changes) != (Change.TRANSPOSED in source.entries[key].changes):
             transposed.add(key)
         round_trip = entry.round_trip
         if entry.axes and entry.is_linear and source.layout != target.layout:
-            round_trip = _stored_as(round_trip, swapped(entry.axes) if key in transposed else entry.axes)
-        if oriented and undone_guess and entry.evidence == undone_guess:
+            before = source.entries[key].axes if len(entry.shape) == 3 else None
+            round_trip = _stored_as(round_trip, before or (swapped(entry.axes) if key in transposed else entry.axes))
+        if oriented and entry.evidence in undone:
             entry, round_trip = entry.but(axes=None, evidence=None), RoundTrip()  # converting back undoes a guess
         table.update(key, entry, round_trip=round_trip)
     notes = weight_norm.follow_directions(table, target, source, transposed)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from xframe_ckpt.base import LayoutError
 from xframe_ckpt.checkpoint import IN_OUT, KEEP, LINEAR_AXES, OUT_IN, Axes, Change, Checkpoint, Entry, Evidence, Kind
-from xframe_ckpt.checkpoint.axes import swapped
+from xframe_ckpt.checkpoint.axes import role_of, swapped
 from xframe_ckpt.tensors import Unshaped
 from xframe_ckpt.transforms.roles import families
 from xframe_ckpt.transforms.roles.survey import by_shape, needs_axes
@@ -62,10 +62,15 @@ class Orienter:
         if entry.round_trip.axes not in (None, KEEP):
             return entry.round_trip.axes
         for family in self._families:
-            if (kind := family.kind(key)) and (axes := family.axes(kind, self._target.layout)) not in (KEEP, default):
-                if family.is_named_by(self.source.config) or "model_type" not in self.source.config:
-                    return axes
-                return default if entry.known_by(Kind.USER) else None  # another class with that family's keys
+            if (role := family.role(key, len(entry.shape))) is None:
+                continue
+            if len(entry.shape) == 3 and role.form != "linear" and self._target.layout != "torch":
+                return default if entry.known_by(Kind.USER) else entry.axes  # the model is published with this stack
+            if (axes := role.axes(self._target.layout)) in (KEEP, default):
+                return default
+            if family.is_named or "model_type" not in self.source.config:
+                return axes
+            return default if entry.known_by(Kind.USER) else None  # another class with that family's keys
         return default
 
     def _for_model(self, key: str, entry: Entry, wanted: Entry) -> Entry | None:
@@ -113,7 +118,8 @@ class Orienter:
         """Whether only shapes can tell, because the usual evidence fits both ways."""
         if not wanted.is_linear:
             return False
-        if entry.known_by(Kind.CONTESTED) or (len(entry.shape) == 3 and entry.axes is None and not self._same_layout):
+        is_unknown_stack = len(entry.shape) == 3 and entry.axes is None and not entry.known_by(Kind.STACK)
+        if entry.known_by(Kind.CONTESTED) or (is_unknown_stack and not self._same_layout):
             return True  # and no framework has a usual way to stack experts
         if self._same_layout:  # the name table calls paddle.compat.nn.Linear "linear" too
             # and a family or a class knows nothing of the rules that a model was saved with
@@ -138,10 +144,16 @@ class Orienter:
             and not wanted.known_by(Kind.GUESS)
             and not (wanted.is_linear and wanted.tensor in self._embeddings)
         )
-        if entry.known_by(Kind.GUESS) and is_known and entry.is_linear != wanted.is_linear:
-            raise LayoutError(
-                f"{self.source.label} was converted with a guess that {key!r} is {'a' if entry.is_linear else 'no'} "
-                "linear weight, and the model shows that the guess was wrong. Use the checkpoint that it was converted "
-                "from.",
-                keys=[key],
-            )
+        if not (is_known and entry.evidence and entry.evidence.kind in (Kind.GUESS, Kind.AGREEMENT)):
+            return
+        if entry.is_linear != wanted.is_linear:
+            claim = f"is {'a' if entry.is_linear else 'no'} linear weight"
+        elif entry.evidence.detail == self._target.layout and entry.round_trip.axes not in (None, wanted.axes):
+            claim = f"was {role_of(entry.round_trip.axes or ())}"
+        else:
+            return
+        raise LayoutError(
+            f"{self.source.label} was converted with a guess that {key!r} {claim}, and the model shows that the guess "
+            "was wrong. Use the checkpoint that it was converted from.",
+            keys=[key],
+        )

@@ -11,6 +11,7 @@ from xframe_ckpt.checkpoint import EXTRA_STATE, Checkpoint
 from xframe_ckpt.checkpoint.keys import container
 from xframe_ckpt.rules.sequence import RuleList
 from xframe_ckpt.tensors import Unshaped
+from xframe_ckpt.transforms.library_keys import as_saved
 from xframe_ckpt.transforms.locating import averages
 from xframe_ckpt.transforms.locating.names import ambiguous, is_exactly, likeness, meaning, named, unclaimed
 from xframe_ckpt.transforms.locating.places import Location, Place, Shapes, best, places, weight_containers
@@ -27,11 +28,12 @@ class Wanted:
     rules: RuleList = field(default_factory=RuleList)
     select: str | None = None
     is_partial: bool = False  # `shapes` has only some of the model's keys, as an adapter's do
+    model: Checkpoint | None = None  # whose library may save it under other keys
 
     @classmethod
     def like(cls, model: Checkpoint | None, **options: Any) -> "Wanted":
         known = {key: None if isinstance(t, Unshaped) else t.shape for key, t in (model or {}).items()}
-        return cls(None if model is None else known, **options)
+        return cls(None if model is None else known, model=model, **options)
 
 
 def locate(source: Checkpoint, wanted: Wanted | None = None) -> Location:
@@ -64,7 +66,12 @@ def _locate(source: Checkpoint, wanted: Wanted, models: Sequence[Wanted], taken:
     if not (wanted.rules or is_average or taken) and source.keys() == wanted.shapes.keys():
         return Location()
     found = places(source, wanted.shapes, wanted.rules, is_partial=wanted.is_partial)
-    rivals = [m.name for m in models if m is not wanted and meaning(m.name).is_average == is_average]
+    if wanted.model and wanted.model.libraries and _coverage(found, wanted.shapes) < 1:
+        saved = {key: tensor.shape for key, tensor in as_saved(wanted.model).items()}
+        if _coverage(as_files := places(source, saved, wanted.rules), saved) > _coverage(found, wanted.shapes):
+            found, wanted = as_files, replace(wanted, shapes=saved)
+    assert wanted.shapes is not None
+    rivals = [m.name for m in models if m.name != wanted.name and meaning(m.name).is_average == is_average]
     if is_average:
         networks = {
             m.name: taken[m.name]
@@ -86,6 +93,10 @@ def _locate(source: Checkpoint, wanted: Wanted, models: Sequence[Wanted], taken:
             Fix("use them for both", {"select": location.prefix}),
         )
     return location
+
+
+def _coverage(found: Mapping[str, Place], shapes: Shapes) -> float:
+    return max((place.names for place in found.values()), default=0) / (len(shapes) or 1)
 
 
 def _network(

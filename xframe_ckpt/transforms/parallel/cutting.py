@@ -1,6 +1,7 @@
 """One tensor to a rank's shard, and all ranks' shards to one tensor, as its `ShardSpec` says."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from xframe_ckpt.tensors import LAZY, LazyTensor, fusion, orders, shards
 from xframe_ckpt.tensors.orders import Fusion
 
 
+@lru_cache(maxsize=64)  # every layer and expert has the same
 def _rows(cut: ShardSpec, size: int, tp_size: int) -> Sequence[int]:
     """The whole tensor's rows as the ranks hold them, one rank after another."""
     if cut.kind == "gate_up":
@@ -34,7 +36,7 @@ def _kv_copies(cut: ShardSpec, tp_size: int) -> int:
 
 
 def shard(tensor: LazyTensor, cut: ShardSpec, tp_size: int, tp_rank: int) -> LazyTensor:
-    if cut.axis is None or tp_size == 1:
+    if cut.axis is None or cut.is_whole or tp_size == 1:
         return tensor
     size = tensor.shape[cut.axis]
     if cut.kind == "vocabulary":

@@ -1,30 +1,31 @@
 """Parallel plans: which `ShardSpec` each key gets.
 
-Strongest first: the user's plan, a live model's parallel layers, a file's record or the rule that fused it, a family.
-A companion, such as a bias, follows its weight. Whatever none of these mentions is replicated.
+Strongest first: the user's plan, a live model's parallel layers, a file's record or the rule that fused it, our table.
+A companion, such as a bias, follows its weight. Whatever none of these mentions has no cut, and stays whole.
 """
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from xframe_ckpt.base import Fix, LayoutError, MismatchError, RuleError, about, check_choice
+from xframe_ckpt.base import Fix, MismatchError, RuleError, about, check_choice
 from xframe_ckpt.base.toml_files import read_toml
 from xframe_ckpt.checkpoint import KEEP, OUT_IN, REPLICATED, Checkpoint, ShardSpec, unwrapped
 from xframe_ckpt.checkpoint.companions import companions
 from xframe_ckpt.checkpoint.entry import CUT_KINDS
 from xframe_ckpt.rules import heads as configs
-from xframe_ckpt.rules.patterns import any_ending, check_all_match, first_match
+from xframe_ckpt.rules.patterns import check_all_match, first_match
 from xframe_ckpt.rules.table import Table
 from xframe_ckpt.tensors.shards import axis_of, whole_number
-from xframe_ckpt.transforms.roles import families
+from xframe_ckpt.transforms.parallel.known_cuts import KnownCuts
 
-PlanSource = str | os.PathLike[str] | Mapping[str, Any] | None
+SECTION = "rank"  # of a rank's record
+
+PlanSource = str | os.PathLike[str] | Mapping[str, Any] | list[Any] | None  # a list of plans, the strongest first
 
 _BY_HEAD = ("query", "kv", "qkv_concat", "qkv_per_head", "qkv_per_group")
-_LLAMA_3_VOCABULARY = 128_000
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,15 @@ class ShardingPlan:
     cuts: Mapping[str, ShardSpec] = field(default_factory=dict)  # by pattern; the first that matches wins
     like: Checkpoint | None = None
 
+    @property
+    def has_parallel_layers(self) -> bool:
+        return self.like is not None and any(entry.cut for entry in self.like.entries.values())
+
     @classmethod
     def of(cls, source: PlanSource, like: Checkpoint | None = None) -> "ShardingPlan":
+        if isinstance(source, list) and all(isinstance(each, str | Mapping | None) for each in source):
+            pairs = [pair for each in source for pair in cls.of(each).cuts.items()]
+            return cls({text: next(cut for other, cut in pairs if other == text) for text, _ in pairs}, like)
         if isinstance(source, str | os.PathLike):
             path = Path(source).expanduser()
             try:
@@ -58,20 +66,21 @@ def _stated(text: str, value: Any) -> ShardSpec:
         for name, number in fields.items()
         if name != "cut"
     }
-    return ShardSpec(fields["cut"], numbers.pop("dim", None), **numbers)
+    return ShardSpec(fields["cut"], numbers.get("dim"), numbers.get("heads"), numbers.get("kv_heads"))
 
 
 def with_cuts(checkpoint: Checkpoint, plan: ShardingPlan, *, is_shard: bool = False) -> Checkpoint:
-    """The checkpoint with a cut, and its axis, on every entry. `is_shard` if it is one rank's and not the whole."""
+    """The checkpoint with each cut that is known, and its axis. `is_shard` if it is one rank's and not the whole."""
     check_all_match("The plan's pattern", plan.cuts, checkpoint, MismatchError)
-    from_family = _family_plan(checkpoint, is_shard)
+    # A rank's record has every cut that was made, even if the table has since learnt more.
+    from_table = None if is_shard and SECTION in checkpoint.sections else KnownCuts(checkpoint, is_shard)
     layers = {unwrapped(key): entry.cut for key, entry in plan.like.entries.items()} if plan.like else {}
-    has_layers = any(layers.values())
+    has_layers = plan.has_parallel_layers
 
     def found(key: str) -> ShardSpec | None:
         if stated := first_match(plan.cuts, key):
             return stated
-        known = checkpoint.entries[key].cut or from_family(key)
+        known = checkpoint.entries[key].cut or (from_table(key) if from_table else None)
         if not has_layers or unwrapped(key) not in layers:
             return known
         layer = layers[unwrapped(key)] or REPLICATED
@@ -79,25 +88,21 @@ def with_cuts(checkpoint: Checkpoint, plan: ShardingPlan, *, is_shard: bool = Fa
         says_more = known and known.kind not in ("row", "replicated", "column")
         return known if layer.kind == "column" and says_more else layer
 
-    table, given, cuts = Table(checkpoint), dict[str, ShardSpec](), {}
+    table, given, own = Table(checkpoint), dict[str, ShardSpec](), dict[str, ShardSpec]()
     for key, entry in sorted(checkpoint.entries.items(), key=lambda item: -len(item[1].shape)):  # weights first
         with about(f"{key!r} of {checkpoint.label}"):
-            cut = found(key)
-            cuts[key] = (
-                given[key]
-                if key in given and (cut is None or cut.kind == "column")
-                else _resolved(cut or REPLICATED, key, table)
-            )
-            if cut and len(entry.shape) == len(entry.axes if entry.is_linear and entry.axes else OUT_IN):
-                given |= _for_companions(cuts[key], key, table)
-    cuts |= {key: cut for key, cut in given.items() if found(key) is None}
-    return checkpoint.with_entries({key: replace(entry, cut=cuts[key]) for key, entry in checkpoint.entries.items()})
+            if (cut := found(key)) is None or (key in given and cut.kind == "column"):
+                continue
+            own[key] = _resolved(cut, key, table)
+            if len(entry.shape) == len(entry.axes if entry.is_linear and entry.axes else OUT_IN):
+                given |= _for_companions(own[key], key, table)
+    return checkpoint.updated({key: checkpoint.entries[key].but(cut=cut) for key, cut in (given | own).items()})
 
 
 def check_cuts_something(checkpoint: Checkpoint, call: str | None = None) -> None:
     if not any(entry.cut and entry.cut.axis is not None for entry in checkpoint.entries.values()):
         raise MismatchError(
-            f"No known family says how {checkpoint.label} is cut across ranks. "
+            f"No known architecture says how {checkpoint.label} is cut across ranks. "
             f"A plan maps key patterns to {', '.join(CUT_KINDS)}.",
             Fix("say how", {"plan": ...}, call),
         )
@@ -126,33 +131,6 @@ def _resolved(cut: ShardSpec, key: str, table: Table) -> ShardSpec:
         axis = 0
     else:
         axis = table.axis(entry, "in" if cut.kind == "row" else "out")
-    known = configs.from_config(table.source.config, key)
-    if cut.kind in _BY_HEAD and cut.heads in (None, known.heads):
+    if cut.kind in _BY_HEAD and cut.heads in (None, (known := configs.from_config(table.source.config, key)).heads):
         cut = replace(cut, heads=known.heads or cut.kv_heads, kv_heads=cut.kv_heads or known.kv_heads)
     return replace(cut, axis=axis)
-
-
-def _family_plan(checkpoint: Checkpoint, is_shard: bool) -> Callable[[str], ShardSpec | None]:
-    choices = []
-    for family in families.recognise(checkpoint):
-        lists = dict(family.data.get("parallel", {}))
-        if not lists.pop("needs_config", False) or family.is_named_by(checkpoint.config):
-            choices += [(any_ending(patterns), kind, family.widths(checkpoint)) for kind, patterns in lists.items()]
-
-    def cut(key: str) -> ShardSpec | None:
-        kind, widths = next(((kind, widths) for regex, kind, widths in choices if regex.search(key)), (None, None))
-        if kind == "meta_embedding" and checkpoint[key].ndim == 2:
-            # Llama 3 cuts it by word, and Llama 1 and 2 by width, in files with the same names.
-            words, width = checkpoint[key].shape
-            whole_widths = widths or {configs.width(checkpoint.config) or 0}
-            by_word = width in whole_widths if is_shard else words >= _LLAMA_3_VOCABULARY
-            return ShardSpec("vocabulary", 0) if by_word else ShardSpec("column", 1)
-        if kind == "vocabulary" and checkpoint[key].ndim == 2 and checkpoint.entries[key].axes is None:
-            raise LayoutError(
-                "Its shape does not show which axis is the vocabulary, and Paddle's libraries store an output head "
-                'either way round. If it is [width, words], its cut is {cut = "vocabulary", dim = 1}.',
-                Fix("give its cut", {"plan": ...}, "open" if is_shard else None),
-            )
-        return ShardSpec("column", 1) if kind == "axis_1" else ShardSpec(kind) if kind in CUT_KINDS else None
-
-    return cut

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from xframe_ckpt.base import SourceError, some
-from xframe_ckpt.checkpoint import Checkpoint, tree
+from xframe_ckpt.checkpoint import Checkpoint, ShardSpec, tree
 from xframe_ckpt.formats import folders
 from xframe_ckpt.rules import heads as configs
 from xframe_ckpt.transforms.parallel import plans, ranks
-from xframe_ckpt.transforms.parallel.plans import ShardingPlan
+from xframe_ckpt.transforms.parallel.plans import SECTION, ShardingPlan
 from xframe_ckpt.transforms.roles.inference import infer_roles
 
 ACCESSORY_PREFIX = "llma."
@@ -53,7 +53,7 @@ def is_rank_file(name: str) -> bool:
 
 def is_share(checkpoint: Checkpoint) -> bool:
     """Whether it is one file of several ranks', by its record or by its neighbours."""
-    recorded = checkpoint.sections.get(ranks.SECTION)
+    recorded = checkpoint.sections.get(SECTION)
     if isinstance(recorded, dict):
         return recorded.get("size") != 1
     if len(checkpoint.files) != 1 or not is_rank_file(checkpoint.files[0].name):
@@ -94,8 +94,11 @@ def read(folder: Path, names: Sequence[str], plan: ShardingPlan, replicas: str) 
     if strays := [name for name in files if name not in wanted]:
         raise SourceError(f"{folder} is a checkpoint of {size} ranks, but also holds {some(strays)}. Move those away.")
     parts = [_unwrapped(files[name], format) for name in wanted]
+    recorded = first.sections.get(SECTION)
+    ep_size = recorded.get("ep_size", 1) if isinstance(recorded, dict) else 1
     for rank, part in enumerate(parts):
-        if part.sections.get(ranks.SECTION) not in (None, {"size": size, "rank": rank}):
+        is_sound = type(ep_size) is int and ep_size > 0 and size % ep_size == 0
+        if not is_sound or part.sections.get(SECTION) not in (None, ranks.section(size, rank, ep_size)):
             raise SourceError(f"{part.label} was written as another rank, or as one of another number of ranks.")
     parts[0] = replace(
         parts[0],
@@ -107,8 +110,10 @@ def read(folder: Path, names: Sequence[str], plan: ShardingPlan, replicas: str) 
         config=first.config,
         config_name=first.config_name,
     )
-    whole = ranks.merged(parts, plan, replicas)
-    if ranks.SECTION not in first.sections and first.config:
+    whole = ranks.merged(parts, plan, replicas, ep_size)
+    if format.startswith("accessory"):  # that cut belongs to the format, and not to the model
+        whole = _with_embedding_cut(whole, None)
+    if SECTION not in first.sections and first.config:
         _check_complete(whole if size > 1 else plans.with_cuts(infer_roles(whole), ShardingPlan()), format, size)
     return whole
 
@@ -117,7 +122,7 @@ def _tp_size(folder: Path, matches: Sequence[re.Match[str]], first: Checkpoint) 
     sizes = {int(match["size"]) for match in matches if "size" in match.groupdict()}
     if len(sizes) > 1:
         raise SourceError(f"{folder} holds checkpoints of {some(sorted(sizes))} ranks at once. Move all but one away.")
-    recorded, mapping = first.sections.get(ranks.SECTION), first.config.get("mapping")
+    recorded, mapping = first.sections.get(SECTION), first.config.get("mapping")
     claims = [
         *sizes,
         recorded.get("size") if isinstance(recorded, dict) else None,
@@ -148,6 +153,40 @@ def _unwrapped(part: Checkpoint, format: str) -> Checkpoint:
 
 def has_accessory_prefix(checkpoint: Checkpoint) -> bool:
     return any(key.startswith(ACCESSORY_PREFIX) for key in checkpoint)
+
+
+def _with_embedding_cut(whole: Checkpoint, cut: ShardSpec | None) -> Checkpoint:
+    keys = (key for key in whole if key.endswith("tok_embeddings.weight") and whole[key].ndim == 2)
+    return whole.updated({key: whole.entries[key].but(cut=cut) for key in keys})
+
+
+def for_format(whole: Checkpoint, format: str, tp_size: int) -> Checkpoint:
+    """With the cuts and the config that the format's readers expect."""
+    config, has_meta_config = dict(whole.config), "dim" in whole.config and "model_type" not in whole.config
+    if "tensor_parallel_degree" in config or (config and format == "paddlenlp"):
+        whole = replace(whole, config={**config, "tensor_parallel_degree": tp_size})
+    if has_meta_config and format in ("meta", "accessory"):
+        whole = replace(whole, config_name="params.json" if format == "meta" else "config.json")
+    if format.startswith("accessory"):
+        return _with_embedding_cut(whole, ShardSpec("column", 1))
+    return _without_repeats_or_padding(whole, tp_size) if format == "paddlenlp" else whole
+
+
+def _without_repeats_or_padding(whole: Checkpoint, tp_size: int) -> Checkpoint:
+    """In PaddleNLP, each rank has all of a vocabulary, or all the KV heads, unless they divide equally."""
+    copied, fused = {}, []
+    for key, entry in whole.entries.items():
+        if cut := entry.cut:
+            parts = entry.shape[cut.axis or 0] if cut.kind == "vocabulary" else cut.kv_heads or tp_size
+            if parts % tp_size and cut.kind in ("vocabulary", "kv"):
+                copied[key] = entry.but(cut=replace(cut, is_whole=True))
+            elif parts % tp_size and cut.kind.startswith("qkv_"):
+                fused.append(key)
+    notes = [f"Each rank has all of {some(copied, 3)}, as in PaddleNLP."] * bool(copied)
+    notes += [f"PaddleNLP cannot read {some(fused, 3)}: it fuses QKV only if each rank has its own KV heads."] * bool(
+        fused
+    )
+    return whole.updated(copied).noting(*notes)
 
 
 def as_stored(part: Checkpoint, format: str) -> Checkpoint:

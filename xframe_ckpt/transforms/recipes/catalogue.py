@@ -1,22 +1,21 @@
 """The recipes in data/. Each file is one architecture of one library; docs/extending.md has the fields."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from xframe_ckpt.base import Fix, RuleError, check_choice, toml_files, warn
 from xframe_ckpt.checkpoint import KEEP, OUT_IN, Axes, Checkpoint, Kind, RoundTrip
 from xframe_ckpt.checkpoint.axes import ROLES
-from xframe_ckpt.rules import heads
 from xframe_ckpt.rules.base import Rule
 from xframe_ckpt.rules.patterns import any_ending
 from xframe_ckpt.rules.sequence import RuleList
-from xframe_ckpt.rules.table import Table
 from xframe_ckpt.rules.toml_form import from_table
 from xframe_ckpt.transforms.recipes import trtllm
-from xframe_ckpt.transforms.roles.inference import infer_roles
+from xframe_ckpt.transforms.recipes.configs import configured, has_key
 from xframe_ckpt.transforms.roles.survey import needs_axes
 
 
@@ -33,7 +32,7 @@ class Recipe:
         model_type, known = checkpoint.config.get("model_type"), self.data[side].get("model_types")
         if known and (model_type is not None or self.data[side].get("needs_config")) and model_type not in known:
             return False
-        return all(_has(checkpoint, text) for text in self.data[side]["signature"])
+        return all(has_key(checkpoint, text) for text in self.data[side]["signature"])
 
     def forward(self, checkpoint: Checkpoint) -> Checkpoint:
         tidy = _run(self.data["ours"].get("tidy", ()), checkpoint)
@@ -63,50 +62,15 @@ class Recipe:
 
     def _axes(self, key: str, checkpoint: Checkpoint) -> Axes | None:
         """How their library stores that matrix."""
-        roles = self.data["theirs"].get("roles", {}).items() if needs_axes(key, checkpoint.entries[key]) else ()
-        return next((ROLES[role] for role, patterns in roles if any_ending(patterns).search(key)), None)
+        roles = self._roles if needs_axes(key, checkpoint.entries[key]) else ()
+        return next((axes for regex, axes in roles if regex.search(key)), None)
+
+    @cached_property
+    def _roles(self) -> list[tuple[re.Pattern[str], Axes]]:
+        return [(any_ending(patterns), ROLES[role]) for role, patterns in self.data["theirs"].get("roles", {}).items()]
 
     def _configured(self, checkpoint: Checkpoint, side: str) -> Checkpoint:
-        """The config as that side's library wants it."""
-        wanted, old = self.data[side].get("config", {}), checkpoint.config
-        if not old:
-            return checkpoint
-        config = dict(old) if wanted.get("keep", True) else {}
-        for name in wanted.get("drop", ()):
-            config.pop(name, None)
-        for name, places in wanted.get("copy", {}).items():
-            if (value := next((found for place in places if (found := _at(old, place)) is not None), None)) is not None:
-                config[name] = value
-        table = Table(infer_roles(checkpoint))
-        for name, (key, dim) in wanted.get("measure", {}).items():
-            if entry := table.entries.get(key):
-                config[name] = entry.shape[table.axis(entry, dim)]
-        config |= wanted.get("set", {})
-        odd = [name for name, value in wanted.get("needs", {}).items() if old.get(name, value) != value]
-        odd += ["head_dim"] if heads.from_config(config).size != heads.from_config(old).size else []
-        if odd:
-            raise RuleError(
-                f"The {self.name} recipe cannot express the {odd[0]} of {checkpoint.label}, {old.get(odd[0])!r}."
-            )
-        lost = [place for place in wanted.get("warn", ()) if _at(old, place) not in (None, False, "default")]
-        notes = [
-            f"The config's {place} has no counterpart in the other library. Set it there yourself." for place in lost
-        ]
-        return replace(checkpoint, config=config, config_name=wanted.get("file", "config.json")).noting(*notes)
-
-
-def _at(config: Any, place: str) -> Any:
-    for name in place.split("."):
-        config = config.get(name) if isinstance(config, Mapping) else None
-    return config
-
-
-def _has(checkpoint: Checkpoint, text: str) -> bool:
-    """Whether a key ends with the pattern; after "^", is the pattern; after "!", whether none does."""
-    if text.startswith("!"):
-        return not _has(checkpoint, text[1:])
-    regex = any_ending([text.removeprefix("^")])
-    return any(map(regex.match if text.startswith("^") else regex.search, checkpoint))
+        return configured(checkpoint, self.data[side].get("config", {}), self.name)
 
 
 def _rule(table: Mapping[str, Any]) -> Rule:
@@ -115,7 +79,7 @@ def _rule(table: Mapping[str, Any]) -> Rule:
 
 def _run(tables: Any, checkpoint: Checkpoint) -> Checkpoint:
     for table in tables:
-        if all(_has(checkpoint, text) for text in table.get("when", ())):
+        if all(has_key(checkpoint, text) for text in table.get("when", ())):
             checkpoint = RuleList(_rule(table)).run(checkpoint)
     return checkpoint
 
@@ -126,14 +90,20 @@ def _extended(base: Mapping[str, Any], more: Mapping[str, Any]) -> dict[str, Any
         if isinstance(value, dict):
             merged[name] = _extended(base.get(name, {}), value)
         else:
-            merged[name] = [*base.get(name, ()), *value] if name == "rules" else value
+            merged[name] = [*base.get(name, ()), *value] if name in ("rules", "tidy") else value
     return merged
 
 
 @cache
 def shipped() -> list[Recipe]:
-    files = toml_files.shipped(Path(__file__).with_name("data"))
-    return [Recipe(_extended(files[data["extends"]], data) if "extends" in data else data) for data in files.values()]
+    files = {
+        path.stem: toml_files.read_shipped(path) for path in sorted(Path(__file__).with_name("data").glob("*.toml"))
+    }
+
+    def whole(data: dict[str, Any]) -> dict[str, Any]:
+        return _extended(whole(files[data["extends"]]), data) if "extends" in data else data
+
+    return [Recipe(whole(data)) for data in files.values()]
 
 
 def architectures() -> dict[str, list[str]]:
@@ -149,6 +119,14 @@ def suggestions(checkpoint: Checkpoint) -> list[Fix]:
     return [
         Fix(f"turn {name}'s keys, which these look like, into Hugging Face's", {"recipe": name}) for name in names[:1]
     ]
+
+
+def misread_note(source: Checkpoint) -> list[str]:
+    """For a folder in the Paddle layout with transformers' keys and config, which PaddleFormers would open."""
+    fits = "model_type" in source.config and any(
+        r.name == "paddleformers" and r.fits(source, "ours") for r in shipped()
+    )
+    return ["PaddleFormers stores this model differently. For its classes, use the recipe 'paddleformers'."] * fits
 
 
 def apply(name: str, checkpoint: Checkpoint, to: str | None) -> Checkpoint:

@@ -1,4 +1,4 @@
-"""Axes from the transformers class that a config.json names."""
+"""Axes from the transformers, diffusers or timm class that a config.json names, for what our table does not know."""
 
 import importlib.util
 from collections.abc import Iterable, Mapping
@@ -6,8 +6,12 @@ from dataclasses import replace
 from typing import Any, Protocol, cast
 
 from xframe_ckpt.checkpoint import KEEP, LINEAR_AXES, OUT_IN, Checkpoint, Entry, Kind
+from xframe_ckpt.checkpoint.axes import for_ndim
 from xframe_ckpt.rules import heads
 from xframe_ckpt.tensors import backend_named
+from xframe_ckpt.transforms.roles.survey import needs_axes
+
+_TURNED = (OUT_IN, for_ndim(OUT_IN, 3))  # what Paddle stores the other way round
 
 
 class KnowsClasses(Protocol):
@@ -21,15 +25,15 @@ def with_class_axes(checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint as it is, unless the class is installed and all of its matrices that are there fit."""
     layers = heads.number(checkpoint.config, ("num_hidden_layers", "num_layers", "n_layer")) or 0
     if (
-        not {"architectures", "model_type"} & checkpoint.config.keys()
+        not {"architectures", "model_type", "_class_name", "architecture"} & checkpoint.config.keys()
         or layers > len(checkpoint)
         or not importlib.util.find_spec("torch")
     ):
         return checkpoint
-    matrices = (key for key, tensor in checkpoint.items() if tensor.ndim == 2)
+    matrices = (key for key, entry in checkpoint.entries.items() if len(entry.shape) == 2 or needs_axes(key, entry))
     name, own = cast(KnowsClasses, backend_named("torch")).describe_class(checkpoint.config, matrices) or ("", {})
     for layout in [checkpoint.layout] if checkpoint.layout else LINEAR_AXES:
-        stored = {key: e.transposed() if layout == "paddle" and e.axes == OUT_IN else e for key, e in own.items()}
+        stored = {key: e.transposed() if layout == "paddle" and e.axes in _TURNED else e for key, e in own.items()}
         if own and all(checkpoint[key].shape == entry.shape for key, entry in stored.items()):
             found = {}
             for key in own:

@@ -5,13 +5,15 @@ in order. Each gives groups of claims, and a group that one shape contradicts is
 a look-alike's: nanoGPT has GPT-2's keys, but stores its weights transposed.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from xframe_ckpt.base import Fix, LayoutError
 from xframe_ckpt.checkpoint import IN_OUT, KEEP, Axes, Checkpoint, Entry, Evidence, Kind
 from xframe_ckpt.checkpoint.axes import ROLES
+from xframe_ckpt.checkpoint.companions import bias_key
 from xframe_ckpt.checkpoint.evidence import UNKNOWN_LAYOUT
+from xframe_ckpt.checkpoint.keys import WEIGHT
 from xframe_ckpt.rules.patterns import first_match
 from xframe_ckpt.transforms.roles import classes, names
 from xframe_ckpt.transforms.roles.survey import Survey, needs_axes
@@ -32,9 +34,13 @@ def _from_name_table(survey: Survey) -> Claims:
 
 def _from_families(survey: Survey) -> Claims:
     for family in dict.fromkeys(member.family for member in survey.members.values()):
-        claims = {key: member.axes(survey.layout) for key, member in survey.members.items() if member.family is family}
-        yield Evidence(Kind.FAMILY, family.name), {key: axes for key, axes in claims.items() if axes == KEEP}
-        yield Evidence(Kind.FAMILY, family.name), {key: axes for key, axes in claims.items() if axes}
+        claims = {
+            key: member.axes(survey.layout, is_stack=len(survey.checkpoint[key].shape) == 3)
+            for key, member in survey.members.items()
+            if member.family is family
+        }
+        yield family.evidence, {key: axes for key, axes in claims.items() if axes == KEEP}
+        yield family.evidence, {key: axes for key, axes in claims.items() if axes}
 
 
 def _from_builtin_names(survey: Survey) -> Claims:
@@ -53,7 +59,7 @@ SOURCES: tuple[Callable[[Survey], Claims], ...] = (_from_biases, _from_name_tabl
 def infer_roles(checkpoint: Checkpoint, target: Checkpoint | None = None, *, ask_class: bool = False) -> Checkpoint:
     """The checkpoint with all the axes that can be known, and with its layout if it did not say that itself.
 
-    With `ask_class`, the last source is the transformers class that the config names, which takes seconds to import.
+    With `ask_class`, the last source is the installed class that the config names, which takes seconds to import.
     """
     checkpoint = checkpoint.updated({k: names.with_layer(e) for k, e in checkpoint.entries.items() if e.name})
     if not checkpoint.layout or any(
@@ -69,6 +75,20 @@ def _with_claims(survey: Survey) -> Checkpoint:
         if all(survey.proven.get(key, axes) == axes for key, axes in claims.items()):
             found |= {key: left.pop(key).with_axes(axes, *evidence) for key, axes in claims.items() if key in left}
     return survey.checkpoint.updated(found, layout=survey.layout)
+
+
+def with_agreed_roles(checkpoint: Checkpoint, keys: Iterable[str]) -> Checkpoint:
+    """A square weight with a bias is a Linear's, and if the file's other Linears agree, it is stored as they are."""
+    survey = Survey(checkpoint, None)
+    known = {entry.axes for entry in survey.weights.values() if entry.is_linear and len(entry.shape) == 2}
+    if len(shown := {*survey.by_bias.values(), *known}) != 1 or not survey.by_bias:
+        return checkpoint
+    axes, found = shown.pop(), {}
+    for key in keys:
+        entry, bias = checkpoint.entries.get(key), checkpoint.get(bias_key(key))
+        if entry and entry.is_open and WEIGHT.search(key) and bias is not None and entry.shape == bias.shape * 2:
+            found[key] = entry.with_axes(axes, Kind.AGREEMENT, checkpoint.layout or "")
+    return checkpoint.updated(found)
 
 
 def with_stated_roles(checkpoint: Checkpoint, roles: Mapping[str, str], prefixes: Sequence[str] = ("",)) -> Checkpoint:

@@ -21,7 +21,7 @@ def needs_axes(key: str, entry: Entry) -> bool:
     could_be = key.endswith("weight") or dtypes.kind(entry.tensor.dtype) in ("float", "complex")
     if len(shape) == 3:  # any other is a convolution's kernel or a table, and the same in both
         looks_stacked = could_be and entry.layer is None and 1 not in shape and _STACKED_EXPERTS.search(key)
-        return len(entry.axes or ()) == 3 or bool(looks_stacked)
+        return len(entry.axes or ()) == 3 or bool(looks_stacked) or (entry.axes is None and entry.evidence is not None)
     return shape != (1, 1) and could_be
 
 
@@ -30,11 +30,13 @@ class Survey:
         self.checkpoint = checkpoint
         self.weights = {k: e for k, e in checkpoint.entries.items() if needs_axes(k, e) and not e.transposed_by_rule}
         matrices = {key: entry for key, entry in self.weights.items() if len(entry.shape) == 2}
-        self.members = members = families.members(checkpoint, matrices)
+        stacks = {k: e for k, e in checkpoint.entries.items() if len(e.shape) == 3 and not e.transposed_by_rule}
+        self.members = members = families.members(checkpoint, matrices | stacks)
+        self.weights |= {key: entry for key, entry in stacks.items() if key in members and not entry.quantized}
         kept = {
             key
             for key, entry in matrices.items()
-            if entry.axes == KEEP or entry.layer == "embedding" or (key in members and members[key].kind == "keep")
+            if entry.axes == KEEP or entry.layer == "embedding" or (key in members and members[key].role.form == "keep")
         }
         self.by_bias = {key: axes for key in matrices if key not in kept and (axes := _by_bias(key, checkpoint))}
         # An output head has the embedding's shape in either layout, so it says nothing about the other matrices.
@@ -43,7 +45,7 @@ class Survey:
             key: axes
             for key, entry in matrices.items()
             if (axes := self.by_bias.get(key) or (members[key].measured if key in members else None))
-            and (members[key].kind != "heads" if key in members else entry.shape not in embedding_shapes)
+            and (members[key].role.form != "head" if key in members else entry.shape not in embedding_shapes)
         }
         self.layout = checkpoint.layout or self._layout(target)
 
@@ -51,7 +53,7 @@ class Survey:
         """The layout that all the evidence points to, if there is one."""
         votes = names.layout_votes(self.checkpoint)
         for key, axes in self.proven.items():
-            if key not in self.members or not self.members[key].family.is_always_in_out:
+            if key not in self.members or self.members[key].role.form == "linear":
                 votes.add(_LAYOUT_OF_AXES[axes])
         if not votes and target is not None and target.layout in LINEAR_AXES:
             own = LINEAR_AXES[str(target.layout)]

@@ -1,4 +1,4 @@
-"""Encoder-decoder models in TensorRT-LLM's names. One way only: it repeats some tensors and drops others."""
+"""Encoder-decoder models in TensorRT-LLM's names. It repeats some tensors and drops others."""
 
 import math
 import re
@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xframe_ckpt.base import RuleError, some
-from xframe_ckpt.checkpoint import KEEP, Change, Checkpoint, Entry, ShardSpec
+from xframe_ckpt.checkpoint import KEEP, OUT_IN, Change, Checkpoint, Entry, Kind, ShardSpec
 from xframe_ckpt.checkpoint.tree import Placeholder
 from xframe_ckpt.rules import heads as head_counts
 from xframe_ckpt.tensors import LAZY, Constant, measures
 from xframe_ckpt.tensors.shards import joined
 
-NAME = "trtllm"
 TYPES = ("t5", "blip2", "bart", "nmt", "pix2struct")
 
 _TYPE_OF_CONFIG = {
@@ -74,21 +73,25 @@ def _fairseq_settings(source: Checkpoint) -> Mapping[str, Any]:
     return settings.attributes if isinstance(settings, Placeholder) else settings if isinstance(settings, dict) else {}
 
 
-def weights_of(source: Checkpoint) -> Checkpoint:
+def weights_of(source: Checkpoint) -> Checkpoint | None:
     """The encoder-decoder in `source`, with its settings as the config and its type among them."""
     stated, settings = source.config.get("model_type"), _fairseq_settings(source)
     kind = "nmt" if "encoder_attention_heads" in settings or stated == "nmt" else _TYPE_OF_CONFIG.get(str(stated))
     if kind is None:
-        found = f"its config says {stated!r}" if stated else "it has no config.json to say its type"
-        raise RuleError(f"The {NAME} recipe knows {', '.join(TYPES)}. {source.label} is none of them: {found}.")
+        return None
     text = source.config.get("text_config")
     config = {**source.config, **settings, **(text if isinstance(text, dict) else {}), "model_type": kind}
+    if stated == "mt5":  # whatever its config says of ties
+        config["scale_decoder_outputs"] = False
     prefix = next(
         (p for p in ("language_model.", "model/", "model.") if any(k.startswith(p + "decoder.") for k in source)), ""
     )
     heads = {key: entry for key, entry in source.entries.items() if key in ("lm_head.weight", "final_logits_bias")}
     part = source.select(prefix)
-    return part.updated(heads, config=config, skeleton={})
+    entries = {key: entry.but(sources=(prefix + key,)) for key, entry in part.entries.items()}
+    if old_head := entries.pop("decoder.embed_out", None):  # older fairseq's
+        entries["decoder.output_projection.weight"] = old_head.with_axes(OUT_IN, Kind.RECIPE, "trtllm")
+    return part.with_entries(entries | heads, config=config, skeleton={})
 
 
 def converted(source: Checkpoint) -> Checkpoint:
@@ -124,24 +127,27 @@ class _Component:
             raise RuleError(
                 f"{self._source.label} is not a whole {self._kind} encoder-decoder: it lacks {some(layers)}."
             )
-        return replace(self._source.entries[key], sources=(key,), cut=ShardSpec("replicated"), tie=None)
+        return replace(self._source.entries[key], sources=self._sources(key), cut=ShardSpec("replicated"), tie=None)
+
+    def _sources(self, *keys: str) -> tuple[str, ...]:
+        return tuple(source for key in keys for source in self._source.entries[key].sources or (key,))
 
     def _copy(self, old: str, new: str, cut: ShardSpec | None = None, *, needed: bool = True) -> None:
         if needed or f"{old}.weight" in self._source:
             self.entries[f"{new}.weight"] = replace(self._first((old,)), cut=cut or ShardSpec("replicated"))
         if bias := self._source.entries.get(f"{old}.bias"):
             follows = cut if cut and cut.axis == 0 else ShardSpec("replicated")
-            self.entries[f"{new}.bias"] = replace(bias, sources=(f"{old}.bias",), cut=follows)
+            self.entries[f"{new}.bias"] = replace(bias, sources=self._sources(f"{old}.bias"), cut=follows)
 
     def _embed(self) -> None:
         words = self.entries["transformer.vocab_embedding.weight"] = self._first(
             (f"{self._name}.embed_tokens", "shared")
         )
         self._copy(f"{self._name}.layernorm_embedding", "transformer.ln_embed", needed=False)
-        if self._names is not _BART:
+        if self._names is not _BART or self._source.config.get("no_token_positional_embeddings"):
             return
         if self._kind == "nmt" and f"{self._name}.embed_positions.weight" not in self._source:
-            table = _sinusoids(_positions(self._source.config), words.shape[1])
+            table = _sinusoids(most_positions(self._source.config), words.shape[1])
             positions = Entry(
                 LAZY.cast(LAZY.from_host(table, "float32"), words.tensor.dtype), KEEP, history=("computed",)
             )
@@ -173,7 +179,7 @@ class _Component:
                     joined([self._source[key] for key in keys], 0),
                     first.axes if leaf == "weight" else None,
                     cut=ShardSpec("qkv_concat", 0, self._heads, self._heads),
-                    sources=tuple(keys),
+                    sources=self._sources(*keys),
                     history=("fused",),
                     changes=Change.FUSED,
                 )
@@ -191,7 +197,7 @@ def _head_count(config: Mapping[str, Any], component: str) -> int:
     return heads
 
 
-def _positions(config: Mapping[str, Any]) -> int:
+def most_positions(config: Mapping[str, Any]) -> int:
     return head_counts.number(config, ("max_source_positions", "max_position_embeddings")) or 1024
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.transforms.recipes.trtllm.encoder_decoder import most_positions
 
 # The values of TensorRT-LLM's enums.
 _LAYER_NORM, _RMS_NORM = 0, 1
@@ -12,15 +13,15 @@ _MLP, _GATED_MLP = 0, 1
 _FAIRSEQ_TOKENS = {"decoder_start_token_id": 2, "eos_token_id": 2, "bos_token_id": 2, "pad_token_id": 1}
 
 
-def configs(weights: Checkpoint, tp_size: int) -> dict[str, dict[str, Any]]:
-    """By component. `weights` comes from `trtllm.converted`; whatever its shapes can tell comes from them."""
+def configs(weights: Checkpoint) -> dict[str, dict[str, Any]]:
+    """`weights` comes from `converted`. Whatever its shapes can tell comes from them."""
     names = dict.fromkeys(key.partition("/")[0] for key in weights)
-    found = {name: _common(weights.select(f"{name}/"), name, tp_size) for name in names}
-    found["decoder"] |= _decoder_only(weights.config, found.get("encoder", found["decoder"]))
+    found = {f"{name}/": _common(weights.select(f"{name}/"), name) for name in names}
+    found["decoder/"] |= _decoder_only(weights.config, found.get("encoder/", found["decoder/"]))
     return found
 
 
-def _common(part: Checkpoint, name: str, tp_size: int) -> dict[str, Any]:
+def _common(part: Checkpoint, name: str) -> dict[str, Any]:
     config, layer = part.config, "transformer.layers.0."
     attention = layer + ("self_attention." if name == "decoder" else "attention.")
     words, qkv = part["transformer.vocab_embedding.weight"], part.entries[attention + "qkv.weight"]
@@ -30,16 +31,14 @@ def _common(part: Checkpoint, name: str, tp_size: int) -> dict[str, Any]:
     relative = table is not None
     pre_norm = "transformer.ln_f.weight" in part or config.get(f"{name}_normalize_before")
     scaled = not config.get("no_scale_embedding") if config["model_type"] == "nmt" else config.get("scale_embedding")
+    longest = (
+        config.get("n_positions", 512) if relative else positions.shape[0] if positions else most_positions(config)
+    )
     activations = (config.get(key) for key in ("dense_act_fn", "activation_function", "activation_fn"))
     return {
         "architecture": f"{name.title()}Model",
         "model_type": config["model_type"],
         "dtype": qkv.tensor.dtype,
-        "logits_dtype": "float32",
-        "quantization": {"quant_algo": None, "kv_cache_quant_algo": None},
-        "mapping": {"world_size": tp_size, "tp_size": tp_size, "pp_size": 1},
-        "use_parallel_embedding": False,
-        "embedding_sharding_dim": 0,
         "vocab_size": words.shape[0],
         "hidden_size": words.shape[1],
         "intermediate_size": part[layer + "mlp.proj.weight"].shape[1],
@@ -59,9 +58,9 @@ def _common(part: Checkpoint, name: str, tp_size: int) -> dict[str, Any]:
         "has_model_final_layernorm": "transformer.ln_f.weight" in part,
         "has_embedding_layernorm": "transformer.ln_embed.weight" in part,
         "has_embedding_scale": bool(scaled),
-        "has_position_embedding": not relative,
+        "has_position_embedding": positions is not None,
         "position_embedding_type": "relative" if relative else "learned_absolute",
-        "max_position_embeddings": config.get("n_positions", 512) if relative else positions.shape[0],
+        "max_position_embeddings": longest,
         "relative_attention": relative,
         "num_buckets": table.shape[1] if relative else 0,
         "max_distance": config.get("relative_attention_max_distance", 128) if relative else 0,

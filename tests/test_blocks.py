@@ -1,0 +1,214 @@
+"""Resharding with no plan. The oracle: each rank's share of a block runs in the real class, and the results add up."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import xframe_ckpt as xc
+from kit import array, assert_close, assert_same, cli, needs_transformers, values
+from tiny_models import LLAMA_CONFIG, llama_state, transformers_model
+
+pytestmark = needs_transformers
+
+# The sizes that a block keeps as attributes, which a rank has a share of.
+SHARED = ["num_heads", "n_heads", "num_attention_heads", "num_key_value_heads", "split_size", "inner_dim", "expert_dim"]
+# By architecture, the endings of its blocks' names.
+CASES = {
+    "llama": ("self_attn", "mlp"),
+    "phi3": ("self_attn", "mlp"),
+    "glm4": ("self_attn", "mlp"),
+    "qwen3_moe": ("self_attn", "mlp"),
+    "gpt_oss": ("self_attn", "mlp"),
+    "deepseek_v3": ("self_attn", "mlp"),
+    "llama4_text": ("self_attn", "feed_forward"),
+    "gpt_neox": ("attention", "mlp"),
+    "gpt2": (".attn", "mlp"),
+    "t5": ("DenseReluDense", "EncDecAttention"),
+    "clip_vision_model": ("self_attn", "mlp"),
+}
+
+
+def small_model(kind):
+    tiny = pytest.importorskip("tiny")
+    config_class = tiny.config_classes()[kind]
+    config = tiny.small(config_class(), depth=4, kv_heads=None if kind == "deepseek_v3" else 2, image_size=64)
+    return tiny.with_random_values(tiny.model_classes(config_class)[0], config)
+
+
+def calls_of(torch, model, endings):
+    blocks, calls = {module: name for name, module in model.named_modules() if name.endswith(endings)}, {}
+    for module in blocks:
+        module.register_forward_hook(lambda *call: calls.update({blocks[call[0]]: call}), with_kwargs=True)
+    ids = torch.arange(3, 15)[None]
+    if model.main_input_name == "pixel_values":
+        model(torch.randn(1, 3, 64, 64))
+    else:
+        model(ids, use_cache=False, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}))
+    return dict(calls)
+
+
+def first(output):
+    return output[0] if isinstance(output, tuple) else output
+
+
+def on_rank(torch, block, shares, ranks):
+    local = copy.deepcopy(block)
+    for key, tensor in local.state_dict(keep_vars=True).items():
+        tensor.data = torch.tensor(shares[key])
+    for module in local.modules():
+        module._forward_hooks.clear()
+        for name in filter(lambda name, module=module: name in vars(module), SHARED):
+            setattr(module, name, getattr(module, name) // ranks)
+        if hasattr(module, "nf"):
+            module.nf = module.weight.shape[1]
+        if hasattr(module, "qkv_proj"):  # Phi-3 asks its config
+            module.config.num_attention_heads //= ranks
+    return local
+
+
+@pytest.mark.parametrize("kind", CASES)
+def test_each_block_adds_up_over_the_ranks(torch, tmp_path, kind):
+    model = small_model(kind).requires_grad_(False)
+    for key, tensor in model.state_dict().items():  # a runtime adds these once, after the sum
+        if key.endswith("bias") and any(
+            word in key for word in ("o_proj", "out_proj", "down", "c_proj", "fc2", "4h_to_h", ".dense.")
+        ):
+            tensor.zero_()
+    xc.reshard(model, tmp_path, 2)
+    ranks = [load_file(tmp_path / f"rank{rank}.safetensors") for rank in range(2)]
+    calls = calls_of(torch, model, CASES[kind])
+    assert calls
+    for name, (block, args, kwargs, output) in calls.items():
+        shares = [{key: rank[f"{name}.{key}"] for key in block.state_dict()} for rank in ranks]
+        assert sum(share.size for share in shares[0].values()) < 0.7 * sum(p.numel() for p in block.parameters())
+        kwargs = {name: None if name == "position_bias" else value for name, value in kwargs.items()}
+        assert_close(sum(first(on_rank(torch, block, s, 2)(*args, **kwargs)) for s in shares), first(output), 1e-4)
+
+
+@pytest.mark.parametrize("saved", [False, True], ids=["stacked", "one by one"])
+@pytest.mark.parametrize("ep_size", [2, 4])
+def test_expert_parallelism(torch, tmp_path, saved, ep_size):
+    source = model = transformers_model("qwen3_moe").requires_grad_(False)
+    if saved:
+        model.save_pretrained(source := tmp_path / "hf")
+    report = xc.reshard(source, tmp_path / "ranks", 4, ep_size=ep_size)
+    mlp, x, total = model.model.layers[1].mlp, torch.randn(9, 32), 0
+    _, weights, chosen = mlp.gate(x)
+    for rank in range(4):
+        held = xc.open(tmp_path / "ranks" / f"rank{rank}.safetensors").select("model.layers.1.mlp.experts")
+        run = range(4 // ep_size * (rank % ep_size), 4 // ep_size * (rank % ep_size + 1))
+        assert len(held) == (3 * len(run) if saved else 2)
+        for place, expert in enumerate(run):
+            if saved:
+                gate, up, down = (held[f"{expert}.{name}_proj.weight"].to("torch") for name in ("gate", "up", "down"))
+            else:
+                (gate, up), down = (
+                    held["gate_up_proj"].to("torch")[place].chunk(2),
+                    held["down_proj"].to("torch")[place],
+                )
+            assert len(gate) == 32 * ep_size // 4
+            share = (weights * (chosen == expert)).sum(1, keepdim=True)
+            total = total + share * ((torch.nn.functional.silu(x @ gate.T) * (x @ up.T)) @ down.T)
+    assert_close(total, mlp(x[None])[0])
+    assert not report.dropped and xc.compare(source, tmp_path / "ranks").ok
+
+
+def test_an_ep_size_that_does_not_fit(tmp_path):
+    for name, ep_size, words in (("mixtral", 3, "must divide"), ("llama", 2, "no experts")):
+        with pytest.raises(xc.MismatchError, match=words):
+            xc.reshard(transformers_model(name), tmp_path, 4, ep_size=ep_size)
+
+
+def test_a_norm_over_all_heads_is_cut_and_one_for_each_head_is_not(tmp_path):
+    for kind, size in (("olmo2", 32), ("qwen3", 16)):
+        report = xc.reshard(small_model(kind), tmp_path / kind, 2)
+        assert load_file(tmp_path / kind / "rank1.safetensors")["model.layers.0.self_attn.q_norm.weight"].shape == (
+            size,
+        )
+        assert ("q_norm" in str(report)) == (kind == "olmo2")
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"mlp.other.weight": (48, 48)},
+        {"self_attn.sinks": (6,)},
+        {"self_attn.q_norm.weight": (48,)},
+        {"mixer.a.weight": (96, 48), "mixer.b.weight": (48, 96)},
+    ],
+    ids=str,
+)
+def test_a_block_that_cannot_be_cut_completely_is_refused_with_a_way_on(tmp_path, more):
+    more = {f"model.layers.0.{key}": values(shape) for key, shape in more.items()}
+    xc.convert(llama_state() | more, source := tmp_path / "a.safetensors", layout="torch")
+    error = json.loads(cli("reshard", source, tmp_path / "two", "--tp", 2, "--json").stdout)["error"]
+    assert error["details"]["keys"] == list(more)
+    assert cli("reshard", source, tmp_path / "two", "--tp", 2, *error["fixes"][1]["flags"]).exit_code == 0
+    block = next(iter(more)).removesuffix(".weight").rpartition(".")[0]
+    assert_same(xc.open(tmp_path / "two" / "rank1.safetensors").select(block), xc.open(source).select(block))
+
+
+def test_fused_keys_alone_do_not_tell_their_order(tmp_path):
+    with pytest.raises(xc.MismatchError) as caught:
+        xc.reshard(transformers_model("phi3").state_dict(), tmp_path, 2)
+    assert {key.split(".")[-2] for key in caught.value.details["keys"]} == {"qkv_proj", "gate_up_proj"}
+
+
+def test_head_counts_that_the_shapes_contradict(tmp_path):
+    xc.convert(llama_state(), tmp_path / "hf", layout="torch", to="torch")
+    (tmp_path / "hf" / "config.json").write_text(json.dumps({**LLAMA_CONFIG, "num_key_value_heads": 1}))
+    with pytest.raises(xc.MismatchError, match="do not fit its config"):
+        xc.reshard(tmp_path / "hf", tmp_path / "two", 2)
+
+
+def test_paddlenlp_copies_what_its_ranks_cannot_share(paddle, tmp_path):
+    state, layer = llama_state(), "model.layers.0.self_attn."
+    (tmp_path / "hf").mkdir()
+    save_file(state, tmp_path / "hf" / "model.safetensors")
+    (tmp_path / "hf" / "config.json").write_text(json.dumps(LLAMA_CONFIG))
+    xc.reshard(tmp_path / "hf", tmp_path / "six", 6, to="paddle")
+    for path in sorted((tmp_path / "six").glob("*.pdparams")):
+        rank = paddle.load(str(path), return_numpy=True)
+        assert_same(rank[layer + "k_proj.weight"], state[layer + "k_proj.weight"].T)
+        assert_same(rank["model.embed_tokens.weight"], state["model.embed_tokens.weight"])
+        assert rank[layer + "q_proj.weight"].shape == (48, 8)
+        paddle.save(rank, str(path))  # as PaddleNLP would, without our record
+    xc.convert(tmp_path / "six", tmp_path / "back", to="torch")
+    assert_same(xc.open(tmp_path / "back"), state)
+    assert json.loads((tmp_path / "back" / "config.json").read_text())["tensor_parallel_degree"] == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "ep_size"), [("llama", 1), ("qwen2", 1), ("qwen3", 1), ("mixtral", 1), ("mixtral", 2)]
+)
+def test_tensorrt_llms_decoders_rank_by_rank(torch, tmp_path, name, ep_size):
+    model = transformers_model(name, tie_word_embeddings=name == "qwen2").requires_grad_(False)
+    model.save_pretrained(tmp_path / "hf")
+    report = xc.reshard(tmp_path / "hf", tmp_path / "trt", 4, ep_size=ep_size, recipe="trtllm")
+    config, silu = json.loads((tmp_path / "trt" / "config.json").read_text()), torch.nn.functional.silu
+    layer, x, totals = model.model.layers[1], torch.randn(5, 32), [0, 0]
+    ranks = [xc.open(tmp_path / "trt" / f"rank{rank}.safetensors") for rank in range(4)]
+    for rank, file in enumerate(ranks):
+        w = {key: tensor.to("torch") for key, tensor in file.select("transformer.layers.1").items()}
+        q, k, v = (x @ w["attention.qkv.weight"].T + w.get("attention.qkv.bias", 0)).split(config["head_size"], 1)
+        if name == "qwen3":
+            q, k = (torch.rms_norm(t, (8,), w[f"attention.{n}_layernorm.weight"], 1e-6) for t, n in zip((q, k), "qk"))
+        totals[0] += (q @ k.T / 8**0.5).softmax(1) @ v @ w["attention.dense.weight"].T
+        if name != "mixtral":
+            totals[1] += (silu(x @ w["mlp.fc.weight"].T) * (x @ w["mlp.gate.weight"].T)) @ w["mlp.proj.weight"].T
+            continue
+        scores, chosen = (x @ w["mlp.router.weight"].T).topk(config["moe"]["top_k"])
+        for place, (fc, proj) in enumerate(zip(w["mlp.fc.weight"], w["mlp.proj.weight"])):
+            up, gate = (x @ fc.T).chunk(2, 1)
+            share = (scores.softmax(1) * (chosen == rank % ep_size * 2 + place)).sum(1, keepdim=True)
+            totals[1] += share * ((silu(gate) * up) @ proj.T)
+    layer.self_attn.is_causal, no_rotation = False, (torch.ones(1, 5, 8), torch.zeros(1, 5, 8))
+    assert_close(totals[0], layer.self_attn(x[None], no_rotation, None)[0][0], 1e-4)
+    assert_close(totals[1], layer.mlp(x[None])[0], 1e-4)
+    assert_same(np.vstack([rank["lm_head.weight"] for rank in ranks]), array(model.lm_head.weight))
+    assert not report.dropped and config["rotary_base"] == model.config.rope_parameters["rope_theta"]
+    xc.reshard(model, tmp_path / "live", 4, ep_size=ep_size, recipe="trtllm")
+    assert xc.compare(tmp_path / "live" / "rank3.safetensors", ranks[3]).ok

@@ -1,0 +1,58 @@
+"""How a checkpoint's architecture is cut across ranks, by our table."""
+
+from xframe_ckpt.base import Fix, LayoutError
+from xframe_ckpt.checkpoint import REPLICATED, Checkpoint, ShardSpec
+from xframe_ckpt.checkpoint.entry import CUT_KINDS
+from xframe_ckpt.transforms.roles import families
+from xframe_ckpt.transforms.roles.families import Family
+from xframe_ckpt.transforms.roles.table import UNKNOWN
+
+_LLAMA_3_VOCABULARY = 128_000
+
+
+class KnownCuts:
+    """`is_shard` if the checkpoint is one rank's and not the whole."""
+
+    def __init__(self, checkpoint: Checkpoint, is_shard: bool) -> None:
+        self._checkpoint, self._is_shard = checkpoint, is_shard
+        self._families = families.recognise(checkpoint)
+
+    def __call__(self, key: str) -> ShardSpec | None:
+        weight = self._checkpoint.get(key.removesuffix("bias") + "weight") if key.endswith(".bias") else None
+        if weight is not None and weight.ndim == 1:  # a norm's
+            key = key.removesuffix("bias") + "weight"
+        for family in self._families:
+            answers = family.answers("cuts", key)
+            if set(answers) == {"query", "kv"}:  # a tower and its language model, each with its own head counts
+                answers = ["kv"]
+            if len(answers) > 1 or UNKNOWN in answers:
+                return None
+            if answers and self._can_tell(family, answers[0]):
+                return self._cut(key, *answers[0].split())
+        return None
+
+    def _can_tell(self, family: Family, label: str) -> bool:
+        """Models with the same keys fuse in different orders, so keys alone seldom tell the order."""
+        if family.is_named or not label.startswith(("qkv_", "gate_up")):
+            return True
+        data, checkpoint = family.architectures[0].data, self._checkpoint
+        if data.get("is_for_paddle"):
+            return self._families[0].is_named and (label == "gate_up" or checkpoint.converted_from != "torch")
+        return bool(data.get("has_one_order")) and "model_type" not in checkpoint.config
+
+    def _cut(self, key: str, kind: str, axis: str | None = None) -> ShardSpec | None:
+        entry = self._checkpoint.entries[key]
+        if kind == "meta_embedding" and len(entry.shape) == 2:
+            # Llama 3 cuts it by word, and Llama 1 and 2 by width, in files with the same names.
+            words, width = entry.shape
+            by_word = width in families.widths(self._checkpoint) if self._is_shard else words >= _LLAMA_3_VOCABULARY
+            return ShardSpec("vocabulary", 0) if by_word else ShardSpec("column", 1)
+        if kind == "vocabulary" and len(entry.shape) == 2 and not (entry.axes or axis):
+            raise LayoutError(
+                "Its shape does not show which axis is the vocabulary, and Paddle's libraries store an output head "
+                'either way round. If it is [width, words], its cut is {cut = "vocabulary", dim = 1}.',
+                Fix("give its cut", {"plan": ...}, "open" if self._is_shard else None),
+            )
+        if kind not in CUT_KINDS or (len(entry.shape) > 2 and not (axis or entry.is_linear or kind == "replicated")):
+            return None
+        return REPLICATED if kind == "replicated" else ShardSpec(kind, None if axis is None else int(axis))

@@ -1,0 +1,77 @@
+"""A model's config as another library wants it. Each setting is carried over, or named in a note or an error."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from xframe_ckpt.base import RuleError, some
+from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.rules import heads
+from xframe_ckpt.rules.patterns import any_ending
+from xframe_ckpt.rules.table import Table
+from xframe_ckpt.transforms.roles.inference import infer_roles
+
+_UNSET: tuple[object, ...] = (None, False, "default", {}, [])
+
+
+def has_key(checkpoint: Checkpoint, text: str) -> bool:
+    """Whether a key ends with the pattern; after "^", is the pattern; after "!", whether none does."""
+    if text.startswith("!"):
+        return not has_key(checkpoint, text[1:])
+    regex = any_ending([text.removeprefix("^")])
+    return any(map(regex.match if text.startswith("^") else regex.search, checkpoint))
+
+
+def rope_settings(config: Mapping[str, Any]) -> tuple[float | None, dict[str, Any] | None]:
+    """The base, and the scaling if there is any, as transformers spelled them before version 5."""
+    stated = config.get("rope_scaling") or config.get("rope_parameters")
+    scaling = (
+        {name: value for name, value in stated.items() if name != "rope_theta"} if isinstance(stated, dict) else {}
+    )
+    kind, base = scaling.get("rope_type", scaling.get("type")), _at(config, "rope_parameters.rope_theta")
+    return config.get("rope_theta", base), None if kind in _UNSET else {**scaling, "type": kind}
+
+
+def configured(checkpoint: Checkpoint, wanted: Mapping[str, Any], recipe: str) -> Checkpoint:
+    """`wanted` is one side's `config` table in a recipe. docs/extending.md has its fields."""
+    if not checkpoint.config:
+        return checkpoint
+    old = dict(checkpoint.config)
+    if wanted.get("old_rope"):
+        old |= {name: value for name, value in zip(("rope_theta", "rope_scaling"), rope_settings(old)) if value}
+    config = _settings(checkpoint, old, wanted)
+    odd = [name for name, value in wanted.get("needs", {}).items() if old.get(name, value) != value]
+    odd += ["head_dim"] if heads.from_config(config).size != heads.from_config(old).size else []
+    if odd:
+        raise RuleError(f"The {recipe} recipe cannot express the {odd[0]} of {checkpoint.label}, {old.get(odd[0])!r}.")
+    places = list(wanted.get("warn", ()))
+    if not wanted.get("keep", True):
+        used = [place.partition(".")[0] for places in wanted["copy"].values() for place in places]
+        known = any_ending([*used, *config, *wanted.get("needs", ()), *wanted.get("ignore", ())])
+        places += [name for name in old if not known.fullmatch(name)]
+    lost = [place for place in dict.fromkeys(places) if _at(old, place) not in _UNSET]
+    note = f"The other library has no counterpart for the config's {some(lost, 20)}. Set that there yourself."
+    checkpoint = replace(checkpoint, config=config, config_name=wanted.get("file", "config.json"))
+    return checkpoint.noting(*[note] * bool(lost))
+
+
+def _settings(checkpoint: Checkpoint, old: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+    config = {name: value for name, value in old.items() if wanted.get("keep", True)}
+    for name in wanted.get("drop", ()):
+        config.pop(name, None)
+    for name, places in wanted.get("copy", {}).items():
+        if (value := next((found for place in places if (found := _at(old, place)) is not None), None)) is not None:
+            config[name] = value
+    for name, (key, dim) in wanted.get("measure", {}).items():
+        table = Table(infer_roles(checkpoint))
+        if entry := table.entries.get(key):
+            config[name] = entry.shape[table.axis(entry, dim)]
+    for key, settings in wanted.get("set_if", {}).items():
+        config |= settings if has_key(checkpoint, key) else {}
+    return config | dict(wanted.get("set", {}))
+
+
+def _at(config: Any, place: str) -> Any:
+    for name in place.split("."):
+        config = config.get(name) if isinstance(config, Mapping) else None
+    return config
