@@ -26,10 +26,10 @@ lint: $(VENV)/.development
 test-huge: $(VENV)/.development
 	$(BIN)/python -m pytest -q -m huge
 
-test-ecosystem: $(VENV)/.development .venv-paddlenlp/.ready .venv-paddleformers/.ready
+test-ecosystem: $(VENV)/.development .venv-paddlenlp/.ready .venv-paddleformers/.ready .venv-quantizers/.ready
 	$(BIN)/python -m pytest -q -m ecosystem
 
-bench: $(VENV)/.development
+bench: $(VENV)/.development .venv-quantizers/.ready
 	$(BIN)/python benchmarks/run.py $(BENCH)
 	$(BIN)/python benchmarks/many_tensors.py
 
@@ -47,6 +47,11 @@ $(VENV)/.package: pyproject.toml setup.py xframe_ckpt/base/_kernels.c
 $(VENV)/.development: $(VENV)/.package requirements-dev.txt
 	$(PIP) --requirement requirements-dev.txt
 	$(PIP) --no-deps timm==1.0.32  # its torchvision would replace the CPU build of torch
+	touch $@
+
+# Only the packages themselves, to be put on the path: their dependencies would replace torch and transformers.
+.venv-quantizers/.ready: tests/ecosystem/quantizers.txt $(VENV)/.development
+	$(PIP) --no-deps --upgrade --target .venv-quantizers --requirement $<
 	touch $@
 
 .venv-%/.ready: tests/ecosystem/%.txt

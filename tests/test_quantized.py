@@ -1,106 +1,288 @@
-"""A quantized weight is copied with its scales, and nothing else is done to it."""
+"""Quantized checkpoints. tests/ecosystem/quantizers.py made the samples with each scheme's library."""
 
 import json
+import shutil
 
+import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 import xframe_ckpt as xc
-from kit import Framework, assert_same, cli, listing, noise, values
+from kit import (
+    ROOT,
+    SAMPLES,
+    SMOLLM,
+    TOKENS,
+    Framework,
+    array,
+    assert_close,
+    assert_same,
+    cli,
+    digest,
+    numpy_dtype,
+    run_python,
+    values,
+)
+from late_queue import pretend_device
+from xframe_ckpt.base import compiled
 from xframe_ckpt.checkpoint.entry import QuantizedError
+from xframe_ckpt.tensors.tuning import TUNING
 
-# What stands for one weight of [8, 8].
-SCHEMES = {
-    "fp8": {"weight": ((8, 8), "float8_e4m3fn"), "weight_scale_inv": ((2, 2), "float32")},
-    "int8": {"weight": ((8, 8), "int8"), "SCB": ((8,), "float32")},
-    "nf4": {"weight": ((32, 1), "uint8"), "weight.absmax": ((1,), "float32"), "weight.quant_map": ((16,), "float32")},
-    "gptq": {"qweight": ((1, 8), "int32"), "qzeros": ((1, 1), "int32"), "scales": ((1, 8), "float16")},
-    "nf4 in bfloat16": {"weight": ((16, 1), "bfloat16"), "weight.quant_state.bitsandbytes__nf4": ((9,), "uint8")},
-    "hqq": {"W_q": ((4, 8), "uint8"), "scale": ((8, 1), "float32"), "zero": ((8, 1), "float32")},
-    "quanto": {"weight._data": ((8, 8), "float8_e4m3fn"), "weight._scale": ((8, 1), "float32")},
-    "tensorrt": {"weight": ((8, 8), "float8_e4m3fn"), "weights_scaling_factor": ((1,), "float32")},
-    "packed": {"weight_packed": ((8, 1), "int32"), "weight_scale": ((8, 1), "float16")},
-}
+FOLDER = SAMPLES / "quantized"
+EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+LLAMAS = [name for name in EXPECTED if name != "gpt-oss"]
+LAYER = "model.layers.0."
+Q, K, V, OUT = (f"{LAYER}self_attn.{name}_proj.weight" for name in "qkvo")
 
 
-@pytest.fixture(params=SCHEMES)
-def quantized(request, tmp_path):
-    state = {f"{layer}.{leaf}": noise(*kind) for layer in "ab" for leaf, kind in SCHEMES[request.param].items()}
-    xc.convert({**state, "norm.weight": values((8,))}, tmp_path / "q.pt", layout="torch")
-    return tmp_path / "q.pt"
+def arrays(source):
+    return {key: tensor.numpy() for key, tensor in xc.open(source).items()}
 
 
-def test_it_is_copied_renamed_and_diffed_exactly(quantized, tmp_path):
-    source = xc.open(quantized)
-    xc.convert(quantized, tmp_path / "copy.safetensors", rules=xc.Rename("*", "model.*"))
-    assert_same(xc.open(tmp_path / "copy.safetensors").select("model"), source)
-    tuned = {key: noise(tensor.shape, tensor.dtype, 1) for key, tensor in source.items()}
-    assert_same(xc.apply_diff(quantized, xc.make_diff(quantized, tuned)), tuned)
-    roles = {facts["role"] for facts in json.loads(cli("inspect", quantized, "--json").stdout)["tensors"].values()}
-    assert roles == {"quantized", None}
+def quantized_in(source):
+    return json.loads(cli("inspect", source, "--json").stdout)["quantized"]
 
 
-def test_whatever_needs_its_values_is_refused(quantized, tmp_path):
-    keys, out = list(xc.open(quantized)), tmp_path / "out.safetensors"
-    codes = keys[0].removeprefix("a.")
-    (tmp_path / "lora").mkdir()
-    (tmp_path / "lora" / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 2}))
-    save_file(
-        {"a.lora_A.weight": values((2, 8)), "a.lora_B.weight": values((8, 2))},
-        tmp_path / "lora" / "adapter_model.safetensors",
-    )
-    before = listing(tmp_path)
-    for job in (
-        lambda: xc.convert(quantized, out, dtype="bfloat16"),
-        lambda: xc.convert(quantized, out, to="paddle", guess=True),
-        lambda: xc.save(quantized, out, rules=xc.Cast(keys[0], "float32")),
-        lambda: xc.save(quantized, out, rules=xc.Transpose(keys[0])),
-        lambda: xc.save(quantized, out, rules=xc.Fuse([f"a.{codes}", f"b.{codes}"], "ab.weight", dim=0)),
-        lambda: xc.save(quantized, out, rules=[xc.Drop(key) for key in keys[1:] if key.startswith("a.")]),
-        lambda: xc.reshard(quantized, tmp_path / "two", 2, plan={"norm.weight": "column"}),
-        lambda: xc.apply_diff(quantized, {"a.weight": values((8, 8))}),
-        lambda: xc.apply_diff(quantized, tmp_path / "lora"),
-    ):
-        with pytest.raises(QuantizedError):
-            job()
-    assert listing(tmp_path) == before
+@pytest.fixture
+def real(tmp_path_factory):
+    """A source's real values. The first test checks these against the libraries'."""
+
+    def dequantized(source, dtype="float32", **options):
+        path = tmp_path_factory.mktemp("real") / "a.safetensors"
+        xc.convert(source, path, dtype=dtype, **{"layout": "same", **options})
+        return arrays(path)
+
+    return dequantized
 
 
-def test_it_loads_only_into_a_model_that_holds_the_same_tensors(quantized, torch):
-    fw = Framework("torch")
-    model = fw.holder(a=fw.linear(8, 8, False), b=fw.linear(8, 8, False), norm=torch.nn.RMSNorm(8))
-    with pytest.raises(QuantizedError):
-        xc.load(model, quantized, strict=False, on_mismatch="skip")
-    state = torch.load(quantized)
-    if not any(key.count(".") > 1 for key in state):
-        model.a, model.b = fw.holder(), fw.holder()
-        for key in state.keys() - {"norm.weight"}:
-            getattr(model, key[0]).register_buffer(key[2:], torch.zeros_like(state[key]))
-        assert xc.load(model, quantized).ok
-        assert_same(model.state_dict(), state)
+def assert_as_the_library(name, weights):
+    for key, (dtype, expected) in EXPECTED[name].items():
+        weight = array(weights[key]).astype(numpy_dtype(dtype))
+        weight = weight + 0 if name == "nvfp4-modelopt" else weight  # its table has no negative zero
+        assert digest(weight) == expected, key
 
 
-def test_float8_without_scales_and_scales_beside_floats_are_ordinary(tmp_path):
-    state = {"a.weight": values((4, 4), "float8_e4m3fn"), "b.weight": values((4, 4)), "b.scale": values((4,))}
-    xc.convert(state, tmp_path / "a.pt", layout="torch", dtype="float32")
-    assert_same(xc.open(tmp_path / "a.pt"), {key: value.astype("float32") for key, value in state.items()})
+@pytest.mark.parametrize("kernels", ["compiled", "numpy"])
+@pytest.mark.parametrize("name", EXPECTED)
+def test_dtype_gives_the_librarys_own_values(name, kernels, tmp_path, monkeypatch):
+    if kernels == "numpy":
+        monkeypatch.setattr(compiled, "kernels", None)
+    dtype = next(iter(EXPECTED[name].values()))[0]
+    report = xc.convert(FOLDER / name, tmp_path / "out", to="torch", dtype=dtype)
+    weights = arrays(tmp_path / "out")
+    assert_as_the_library(name, weights)
+    assert {weight.dtype.name for weight in weights.values()} == {dtype}
+    assert all(key.endswith(("weight", "bias", "_proj", "sinks")) for key in weights)
+    assert "quantization_config" not in (tmp_path / "out" / "config.json").read_text()
+    assert "Dequantized" in str(report)
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_torchscripts_packed_weights_are_not_dropped(torch, tmp_path):
-    model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.LayerNorm(3))
-    torch.jit.save(
-        torch.jit.script(torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})), tmp_path / "a.pt"
-    )
-    assert any(key.startswith("0.") for key in xc.open(tmp_path / "a.pt"))
-    with pytest.raises(xc.SourceError, match="packed"):
-        xc.convert(tmp_path / "a.pt", tmp_path / "b.safetensors")
+@pytest.mark.parametrize("name", EXPECTED)
+def test_inspect_names_the_scheme_and_the_real_shapes(name, real):
+    found = quantized_in(FOLDER / name)
+    assert {key: facts["shape"] for key, facts in found.items()} == {
+        key: list(weight.shape) for key, weight in real(FOLDER / name).items() if key in EXPECTED[name]
+    }
+    assert next(iter(found.values()))["scheme"] in cli("inspect", FOLDER / name).stdout
 
 
-def test_plain_values_never_go_under_the_old_scales(torch):
-    model, plain = torch.nn.Module(), {"weight": torch.ones(4, 4)}
-    model.register_buffer("weight", torch.ones(4, 4).to(torch.float8_e4m3fn))
-    model.register_buffer("weight_scale", torch.ones(1))
-    for source in (plain, [model, plain]):
-        with pytest.raises(QuantizedError):
-            xc.load(model, source, strict=False)
+def float_model(fw, shapes):
+    """Linear layers under the keys' own names."""
+    model = fw.holder()
+    for key, shape in shapes.items():
+        *path, name, _ = key.split(".")
+        holder = model
+        for part in path:
+            if not hasattr(holder, part):
+                setattr(holder, part, fw.holder())
+            holder = getattr(holder, part)
+        setattr(holder, name, fw.linear(shape[1], shape[0], bias=False))
+    return model
+
+
+@pytest.mark.parametrize("through_a_queue", [False, True])
+@pytest.mark.parametrize("name", LLAMAS)
+def test_a_float_model_gets_the_real_values(name, fw, real, through_a_queue, monkeypatch):
+    if through_a_queue and fw.device == "cpu":
+        pretend_device(fw, monkeypatch)
+    monkeypatch.setattr(TUNING, "device_bytes", 3000)  # so that blocks end inside groups and words
+    model = float_model(fw, {key: w.shape for key, w in real(FOLDER / name).items() if key in EXPECTED[name]})
+    result = xc.load(model, FOLDER / name, strict=False)
+    assert not result.missing_keys and "Dequantized 7 weights" in str(result)
+    assert_as_the_library(name, {key: fw.out_in(weight) for key, weight in model.state_dict().items()})
+
+
+@pytest.mark.parametrize("name", ["fp8-block", "gptq-8-shuffled", "packed-4-zeros", "awq", "bnb-int8"])
+def test_a_model_that_holds_the_same_tensors_gets_them_exactly(name, torch):
+
+    stored, model = arrays(FOLDER / name), torch.nn.Module()
+    for key, tensor in stored.items():
+        *path, leaf = key.split(".")
+        holder = model
+        for part in path:
+            holder = holder._modules.setdefault(part, torch.nn.Module())
+        holder.register_buffer(leaf, Framework("torch").tensor(np.zeros_like(tensor)))
+    assert xc.load(model, FOLDER / name).ok
+    assert_same(model.state_dict(), stored)
+
+
+UNCUTTABLE = {"gptq-3", "gptq-2-partial-group", "bnb-fp4"}  # two ranks would cut through a word, a group or a block
+
+
+def one_rank(folder, rank):
+    """As a checkpoint of its own, with nothing but what a runtime would have."""
+    own = folder.with_name(f"rank{rank}")
+    own.mkdir()
+    shutil.copy(folder / "config.json", own)
+    data = (folder / f"rank{rank}.safetensors").read_bytes()
+    size = int.from_bytes(data[:8], "little")
+    header = json.dumps({**json.loads(data[8 : 8 + size]), "__metadata__": {"format": "pt"}}).encode().ljust(size)
+    (own / "model.safetensors").write_bytes(data[:8] + header + data[8 + size :])
+    return own
+
+
+@pytest.mark.parametrize("name", LLAMAS)
+def test_ranks_stay_quantized_and_no_value_changes(name, real, tmp_path):
+    if name in UNCUTTABLE:
+        with pytest.raises(QuantizedError, match="dtype="):
+            xc.reshard(FOLDER / name, tmp_path / "two", 2)
+        assert not list(tmp_path.iterdir())
+        return
+    report, whole = xc.reshard(FOLDER / name, tmp_path / "two", 2), real(FOLDER / name)
+    assert ("blocks of [8, 8]" in str(report)) == (name == "fp8-partial-blocks")
+    for rank in range(2):
+        own = one_rank(tmp_path / "two", rank)
+        assert quantized_in(own).keys() == EXPECTED[name].keys()
+        share = real(own)
+        for key in EXPECTED[name]:
+            assert_same(share[key], np.split(whole[key], 2, int("o_proj" in key or "down_proj" in key))[rank])
+    assert_same(real(tmp_path / "two"), whole)
+    xc.convert(tmp_path / "two", tmp_path / "merged", to="torch")
+    if name not in ("fp8-partial-blocks", "bnb-nf4"):  # whose scales are stored anew
+        assert_same(arrays(tmp_path / "merged"), arrays(FOLDER / name))
+    assert xc.compare(tmp_path / "merged", FOLDER / name).ok
+
+
+@pytest.mark.parametrize("ep_size", [1, 2])
+def test_stacked_experts_are_cut_or_dealt_out(real, tmp_path, ep_size):
+    xc.reshard(FOLDER / "gpt-oss", tmp_path / "two", 2, ep_size=ep_size)
+    whole, share = real(FOLDER / "gpt-oss"), real(one_rank(tmp_path / "two", 1))
+    for name, axis in (("gate_up_proj", 2), ("down_proj", 1)):
+        key = f"{LAYER}mlp.experts.{name}"
+        assert_same(share[key], np.split(whole[key], 2, axis if ep_size == 1 else 0)[1])
+    assert_same(arrays(tmp_path / "two"), arrays(FOLDER / "gpt-oss"))
+
+
+def test_dtype_dequantizes_what_cannot_be_cut(real, tmp_path):
+    xc.reshard(FOLDER / "gptq-2-partial-group", tmp_path / "two", 2, dtype="float16")
+    assert_as_the_library("gptq-2-partial-group", arrays(tmp_path / "two"))
+    assert "quantization_config" not in (tmp_path / "two" / "config.json").read_text()
+
+
+@pytest.mark.parametrize("name", LLAMAS)
+def test_rules_move_the_scales_with_the_rows(name, real, tmp_path):
+    rules = [xc.Rotary(Q, to="pairs"), xc.Fuse([Q, K, V], f"{LAYER}qkv.weight")]
+    if name.startswith(("nvfp4", "fp8-")) and name not in ("fp8-channel", "fp8-tensor"):
+        rules = rules[1:] if name.startswith("fp8-") else rules[:1]
+    xc.convert(FOLDER / name, tmp_path / "moved", to="torch", rules=rules)
+    assert quantized_in(tmp_path / "moved")
+    whole, moved = real(FOLDER / name), real(tmp_path / "moved")
+    if isinstance(rules[0], xc.Rotary):
+        whole[Q] = whole[Q].reshape(4, 2, -1, whole[Q].shape[1]).swapaxes(1, 2).reshape(whole[Q].shape)
+    if isinstance(rules[-1], xc.Fuse):
+        whole[f"{LAYER}qkv.weight"] = np.concatenate([whole.pop(key) for key in (Q, K, V)])
+    assert_same(moved, whole)
+
+
+def test_an_fp8_weight_is_transposed_with_its_grid(real, tmp_path):
+    xc.convert(FOLDER / "fp8-partial-blocks", tmp_path / "paddle", to="paddle", format="safetensors")
+    before, after = arrays(FOLDER / "fp8-partial-blocks"), arrays(tmp_path / "paddle")
+    for key in (Q, Q + "_scale", K, K + "_scale"):
+        assert_same(after[key], before[key].T)
+    assert_same(real(tmp_path / "paddle")[Q], real(FOLDER / "fp8-partial-blocks")[Q].T)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("bnb-nf4", {}),
+        ("fp8-block", {}),
+        ("nvfp4", {"rules": xc.Fuse([Q, K], "qk.weight"), "layout": "same"}),
+        ("awq", {"rules": xc.Transpose(Q), "layout": "same"}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*despite its suffix")
+def test_what_a_scheme_cannot_express_is_refused_with_advice_that_works(name, options, tmp_path):
+    with pytest.raises(QuantizedError, match="dtype="):
+        xc.convert(FOLDER / name, tmp_path / "a.pdparams", **options)
+    xc.convert(FOLDER / name, tmp_path / "a.pdparams", **options, dtype="bfloat16")
+
+
+@pytest.mark.parametrize("name", ["fp8-block", "gptq-4", "bnb-nf4", "packed-4"])
+def test_a_lora_and_an_additive_diff_are_added_to_the_real_values(name, real, tmp_path):
+    whole, stem = real(FOLDER / name), "base_model.model." + OUT.removesuffix("weight")
+    a, b = values((2, len(whole[OUT]))), values((len(whole[OUT]), 2), seed=1)
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 4}))
+    save_file({stem + "lora_A.weight": a, stem + "lora_B.weight": b}, tmp_path / "adapter_model.safetensors")
+    for diff in (tmp_path, {OUT: 2 * b @ a}):
+        result = xc.apply_diff(FOLDER / name, diff)
+        assert result.keys() == whole.keys() and "quantization_config" not in result.config
+        tolerance = 1e-6 if result[OUT].dtype == "float32" else 1e-2
+        assert_close(result[OUT].numpy().astype("float32"), whole[OUT] + 2 * b @ a, tolerance)
+        assert_close(result[Q].numpy().astype("float32"), whole[Q], tolerance)
+
+
+def test_compare_takes_the_real_values_when_one_side_is_quantized(real):
+    plain = real(FOLDER / "awq", "float16")
+    plain = {key: plain[key] if key in EXPECTED["awq"] else value for key, value in real(FOLDER / "awq").items()}
+    assert xc.compare(FOLDER / "awq", plain).ok
+    assert list(xc.compare({**plain, Q: plain[Q].T}, FOLDER / "awq").different) == [Q]
+
+
+@pytest.mark.parametrize("arch", [70, 80])
+@pytest.mark.parametrize("group", [-1, 64])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_paddles_weight_only(paddle, real, tmp_path, bits, group, arch):
+    """Paddle has no decoder for a CPU, so the weight is one that it stores without loss, and it encodes the shards."""
+
+    def stored(weight):
+        tensor = paddle.to_tensor(np.ascontiguousarray(weight))
+        codes, scales = paddle.nn.quant.weight_quantize(tensor, f"weight_only_int{bits}", arch, group)
+        return {"fc.quant_weight": codes, "fc.weight_scale": scales}
+
+    most, rng = 2 ** (bits - 1) - 1, np.random.default_rng(0)
+    codes = rng.normal(0, most / 3, (128, 128)).round().clip(-most, most).astype(int)
+    codes[::64] = most
+    weight = codes * 2.0 ** rng.integers(-6, 0, (1 if group < 0 else 2, 128)).repeat(128 if group < 0 else 64, 0)
+    weight = weight.astype("float16")
+    paddle.save(stored(weight), str(tmp_path / "a.pdparams"))
+    assert_same(real(tmp_path / "a.pdparams", "float16"), {"fc.weight": weight})
+    for cut, axis in (("row", 0), ("column", 1)):
+        xc.reshard(tmp_path / "a.pdparams", tmp_path / cut, 2, plan={"fc.weight": cut}, format="safetensors")
+        assert_same(arrays(tmp_path / cut / "rank1.safetensors"), stored(np.split(weight, 2, axis)[1]))
+
+
+def run_quantizers(*arguments):
+    done = run_python(ROOT / "tests" / "ecosystem" / "quantizers.py", *arguments)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.ecosystem
+def test_the_libraries_still_give_these_values(real, tmp_path):
+    run_quantizers("samples", tmp_path)
+    assert json.loads((tmp_path / "expected.json").read_text()) == EXPECTED
+
+
+@pytest.mark.ecosystem
+@pytest.mark.parametrize("name", ["bnb-nf4", "packed-4-zeros"])
+def test_a_real_model_gives_the_logits_that_its_quantizer_does(name, torch, pretrained, big_tmp):
+    import transformers
+
+    source = pretrained(SMOLLM)
+    run_quantizers("real", source, name, big_tmp / name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    expected = arrays(big_tmp / f"{name}.logits")["logits"]
+    with torch.no_grad():
+        assert np.abs(array(model(torch.tensor(TOKENS)).logits) - expected).max() > 1
+        assert xc.load(model, big_tmp / name).ok
+        assert_close(model(torch.tensor(TOKENS)).logits, expected, 1e-4)

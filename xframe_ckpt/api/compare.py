@@ -1,5 +1,6 @@
 """Comparing two sources, key by key."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,11 +9,13 @@ from xframe_ckpt.api.sources import Source, open_source
 from xframe_ckpt.base import count, folded_table, printable
 from xframe_ckpt.base.errors import check_tolerance
 from xframe_ckpt.checkpoint import Checkpoint
-from xframe_ckpt.tensors import LAZY, LazyTensor, executor, measures
+from xframe_ckpt.tensors import LAZY, LazyTensor, dtypes, executor, measures
 from xframe_ckpt.tensors.leaves import check_files_unchanged
 from xframe_ckpt.transforms.library_keys import comparable
+from xframe_ckpt.transforms.quantization import decoding
 
 _MOST_ROWS = 30
+_REAL_VALUES = "Quantized weights were compared by their real values."
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,12 @@ def compare(a: Source, b: Source, *, tolerance: float | None = None) -> Comparis
     """Whether two sources have the same tensors under the same keys, as they are stored, with no change of layout.
 
     The bits must be the same. With `tolerance`, dtypes may differ, and values by that much. A live transformers model
-    is compared with a file under the keys that `save_pretrained` would give it.
+    is compared with a file under the keys that `save_pretrained` would give it. Quantized weights are compared by their
+    real values, unless both sides store them in the same way.
     """
     if tolerance is not None:
         check_tolerance(tolerance)
-    left, right = comparable(open_source(a), open_source(b))
+    left, right, notes = _aligned(open_source(a), open_source(b))
     shared = [key for key in left if key in right]
     for side in (left, right):
         side.only(shared).check()
@@ -66,7 +70,25 @@ def compare(a: Source, b: Source, *, tolerance: float | None = None) -> Comparis
     equal = [key for key in shared if key not in different]
     alone = [key for key in left if key not in right], [key for key in right if key not in left]
     labels = (left.label, right.label) if left.label != right.label else ("the first", "the second")
-    return Comparison(*labels, equal, different, *alone, _notes(left, right, bool(different)))
+    return Comparison(*labels, equal, different, *alone, [*notes, *_notes(left, right, bool(different))])
+
+
+def _aligned(a: Checkpoint, b: Checkpoint) -> tuple[Checkpoint, Checkpoint, list[str]]:
+    """Both under the same keys, and notes. A quantized weight's real values are rounded to the other side's dtype."""
+    real = [decoding.decoded(side) for side in (a, b)]
+    schemes = [decoding.quantized_keys(side) for side in real]
+    shapes = [{key: entry.shape for key, entry in side.entries.items() if entry.quantized} for side in (a, b)]
+    if not any(schemes) or (schemes[0] == schemes[1] and shapes[0] == shapes[1]):
+        return *comparable(a, b), []
+    left, right = comparable(*map(decoding.dequantized, real))
+
+    def rounded(side: Checkpoint, other: Checkpoint, keys: Iterable[str]) -> Checkpoint:
+        shared = (key for key in keys if key in side and key in other and dtypes.kind(other[key].dtype) == "float")
+        return side.updated(
+            {key: side.entries[key].but(tensor=LAZY.cast(side[key], other[key].dtype)) for key in shared}
+        )
+
+    return rounded(left, right, schemes[0]), rounded(right, left, schemes[1]), [_REAL_VALUES]
 
 
 def _notes(left: Checkpoint, right: Checkpoint, differ: bool) -> list[str]:

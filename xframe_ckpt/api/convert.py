@@ -19,6 +19,8 @@ from xframe_ckpt.transforms.locating.models import locate
 from xframe_ckpt.transforms.locating.places import Location
 from xframe_ckpt.transforms.parallel.plans import ShardingPlan
 from xframe_ckpt.transforms.pipeline import Options, transform, with_location_noted
+from xframe_ckpt.transforms.quantization.decoding import decoded
+from xframe_ckpt.transforms.quantization.encoding import encoded
 from xframe_ckpt.transforms.recipes import catalogue
 from xframe_ckpt.transforms.target import Target
 
@@ -46,7 +48,7 @@ def save(
         checkpoint = opened = storing.with_tie_labels(open_source(source))
         if (rule_list := RuleList(rules)) or rule_list.questions:
             checkpoint = transform(check_not_diff(opened), Location(), Target(), Options(rules=rule_list))
-        return WriteJob.of(out, opened, _with_suffix_noted(checkpoint, out), "safetensors", dry_run)
+        return WriteJob.of(out, opened, _with_suffix_noted(encoded(checkpoint), out), "safetensors", dry_run)
 
     return write_with(process_group_for(source, distributed), plan)
 
@@ -86,7 +88,7 @@ def convert(
         new_layout, why = _layout_to_write(to, model, out, layout)
         target = Target(new_layout, model)
         location = locate_for_file(opened, target, options)
-        result = transform(with_location_noted(opened, location, options), location, target, options)
+        result = encoded(transform(with_location_noted(opened, location, options), location, target, options))
         result = _with_suffix_noted(result if model is None else _checked_against(result, model), out)
         if out.is_folder and result.converted_from == "torch" != new_layout and not (recipe or options.rules or model):
             result = result.noting(*catalogue.misread_note(opened))
@@ -104,7 +106,7 @@ def locate_for_file(source: Checkpoint, target: Target, options: Options) -> Loc
         raise SourceError(f"{source.label} holds no tensors.")
     changes_layout = options.layout != "same" and target.layout not in (None, options.layout or source.layout)
     if changes_layout or target.model is not None or options.recipe or options.select:
-        return locate(source, options.wanted(target.model))
+        return locate(source if target.quantized or not target.model else decoded(source), options.wanted(target.model))
     return Location()
 
 

@@ -13,6 +13,7 @@ from xframe_ckpt.checkpoint.axes import role_of
 from xframe_ckpt.tensors import LazyTensor, Unreadable, executor, measures
 from xframe_ckpt.transforms.casting import with_known_dtypes
 from xframe_ckpt.transforms.parallel.plans import ShardingPlan
+from xframe_ckpt.transforms.quantization import decoding
 from xframe_ckpt.transforms.roles import families
 from xframe_ckpt.transforms.roles.inference import infer_roles
 from xframe_ckpt.transforms.roles.survey import needs_axes
@@ -33,6 +34,7 @@ class Inspection:
     placeholders: list[str]
     faults: dict[str, str] | None  # None unless the data was read
     every_key: bool = field(repr=False)
+    quantized: dict[str, dict[str, Any]] = field(default_factory=dict)  # each weight's scheme, real shape and keys
 
     @property
     def ok(self) -> bool:
@@ -40,13 +42,18 @@ class Inspection:
 
     def __str__(self) -> str:
         fold = not self.every_key
-        rows = [(key, facts["dtype"], facts["shape"], facts["role"] or "") for key, facts in self.tensors.items()]
+        weights = {stored: key for key, facts in self.quantized.items() for stored in facts["keys"]} if fold else {}
+        shown = {weights.get(key, key): self.quantized.get(weights.get(key, ""), f) for key, f in self.tensors.items()}
+        rows = [(key, f.get("scheme") or f["dtype"], f["shape"], f["role"] or "") for key, f in shown.items()]
+        schemes = dict.fromkeys(facts["scheme"] or facts["obstacle"] for facts in self.quantized.values())
+        sizes = count(len(self.tensors), "tensor"), count(self.elements, "element"), byte_size(self.nbytes)
         summary = {
             "source": self.source,
             "format": self.format,
             "layout": self.layout or "not known",
             "family": ", ".join(self.families),
-            "size": f"{count(len(rows), 'tensor')}, {count(self.elements, 'element')}, {byte_size(self.nbytes)}",
+            "quantized": "; ".join(list(schemes)[:5]),
+            "size": ", ".join(sizes),
             "placeholders": ", ".join(self.placeholders),
             "check": "" if self.faults is None else count(len(self.faults), "fault"),
         }
@@ -89,7 +96,23 @@ def inspect(
         sorted({node.name for node in nodes if isinstance(node, tree.Placeholder)}),
         _faults(checkpoint) if check else None,
         every_key,
+        _quantized(checkpoint),
     )
+
+
+def _quantized(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
+    if not any(entry.quantized for entry in checkpoint.entries.values()):
+        return {}
+
+    real = infer_roles(decoding.decoded(checkpoint))
+    schemes, found = decoding.quantized_keys(real), dict[str, dict[str, Any]]()
+    for key, entry in real.entries.items():
+        if key in schemes:
+            facts = {"shape": list(entry.shape), "role": role_of(entry.axes) if entry.axes else "unknown"}
+            found[key] = {"scheme": schemes[key], **facts, "keys": list(entry.sources)}
+        elif entry.quantized and entry.quantized.is_codes:
+            found[key] = {"scheme": None, "obstacle": entry.quantized.obstacle, "keys": []}
+    return found
 
 
 def _brief(value: object) -> str:

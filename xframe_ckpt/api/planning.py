@@ -21,6 +21,7 @@ from xframe_ckpt.transforms.locating.models import locate_all
 from xframe_ckpt.transforms.locating.places import Location
 from xframe_ckpt.transforms.locating.states import locate_state
 from xframe_ckpt.transforms.pipeline import Options, transform, with_location_noted
+from xframe_ckpt.transforms.quantization.decoding import decoded
 from xframe_ckpt.transforms.recipes import catalogue
 from xframe_ckpt.transforms.target import Target
 
@@ -64,7 +65,8 @@ def plan_restore(parts: Mapping[str, Part], options: Mapping[str, Options], rest
     wanted = [options[name].wanted(part.live.state_dict_view, name) for name, part in models.items()]
     traced = _traced(source) if len(parts) > 1 else source
     loads: dict[str, ModelLoad] = {}
-    locations = locate_all(source, wanted, about_part)
+    takes_codes = any(Target(model=part.live.state_dict_view).quantized for part in models.values())
+    locations = locate_all(source if takes_codes else decoded(source), wanted, about_part)
     for name, location in locations.items():
         with about_part(name):
             network = next((other for other in loads if locations[other].prefix == location.network), None)

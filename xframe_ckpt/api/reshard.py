@@ -22,6 +22,7 @@ from xframe_ckpt.transforms.parallel import blocks, rank_folders, ranks
 from xframe_ckpt.transforms.parallel.plans import PlanSource, ShardingPlan
 from xframe_ckpt.transforms.parallel.rank_folders import ACCESSORY_DIFF, NAMINGS
 from xframe_ckpt.transforms.pipeline import Options, transform
+from xframe_ckpt.transforms.quantization.encoding import encoded, encoded_alike
 from xframe_ckpt.transforms.recipes import trtllm
 from xframe_ckpt.transforms.target import Target
 
@@ -31,7 +32,7 @@ class Ranks(NamedTuple):
     ep: int
 
     def shares(self, whole: Checkpoint) -> list[Checkpoint]:
-        return [ranks.one_rank(whole, self.tp, rank, self.ep) for rank in range(self.tp)]
+        return encoded_alike([ranks.one_rank(whole, self.tp, rank, self.ep) for rank in range(self.tp)])
 
     def __str__(self) -> str:
         return f"{self.tp}, with the experts in {self.ep} runs" if self.ep > 1 else str(self.tp)
@@ -109,10 +110,17 @@ def _for_ranks(
         for rank in reversed(range(size.tp))
     }
     if format == "paddlenlp" and size.tp == 1:  # an ordinary checkpoint
-        parts = dict.fromkeys(parts, whole)
+        parts = dict.fromkeys(parts, encoded(whole))
     summary = {"ranks": f"{size}, named as {format} does", "layout": whole.layout or "unchanged"}
     return WriteJob.of_parts(
-        out, opened, _shown(shares), parts, destination.companions(whole), NAMINGS[format].file_format, dry_run, summary
+        out,
+        opened,
+        _shown(shares),
+        parts,
+        destination.companions(shares[0]),
+        NAMINGS[format].file_format,
+        dry_run,
+        summary,
     )
 
 

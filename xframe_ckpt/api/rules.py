@@ -15,6 +15,8 @@ from xframe_ckpt.checkpoint import Checkpoint, in_memory
 from xframe_ckpt.formats import writing
 from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.rules.sequence import RuleList
+from xframe_ckpt.transforms.quantization.decoding import decoded_for
+from xframe_ckpt.transforms.quantization.encoding import encoded
 from xframe_ckpt.transforms.roles.inference import infer_roles
 
 
@@ -50,7 +52,8 @@ class Rules(RuleList):
 
         Tensors that no rule changes are the same objects. The rest are new, on their inputs' device.
         """
-        result = self.run(infer_roles(open_source(mapping)))
+        source = open_source(mapping)
+        result = encoded(self.run(infer_roles(decoded_for(source, self))))
         return result if isinstance(mapping, Checkpoint) else in_memory.to_mapping(result)
 
     @public
@@ -58,7 +61,7 @@ class Rules(RuleList):
         """The rules that undo these. Sizes, shapes and dtypes that they lack come from `like`, their source."""
         if like is None:
             return Rules(self.reversed_rules(), questions=self.questions)
-        return Rules(self.inverse_on(infer_roles(open_source(like))))
+        return Rules(self.inverse_on(infer_roles(decoded_for(open_source(like), self))))
 
 
 def write_rules(rules: Rules, path: str | os.PathLike[str], *, overwrite: bool, dry_run: bool = False) -> None:

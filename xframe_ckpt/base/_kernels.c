@@ -102,6 +102,12 @@ INLINE void narrow(Floats to, Size start, const float *values, Size count) {
             put16(data, at, to_float16(values[at]));
 }
 
+INLINE int count_beyond(const float *values, Size count, float largest) {
+    int beyond = 0;
+    for (Size at = 0; at < count; at++) beyond += (fabsf(values[at]) > largest) & (fabsf(values[at]) < INFINITY);
+    return beyond;
+}
+
 /* Returns how many finite values of a cast are beyond `largest`. `out` may be `a` or `b`. */
 INLINE Size compute_chunks(Operation operation, Floats out, Floats a, Floats b, Size total, float largest) {
     float left[CHUNK], right[CHUNK];
@@ -110,9 +116,7 @@ INLINE Size compute_chunks(Operation operation, Floats out, Floats a, Floats b, 
         Size count = Py_MIN(CHUNK, total - start);
         widen(left, a, start, count);
         if (operation == CAST) {
-            int beyond = 0;
-            for (Size at = 0; at < count; at++) beyond += (fabsf(left[at]) > largest) & (fabsf(left[at]) < INFINITY);
-            overflows += beyond;
+            overflows += count_beyond(left, count, largest);
         } else {
             widen(right, b, start, count);
             for (Size at = 0; at < count; at++) {
@@ -223,6 +227,72 @@ static void transpose_tiles(Rows out, Rows source, Size rows, Size columns, Size
 #endif
 }
 
+/* ---- Quantized weights: (table[code] - zero) * scale, with a scale and a zero for each group of a row. ---- */
+
+typedef struct {
+    const uint8_t *codes;
+    const float *table, *scales, *zeros;
+    const int32_t *groups; /* each column's group; or NULL, and then it is (skipped + column) / block */
+    Size rows, columns, groups_in_row, block, skipped;
+} Quantized;
+
+INLINE Size dequantize_rows(Floats out, Quantized from, float largest) {
+    float values[CHUNK], table[256];
+    Size overflows = 0;
+    int is_ramp = 1; /* integers need no look-up */
+    memcpy(table, from.table, sizeof table);
+    for (int code = 0; code < 256; code++) is_ramp &= table[code] == table[0] + code;
+    for (Size row = 0; row < from.rows; row++)
+        for (Size start = 0; start < from.columns; start += CHUNK) {
+            Size count = Py_MIN(CHUNK, from.columns - start);
+            const uint8_t *codes = from.codes + row * from.columns + start;
+            const float *scales = from.scales + row * from.groups_in_row, *zeros = from.zeros + row * from.groups_in_row;
+            if (is_ramp)
+                for (Size at = 0; at < count; at++) values[at] = table[0] + codes[at];
+            else
+                for (Size at = 0; at < count; at++) values[at] = table[codes[at]];
+            for (Size at = 0; from.groups && at < count; at++)
+                values[at] = (values[at] - zeros[from.groups[start + at]]) * scales[from.groups[start + at]];
+            for (Size at = 0, group = (from.skipped + start) / from.block; !from.groups && at < count; group++) {
+                float zero = zeros[group], scale = scales[group];
+                Size stop = Py_MIN(count, (group + 1) * from.block - from.skipped - start);
+                for (; at < stop; at++) values[at] = (values[at] - zero) * scale;
+            }
+            overflows += count_beyond(values, count, largest);
+            narrow(out, row * from.columns + start, values, count);
+        }
+    return overflows;
+}
+
+AVX2 static Size dequantize_avx2(Floats out, Quantized from, float largest) { return dequantize_rows(out, from, largest); }
+
+typedef enum { LOW_FIRST, HIGH_FIRST, EVENS_FIRST, NIBBLE_ORDERS } NibbleOrder;
+
+INLINE uint32_t spread(uint32_t half) { return half = (half | half << 8) & 0x00FF00FF, (half | half << 4) & 0x0F0F0F0F; }
+
+/* In EVENS_FIRST, the low half of each 32-bit word has the values 0, 2, 4 and 6. */
+INLINE void unpack_nibbles(char *out, const uint8_t *packed, Size total, NibbleOrder order) {
+    uint8_t bytes[CHUNK];
+    for (Size start = 0; start < total; start += CHUNK) {
+        Size count = Py_MIN(CHUNK, total - start);
+        memcpy(bytes, packed + start, count);
+        for (Size at = 0; order == EVENS_FIRST && at < count / 4; at++) {
+            uint32_t word;
+            memcpy(&word, bytes + 4 * at, 4);
+            word = spread(word & 0xFFFF) | spread(word >> 16) << 4;
+            memcpy(bytes + 4 * at, &word, 4);
+        }
+        if (order == HIGH_FIRST)
+            for (Size at = 0; at < count; at++) put16(out, start + at, bytes[at] >> 4 | (bytes[at] & 15) << 8);
+        else
+            for (Size at = 0; at < count; at++) put16(out, start + at, (bytes[at] & 15) | bytes[at] >> 4 << 8);
+    }
+}
+
+AVX2 static void unpack_avx2(char *out, const uint8_t *packed, Size total, NibbleOrder order) {
+    unpack_nibbles(out, packed, total, order);
+}
+
 /* ---- What Python calls. ---- */
 
 static PyObject *refuse(const char *reason) {
@@ -248,6 +318,53 @@ static PyObject *compute(PyObject *module, PyObject *arguments) {
     }
     PyBuffer_Release(&out), PyBuffer_Release(&a), PyBuffer_Release(&b);
     return overflows < 0 ? refuse("compute needs known codes, and buffers of one length") : PyLong_FromSsize_t(overflows);
+}
+
+static int has_every_group(Quantized from) {
+    if (!from.groups) return from.block > 0 && from.skipped >= 0 && from.skipped < from.block &&
+                             from.columns - 1 <= PY_SSIZE_T_MAX / 4 - from.block &&
+                             (from.skipped + from.columns - 1) / from.block < from.groups_in_row;
+    for (Size at = 0; at < from.columns; at++)
+        if (from.groups[at] < 0 || from.groups[at] >= from.groups_in_row) return 0;
+    return from.block == 1;
+}
+
+static PyObject *dequantize(PyObject *module, PyObject *arguments) {
+    Py_buffer out, codes, table, scales, zeros, groups;
+    unsigned int dtype;
+    Size columns, block, skipped, overflows = -1;
+    float largest;
+    if (!PyArg_ParseTuple(arguments, "w*Iy*y*y*y*y*nnnf", &out, &dtype, &codes, &table, &scales, &zeros, &groups, &columns,
+                          &block, &skipped, &largest))
+        return NULL;
+    Size rows = columns > 0 ? codes.len / columns : 0, groups_in_row = rows ? scales.len / 4 / rows : 0;
+    Quantized from = {codes.buf, table.buf, scales.buf, zeros.buf, groups.len ? groups.buf : NULL,
+                      rows,      columns,   groups_in_row, block,  skipped};
+    int is_aligned = ((uintptr_t)scales.buf | (uintptr_t)zeros.buf | (uintptr_t)from.groups) % 4 == 0;
+    if (dtype < DTYPES && rows && out.len == rows * columns * width(dtype) && table.len == 1024 && is_aligned &&
+        zeros.len == scales.len && (!groups.len || groups.len == 4 * columns) && has_every_group(from)) {
+        Floats to = {out.buf, dtype};
+        Py_BEGIN_ALLOW_THREADS
+        overflows = use_avx2 ? dequantize_avx2(to, from, largest) : dequantize_rows(to, from, largest);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&out), PyBuffer_Release(&codes), PyBuffer_Release(&table);
+    PyBuffer_Release(&scales), PyBuffer_Release(&zeros), PyBuffer_Release(&groups);
+    return overflows < 0 ? refuse("dequantize needs a scale and a zero for every code") : PyLong_FromSsize_t(overflows);
+}
+
+static PyObject *unpack(PyObject *module, PyObject *arguments) {
+    Py_buffer out, packed;
+    unsigned int order;
+    if (!PyArg_ParseTuple(arguments, "w*y*I", &out, &packed, &order)) return NULL;
+    int fits = order < NIBBLE_ORDERS && out.len == 2 * packed.len;
+    if (fits) {
+        Py_BEGIN_ALLOW_THREADS
+        use_avx2 ? unpack_avx2(out.buf, packed.buf, packed.len, order) : unpack_nibbles(out.buf, packed.buf, packed.len, order);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&out), PyBuffer_Release(&packed);
+    return fits ? Py_NewRef(Py_None) : refuse("unpack needs a known order, and a byte for each nibble");
 }
 
 static PyObject *xor_bytes(PyObject *module, PyObject *arguments) {
@@ -326,6 +443,9 @@ static PyObject *avx2(PyObject *module, PyObject *arguments) {
 
 static PyMethodDef functions[] = {
     {"compute", compute, METH_VARARGS, "compute(operation, out, dtype, a, dtype, b, dtype, largest) -> overflows"},
+    {"dequantize", dequantize, METH_VARARGS,
+     "dequantize(out, dtype, codes, table, scales, zeros, groups, columns, block, skipped, largest) -> overflows"},
+    {"unpack", unpack, METH_VARARGS, "unpack(out, packed, order)"},
     {"xor", xor_bytes, METH_VARARGS, "xor(out, a, b)"},
     {"transpose", transpose, METH_VARARGS, "transpose(out, source)"},
     {"read_ranges", read_ranges, METH_VARARGS, "read_ranges(descriptor, out, int64 offsets) -> how many were read whole"},

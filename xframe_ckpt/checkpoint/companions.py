@@ -6,7 +6,7 @@ Whatever cuts or reorders a weight does the same to its companions, or refuses.
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xframe_ckpt.checkpoint.entry import Entry, Quantized
 from xframe_ckpt.checkpoint.keys import WEIGHT, parent
@@ -15,8 +15,10 @@ from xframe_ckpt.checkpoint.mapping import Checkpoint
 # Weight norm's magnitude, by its direction.
 MAGNITUDES = {"weight_v": "weight_g", "parametrizations.weight.original1": "parametrizations.weight.original0"}
 
+QUANTIZATION = "quantization_config"  # in a config, and among a record's sections
 _CODES = re.compile(r"u?int(8|32)|float8.*|F[46].*")  # the dtypes in which quantized values are stored
 _SCALE = re.compile(r"scal(e|ing)|zero|absmax|quant_(map|state)|\bSCB\b|g_idx|weight_(shape|format)")
+_PACKED = re.compile(r"(qweight|weight_packed|quant_weight|proj_blocks)\Z")
 
 
 class Companion(NamedTuple):
@@ -48,6 +50,14 @@ def companions(key: str, entries: Mapping[str, Entry], out_axis: int) -> Iterato
             yield Companion(other, tuple(along))
 
 
+def quantization_settings(checkpoint: Checkpoint) -> Mapping[str, Any]:
+    """Its config's, or for a file of ours that has no config beside it, its record's."""
+    text = checkpoint.config.get("text_config")
+    configs = checkpoint.config, text if isinstance(text, dict) else {}
+    found = (checkpoint.sections.get(QUANTIZATION), *(config.get(QUANTIZATION) for config in configs))
+    return next((settings for settings in found if isinstance(settings, dict) and settings), {})
+
+
 def mark_quantized(checkpoint: Checkpoint) -> Checkpoint:
     """Mark each weight that is stored as codes, with the scales beside it, so that nothing changes one of them."""
     packed = {key.partition(".quant_state.")[0] for key in checkpoint if ".quant_state." in key}  # in any dtype
@@ -58,13 +68,15 @@ def mark_quantized(checkpoint: Checkpoint) -> Checkpoint:
         layer = layer_prefix(key)
         if _SCALE.search(key, len(layer)):
             by_layer.setdefault(layer, []).append(key)
-    marked, says_so = dict[str, Entry](), bool(checkpoint.config.get("quantization_config"))
+    marked, says_so = dict[str, Entry](), bool(quantization_settings(checkpoint))
+    scaled_dtypes = {checkpoint[key].dtype for key in codes if layer_prefix(key) in by_layer}
     for key in codes:
         scales = by_layer.get(layer_prefix(key), [])
         is_weight = (
             re.search(r"weight|proj|blocks|W_q", key[len(layer_prefix(key)) :]) or "float8" in checkpoint[key].dtype
         )
-        if is_weight and key not in scales and (scales or says_so):
+        needs_scales = says_so or _PACKED.search(key) or checkpoint[key].dtype in scaled_dtypes
+        if is_weight and key not in scales and (scales or needs_scales):
             marked |= {
                 name: replace(checkpoint.entries[name], quantized=Quantized(key, name == key))
                 for name in (key, *scales)
@@ -89,6 +101,6 @@ def check_scales_kept(before: Checkpoint, after: Checkpoint) -> None:
     """Codes without their scales would pass for an ordinary weight."""
     had, has = ({entry.quantized for entry in side.entries.values()} for side in (before, after))
     for mark in filter(None, has):
-        scales = Quantized(mark.weight, False)
+        scales = mark._replace(is_codes=False)
         if mark.is_codes and scales in had and scales not in has:
             raise mark.error("separated from its scales")

@@ -52,20 +52,24 @@ class RoundTrip:
 
 
 class QuantizedError(CheckpointError):
-    """A job would have to decode a quantized weight."""
+    """A job cannot be done on a quantized weight."""
+
+
+DEQUANTIZE = Fix("dequantize it", {"dtype": "bfloat16"}, "convert")
 
 
 class Quantized(NamedTuple):
     weight: str  # the key that its codes had in the source
     is_codes: bool  # or else it is one of their scales, zero points or tables
 
+    obstacle: str = ""  # why its real values cannot be had, if they cannot
+    is_damaged: bool = False  # its scheme is known, and its tensors do not fit that
+
     def error(self, done: str, *fixes: Fix) -> QuantizedError:
-        return QuantizedError(
-            f"{self.weight!r} is quantized, so it cannot be {done}: xframe_ckpt can only copy such a weight with its "
-            "scales. Use the unquantized model, or dequantize it with the library that made it.",
-            *fixes,
-            keys=[self.weight],
-        )
+        problem = f"{self.weight!r} is quantized, and cannot be {done}"
+        if self.obstacle:
+            return QuantizedError(f"{problem}: {self.obstacle}.", *fixes, keys=[self.weight])
+        return QuantizedError(f"{problem}.", *fixes, DEQUANTIZE, keys=[self.weight])
 
 
 class Change(Flag):

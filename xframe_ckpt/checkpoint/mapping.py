@@ -43,6 +43,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
     checksums: tuple[Callable[[], str | None], ...] = ()  # each reads some bytes and names any fault
     links: Mapping[str, Collection[str]] = field(default_factory=dict)  # of a chain: the keys that each brought
     converted_from: str | None = None  # the layout that it had before this job changed it
+    is_decoded: bool = False  # it has quantized weights as their real values, which may yet be stored quantized
     module_versions: Mapping[str, Any] = field(default_factory=dict)  # by the prefixes of a torch model
     libraries: Mapping[str, Library] = field(default_factory=dict)  # of a live model, by the prefix of each part
     notes: tuple[str, ...] = ()  # for the report

@@ -37,8 +37,9 @@ class FilePlan:
 def check_dtypes(checkpoint: Checkpoint, held: Collection[str], format: str, other_format: str) -> None:
     refused = [key for key, entry in checkpoint.entries.items() if entry.tensor.dtype not in held]
     if refused:
-        entries = [checkpoint.entries[key] for key in refused]
-        can_cast = all(dtypes.kind(entry.tensor.dtype) == "float" and not entry.quantized for entry in entries)
+        can_cast = all(dtypes.kind(checkpoint[key].dtype) == "float" for key in refused)
+        if mark := next(filter(None, (checkpoint.entries[key].quantized for key in refused)), None):
+            raise mark.error(f"stored in a {format} file, which has no {checkpoint[refused[0]].dtype}")
         names = " or ".join(sorted({checkpoint[key].dtype for key in refused}))
         raise OutputError(
             f"A {format} file cannot hold {names}, the dtype of {some(refused)}. Write a {other_format} file, "

@@ -13,6 +13,7 @@ from xframe_ckpt.rules.table import Table
 from xframe_ckpt.tensors import LAZY, dtypes
 from xframe_ckpt.tensors.blocks import inverse_permutation
 from xframe_ckpt.tensors.copies import require_identical
+from xframe_ckpt.tensors.dequantized import Dequantized
 
 
 @dataclass(frozen=True, repr=False)
@@ -178,7 +179,8 @@ class Cast(Rule):
 
 
 def cast_entry(entry: Entry, dtype: str) -> Entry:
-    if entry.tensor.dtype == dtype:
+    is_quantized = any(isinstance(node, Dequantized) and node.stored for node in entry.tensor.nodes())
+    if entry.tensor.dtype == dtype and not is_quantized:
         return entry
     return entry.after(f"cast to {dtype}", LAZY.cast(entry.tensor, dtype), Change.CAST)
 

@@ -60,10 +60,29 @@ def _values(transfer: Transfer, backend: Backend, reads: Mapping[int, Any]) -> l
             values.append(reads[at])
         else:
             inputs = [values[place] for place in step.inputs]
-            values.append(
-                getattr(backend, step.operation)(*[inputs] if step.operation == "concat" else inputs, *step.arguments)
-            )
+            operation = getattr(backend, step.operation, None) or partial(_COMPOSED[step.operation], backend)
+            values.append(operation(*[inputs] if step.operation == "concat" else inputs, *step.arguments))
     return values
+
+
+def _unpack(backend: Backend, words: Any, bits: int, order: kernels.FieldOrder) -> Any:
+    shape, count = backend.shape(words), 8 * dtypes.itemsize(backend.dtype(words)) // bits
+    words = backend.reshape(backend.cast(words, "int32"), (*shape, 1))
+    fields = [(words >> int(place) * bits) % (1 << bits) for place in kernels.field_places(count, order)]
+    joined = backend.concat([backend.cast(field, "uint8") for field in fields], len(shape))
+    return backend.reshape(joined, (*shape[:-1], shape[-1] * count))
+
+
+def _dequantize(backend: Backend, codes: Any, table: Any, scales: Any, zeros: Any, groups: kernels.Groups) -> Any:
+    shape = backend.shape(codes)
+    scales, zeros = (
+        backend.take(grid, groups.of_columns(shape[-1]).tolist(), len(shape) - 1) for grid in (scales, zeros)
+    )
+    return (table[backend.cast(codes, "int32")] - zeros) * scales
+
+
+# Steps that no backend has, made of the operators that all the frameworks' tensors share.
+_COMPOSED: dict[str, Callable[..., Any]] = {"unpack": _unpack, "dequantize": _dequantize}
 
 
 def run(queue: DeviceQueue, tasks: Iterable[DeviceTask], total_bytes: int) -> None:

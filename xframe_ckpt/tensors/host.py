@@ -113,6 +113,29 @@ class _Operations:
         kernels.cast(out, step.dtype, np.asarray(total / len(inputs)), "float64")
         return result
 
+    def unpack(self, step: Step, inputs: list[Array], bits: int, order: kernels.FieldOrder) -> Array:
+        words = self._dense(inputs[0], range(inputs[0].ndim))
+        out = self._scratch.array((*words.shape[:-1], words.shape[-1] * words.itemsize * 8 // bits), np.dtype("uint8"))
+        kernels.unpack(out, words, bits, order)
+        return out
+
+    def pack(self, step: Step, inputs: list[Array], bits: int, order: kernels.FieldOrder, count: int) -> Array:
+        out = self._scratch.array((*inputs[0].shape[:-1], count), dtypes.storage_dtype(step.dtype))
+        kernels.pack(out, inputs[0], bits, order)
+        return out
+
+    def dequantize(self, step: Step, inputs: list[Array], groups: kernels.Groups) -> Array:
+        codes, table, scales, zeros = (self._dense(array, range(array.ndim)) for array in inputs)
+        result = self._result(step, codes.shape, tuple(range(codes.ndim)))
+        self._overflows += kernels.dequantize(result, step.dtype, codes, table, scales, zeros, groups)
+        return result
+
+    def multiply(self, step: Step, inputs: list[Array]) -> Array:
+        with np.errstate(all="ignore"):
+            return np.asarray(getattr(np, step.operation)(*inputs))
+
+    divide = multiply
+
     def adjust(self, step: Step, inputs: list[Array], adjustment: str) -> Array:
         if adjustment == "byteswap":
             return inputs[0].byteswap()

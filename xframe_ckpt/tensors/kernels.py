@@ -3,7 +3,7 @@
 Arrays are in their storage dtypes, and a dtype's name says what their bits mean.
 """
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,12 @@ from xframe_ckpt.tensors.dtypes import Array
 from xframe_ckpt.tensors.tuning import TUNING
 
 Operation = Literal["add", "subtract", "xor"]
+FieldOrder = Literal["low first", "high first", "evens first"]  # of the fields in a word; the last two are for 4 bits
 
 # The numbers that _kernels.c gives them.
 _FLOATS = {"float32": 0, "float16": 1, "bfloat16": 2}
 _OPERATIONS = {"cast": 0, "add": 1, "subtract": 2}
+_FIELD_ORDERS = {"low first": (0, 1), "high first": (1, 0), "evens first": (0, 4, 1, 5, 2, 6, 3, 7)}
 
 
 def copy(out: Array, source: Array) -> None:
@@ -78,6 +80,57 @@ def combine(operation: Operation, out: Array, a: Array, dtype: str, b: Array, b_
         if wide == "float32":
             result[np.isnan(result)] = np.nan  # processors differ on a NaN's bits
         cast(out, dtype, result, wide)
+
+
+def field_places(count: int, order: FieldOrder) -> Array:
+    """For each of the values in a row of words, the number of its field, counting from the lowest bits."""
+    places, within = np.arange(count), np.array(_FIELD_ORDERS[order])
+    return np.asarray(places - places % len(within) + within[places % len(within)])
+
+
+def unpack(out: Array, words: Array, bits: int, order: FieldOrder) -> None:
+    """Give each field of `bits` bits a byte of its own, along the last axis. Both are C-contiguous."""
+    packed = words.view(np.uint8)
+    if bits == 4 and compiled.kernels:
+        compiled.kernels.unpack(out, packed, list(_FIELD_ORDERS).index(order))
+        return
+    first, shift = np.divmod(field_places(out.shape[-1], order) * bits, 8)
+    fields = packed.take(first, -1) >> shift.astype(np.uint8)
+    if 8 % bits:  # a field may go on in the next byte
+        fields |= packed.take(first + 1, -1, mode="clip") << (7 - shift).astype(np.uint8) << 1
+    np.bitwise_and(fields, (1 << bits) - 1, out=out)
+
+
+def pack(out: Array, fields: Array, bits: int, order: FieldOrder) -> None:
+    """The inverse of `unpack`. Any bits that are left over are zeros."""
+    packed = out.view(np.uint8)
+    spread = np.zeros((*fields.shape[:-1], -(-packed.shape[-1] * 8 // bits), bits), np.uint8)
+    spread[..., field_places(fields.shape[-1], order), :] = fields[..., None] >> np.arange(bits, dtype=np.uint8) & 1
+    packed[...] = np.packbits(spread.reshape(*fields.shape[:-1], -1), -1, "little")[..., : packed.shape[-1]]
+
+
+class Groups(NamedTuple):
+    """Which of a row's scales each column has: `(skipped + column) // block`, unless `listed` says."""
+
+    block: int = 1
+    skipped: int = 0
+    listed: Array | None = None
+
+    def of_columns(self, count: int) -> Array:
+        return (self.skipped + np.arange(count)) // self.block if self.listed is None else self.listed
+
+
+def dequantize(out: Array, dtype: str, codes: Array, table: Array, scales: Array, zeros: Array, groups: Groups) -> int:
+    """`(table[codes] - zeros) * scales` in float32, rounded once. Returns how many values were too large."""
+    if compiled.kernels:
+        grids = (np.require(grid, requirements=["C", "A"]) for grid in (table, scales, zeros))
+        listed = b"" if groups.listed is None else groups.listed.astype(np.int32)
+        sizes = codes.shape[-1], groups.block, groups.skipped
+        limit = dtypes.overflows_above(dtype)
+        return int(compiled.kernels.dequantize(out, _FLOATS[dtype], codes, *grids, listed, *sizes, limit))
+    own = groups.of_columns(codes.shape[-1])
+    with np.errstate(all="ignore"):
+        return cast(out, dtype, (table[codes] - zeros.take(own, -1)) * scales.take(own, -1), "float32")
 
 
 def _compute(operation: str, out: Array, dtype: str, a: Array, a_dtype: str, b: Array, b_dtype: str) -> int:

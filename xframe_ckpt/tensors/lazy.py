@@ -81,6 +81,10 @@ class LazyTensor:
         for child in self.inputs:
             child.check()
 
+    def computed_as(self, dtype: str) -> LazyTensor | None:
+        """For a float32 expression that can give float16 or bfloat16 at once, with the same values as a cast."""
+        return None
+
     def file_extent(self) -> tuple[SourceFile, int] | None:
         """The file and offset at which the values already lie in C order, if they do."""
         return None

@@ -131,6 +131,8 @@ class LazyBackend:
         )
 
     def cast(self, tensor: LazyTensor, dtype: str) -> LazyTensor:
+        if tensor.dtype == "float32" and dtype in ("float16", "bfloat16") and (direct := tensor.computed_as(dtype)):
+            return direct
         return tensor if dtype == tensor.dtype else Converted(tensor.shape, dtype, (tensor,))
 
     def view(self, tensor: LazyTensor, dtype: str) -> LazyTensor:

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -36,7 +36,14 @@ class Transparent(Unary):
 
 
 @dataclass(frozen=True, repr=False)
-class Permuted(Unary):
+class _Move(Unary):
+    def computed_as(self, dtype: str) -> LazyTensor | None:
+        source = self.source.computed_as(dtype)
+        return source and replace(self, dtype=dtype, source=source)
+
+
+@dataclass(frozen=True, repr=False)
+class Permuted(_Move):
     axes: Shape
 
     @property
@@ -49,7 +56,7 @@ class Permuted(Unary):
 
 
 @dataclass(frozen=True, repr=False)
-class Reshaped(Unary):
+class Reshaped(_Move):
     @cached_property
     def same_axes(self) -> dict[int, int] | None:
         return blocks.same_axes(self.source.shape, self.shape)
@@ -84,7 +91,7 @@ class Reshaped(Unary):
 
 
 @dataclass(frozen=True, repr=False)
-class Taken(Unary):
+class Taken(_Move):
     indices: range | tuple[int, ...]
     axis: int
 
@@ -124,6 +131,10 @@ class Joined(LazyTensor):
     @cached_property
     def _edges(self) -> list[int]:
         return [0, *itertools.accumulate(part.shape[self.axis] for part in self.parts)]
+
+    def computed_as(self, dtype: str) -> LazyTensor | None:
+        parts = tuple(itertools.takewhile(bool, (part.computed_as(dtype) for part in self.parts)))
+        return replace(self, dtype=dtype, parts=tuple(filter(None, parts))) if len(parts) == len(self.parts) else None
 
     def overlaps(self, wanted: range) -> list[tuple[LazyTensor, int, range]]:
         """The parts that hold some of `wanted`: each with its start and what it holds."""

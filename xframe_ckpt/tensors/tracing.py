@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from xframe_ckpt.base import MismatchError
 from xframe_ckpt.tensors.arithmetic import Converted
 from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.leaves import Constant, LiveTensor
@@ -43,4 +44,4 @@ def retraced(tensor: LazyTensor, replacement: Callable[[LazyTensor], LazyTensor 
         return retraced(tensor.inputs[0], replacement, dtype)
     if isinstance(tensor, Constant | LiveTensor | Sharded):  # padding, or a part that was not loaded
         return Constant(tensor.shape, dtype)
-    raise NotImplementedError(f"{type(tensor).__name__} cannot be retraced")
+    raise MismatchError("Its weight is computed, as a quantized one is, so the optimizer's state cannot follow it.")

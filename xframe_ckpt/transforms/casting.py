@@ -9,6 +9,7 @@ from xframe_ckpt.formats.paddle_file import with_paddle_dtypes
 from xframe_ckpt.rules.single import cast_entry
 from xframe_ckpt.rules.table import Table
 from xframe_ckpt.tensors import dtypes
+from xframe_ckpt.transforms.quantization import decoding
 from xframe_ckpt.transforms.roles import families
 
 
@@ -43,11 +44,13 @@ def cast_floats(checkpoint: Checkpoint, dtype: object) -> Checkpoint:
         raise CheckpointError(f"dtype is for floating tensors, so it cannot be {name}. Use a Cast rule.")
     check_choice("dtype", name, [each for each in dtypes.NAMES if dtypes.kind(each) == "float"])
     check_dtypes_known(checkpoint)
+    decoding.check_all_decoded(checkpoint, f"cast to {name}")
+    if checkpoint.is_decoded and dtypes.itemsize(name) == 1:
+        raise CheckpointError(f"{checkpoint.label} is quantized, and {name} without scales would lose its values.")
+    checkpoint = decoding.dequantized(checkpoint) if checkpoint.is_decoded else checkpoint
     table, kept = Table(checkpoint), families.kept_in_float32(checkpoint, name)
     kept = {key for key in kept if dtypes.kind(checkpoint[key].dtype) == "float" and checkpoint[key].dtype != name}
     for key, entry in checkpoint.entries.items():
-        if entry.quantized and entry.tensor.dtype != name:
-            raise entry.quantized.error(f"cast to {name}")
         if dtypes.kind(entry.tensor.dtype) == "float":
             table.update(key, cast_entry(entry, "float32" if key in kept else name))
     config = {key: name if key in ("dtype", "torch_dtype") else value for key, value in checkpoint.config.items()}

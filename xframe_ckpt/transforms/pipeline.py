@@ -7,7 +7,7 @@ from typing import NamedTuple
 from xframe_ckpt.base import LayoutError, RuleError, check_choice
 from xframe_ckpt.checkpoint import EXTRA_STATE, LINEAR_AXES, Checkpoint, tree, unwrapped
 from xframe_ckpt.checkpoint.axes import ROLES
-from xframe_ckpt.checkpoint.companions import check_scales_kept
+from xframe_ckpt.checkpoint.companions import check_scales_kept, mark_quantized
 from xframe_ckpt.checkpoint.keys import container
 from xframe_ckpt.rules import wrappers
 from xframe_ckpt.rules.patterns import check_all_match
@@ -19,6 +19,7 @@ from xframe_ckpt.transforms.locating.models import Wanted, locate
 from xframe_ckpt.transforms.locating.places import Location
 from xframe_ckpt.transforms.parallel import ranks
 from xframe_ckpt.transforms.parallel.plans import ShardingPlan
+from xframe_ckpt.transforms.quantization import decoding, encoding
 from xframe_ckpt.transforms.recipes import catalogue
 from xframe_ckpt.transforms.roles.inference import infer_roles, with_stated_layout, with_stated_roles
 from xframe_ckpt.transforms.target import Target
@@ -60,7 +61,10 @@ class Job(NamedTuple):
 
 
 def transform(source: Checkpoint, location: Location, target: Target, options: Options) -> Checkpoint:
-    """The part of `source` at `location`, with the target's keys, layout and dtype. The tensors are still lazy."""
+    """The part of `source` at `location`, with the target's keys, layout and dtype. The tensors are still lazy.
+
+    For a file, weights that are to stay quantized are left decoded, so that the caller can cut them first.
+    """
     job, checkpoint = Job(source, location, target, options), source.select(location.scope)
     for stage in STAGES:
         checkpoint = stage(checkpoint, job)
@@ -71,6 +75,27 @@ def with_location_noted(source: Checkpoint, location: Location, options: Options
     """For a report that has no other place to say where the weights were found."""
     was_searched = options.select is None and (location.prefix or location.model_prefix)
     return source.noting(*[f"Found the weights {location}."] * bool(was_searched), *location.notes)
+
+
+def _decode(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    return decoding.decoded_for(checkpoint, job.options.rules)
+
+
+def _decode_after_rules(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    if job.options.rules and not checkpoint.is_decoded:
+        checkpoint = decoding.decoded(mark_quantized(checkpoint))
+    if not job.target.quantized:  # whose own shapes will tell
+        decoding.check_sound(checkpoint)
+    return checkpoint
+
+
+def _quantize_like_model(checkpoint: Checkpoint, job: Job) -> Checkpoint:
+    """A model gets codes where it holds codes, and real values where it holds floats."""
+    if not (job.target.is_live and checkpoint.is_decoded):
+        return checkpoint
+    quantized = job.target.quantized
+    floats = {key for key in checkpoint if not quantized or (job.target.has(key) and key not in quantized)}
+    return decoding.dequantized(encoding.encoded(checkpoint, checkpoint.keys() - floats), floats)
 
 
 def _describe(checkpoint: Checkpoint, job: Job) -> Checkpoint:
@@ -149,13 +174,16 @@ def _cast(checkpoint: Checkpoint, job: Job) -> Checkpoint:
 
 
 STAGES = (
+    _decode,
     _describe,
     _apply_recipe,
     _apply_rules,
+    _decode_after_rules,
     _take_model_keys,
     _follow_library,
     _describe_new_keys,
     _take_rank,
+    _quantize_like_model,
     _convert_layout,
     _cast,
 )

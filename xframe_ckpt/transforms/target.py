@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from xframe_ckpt.checkpoint import Checkpoint, Entry
+from xframe_ckpt.checkpoint.companions import mark_quantized
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,11 @@ class Target:
     @cached_property
     def entries(self) -> Mapping[str, Entry]:
         return self.model.entries if self.model else {}
+
+    @cached_property
+    def quantized(self) -> set[str]:
+        """The keys of the model's codes and scales."""
+        return {key for key, e in mark_quantized(self.model).entries.items() if e.quantized} if self.model else set()
 
     def has(self, key: str, layer: str | None = None) -> bool:
         return key in self.entries and layer in (None, self.entries[key].layer)

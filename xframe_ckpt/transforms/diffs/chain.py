@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from xframe_ckpt.base import DiffError, Fix, LayoutError, some
-from xframe_ckpt.checkpoint import KEEP, Checkpoint, Kind
+from xframe_ckpt.checkpoint import KEEP, Checkpoint, Kind, unwrapped
 from xframe_ckpt.checkpoint.companions import check_replaced_whole
 from xframe_ckpt.checkpoint.evidence import UNKNOWN_LAYOUT
 from xframe_ckpt.rules import wrappers
@@ -14,6 +14,7 @@ from xframe_ckpt.transforms.layouts.conversion import convert_layout
 from xframe_ckpt.transforms.library_keys import with_keys_like
 from xframe_ckpt.transforms.locating.models import Wanted, locate
 from xframe_ckpt.transforms.parallel.rank_folders import ACCESSORY_PREFIX, has_accessory_prefix
+from xframe_ckpt.transforms.quantization import decoding
 from xframe_ckpt.transforms.roles.inference import infer_roles
 from xframe_ckpt.transforms.roles.survey import needs_axes
 from xframe_ckpt.transforms.roles.unknown import UnknownRoleError
@@ -42,6 +43,7 @@ def chain(
     result = check_not_diff(links[0])
     for link in links[1:]:
         result = result if lora.is_adapter(link) else with_keys_like(result, link, _keys(link))
+        result, dequantized = _with_real_values(result, link, all_diffs)
         if not any(key in result for key in _keys(link)):  # one of them may be a whole training checkpoint
             result = model_part(result)
             link = link if is_diff(link) else model_part(link, like=result)
@@ -53,6 +55,8 @@ def chain(
         else:
             link = replace(link, layout=layout_of(link, base))
             result = _with_ties_kept(base, _applied(base, link, all_diffs, grow), _keys(link))
+        if dequantized:
+            result = decoding.in_usual_dtype(result)
         if base.folder and (grown := [key for key in result if key in base and result[key].shape != base[key].shape]):
             result = result.noting(f"{some(grown, 3)} changed shape, so the base's config and tokenizer may not fit.")
         links_so_far = base.links if is_diff(link) else {**base.links, link.label: list(link)}
@@ -60,6 +64,19 @@ def chain(
             result, label=f"{base.label} + {link.label}", files=(*base.files, *link.files), links=links_so_far
         )
     return result
+
+
+def _with_real_values(base: Checkpoint, link: Checkpoint, all_diffs: bool) -> tuple[Checkpoint, bool]:
+    """A sum is no longer on a scheme's grid. One config describes all the weights, so all are dequantized."""
+    if recorded.mode_of(link) or not (all_diffs or is_diff(link)):
+        return base, False
+    keys = decoding.quantized_keys(real := decoding.decoded(base))
+    if mark := next(filter(None, (entry.quantized for entry in link.entries.values())), None):
+        raise mark.error("added to another")
+    if not keys or not (lora.is_adapter(link) or {*map(unwrapped, keys)} & {*map(unwrapped, link)}):
+        return base if keys else real, False
+    decoding.check_all_decoded(real, "added to")
+    return decoding.dequantized(real), True
 
 
 def model_part(source: Checkpoint, like: Checkpoint | None = None) -> Checkpoint:

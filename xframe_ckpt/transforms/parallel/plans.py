@@ -71,7 +71,8 @@ def _stated(text: str, value: Any) -> ShardSpec:
 
 def with_cuts(checkpoint: Checkpoint, plan: ShardingPlan, *, is_shard: bool = False) -> Checkpoint:
     """The checkpoint with each cut that is known, and its axis. `is_shard` if it is one rank's and not the whole."""
-    check_all_match("The plan's pattern", plan.cuts, checkpoint, MismatchError)
+    stored = (key for entry in checkpoint.entries.values() for key in entry.sources) if checkpoint.is_decoded else ()
+    check_all_match("The plan's pattern", plan.cuts, [*checkpoint, *stored], MismatchError)
     # A rank's record has every cut that was made, even if the table has since learnt more.
     from_table = None if is_shard and SECTION in checkpoint.sections else KnownCuts(checkpoint, is_shard)
     layers = {unwrapped(key): entry.cut for key, entry in plan.like.entries.items()} if plan.like else {}

@@ -12,6 +12,7 @@ from xframe_ckpt.formats import folders
 from xframe_ckpt.rules import heads as configs
 from xframe_ckpt.transforms.parallel import plans, ranks
 from xframe_ckpt.transforms.parallel.plans import SECTION, ShardingPlan
+from xframe_ckpt.transforms.quantization.decoding import decoded
 from xframe_ckpt.transforms.roles.inference import infer_roles
 
 ACCESSORY_PREFIX = "llma."
@@ -135,7 +136,7 @@ def _tp_size(folder: Path, matches: Sequence[re.Match[str]], first: Checkpoint) 
 
 def _check_complete(whole: Checkpoint, format: str, size: int) -> None:
     """Where the names hold no count, only the shapes show that the last ranks are missing."""
-    for key, entry in whole.entries.items():
+    for key, entry in decoded(whole).entries.items():
         cut, known = entry.cut, configs.from_config(whole.config, key)
         if cut and cut.kind == "query" and known.heads and known.size and "size" not in NAMINGS[format].template:
             have, want = entry.shape[cut.axis or 0], known.heads * known.size

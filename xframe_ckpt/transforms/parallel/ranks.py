@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from xframe_ckpt.base import CheckpointError, Fix, MismatchError, SourceError, about, some
 from xframe_ckpt.checkpoint import KEEP, REPLICATED, Change, Checkpoint, Entry, ShardSpec
-from xframe_ckpt.checkpoint.companions import mark_quantized
+from xframe_ckpt.checkpoint.companions import QUANTIZATION, mark_quantized
 from xframe_ckpt.rules import heads as configs
 from xframe_ckpt.tensors import LAZY, LazyTensor, dtypes, measures
 from xframe_ckpt.tensors.arithmetic import Mean
@@ -13,6 +13,7 @@ from xframe_ckpt.tensors.copies import require_identical
 from xframe_ckpt.tensors.shards import joined, share
 from xframe_ckpt.transforms.parallel import cutting, experts, plans
 from xframe_ckpt.transforms.parallel.plans import SECTION, ShardingPlan
+from xframe_ckpt.transforms.quantization import decoding, encoding
 from xframe_ckpt.transforms.roles.inference import infer_roles
 from xframe_ckpt.transforms.roles.survey import needs_axes
 
@@ -24,7 +25,7 @@ def with_checked_cuts(checkpoint: Checkpoint, plan: ShardingPlan, tp_size: int) 
     checkpoint = plans.with_cuts(checkpoint, plan)
     if tp_size == 1:
         return checkpoint
-    _check_not_quantized(checkpoint, "cut across ranks")
+    decoding.check_all_decoded(checkpoint, "cut across ranks")
     plans.check_cuts_something(checkpoint)
     cuts = {key: entry.cut or REPLICATED for key, entry in checkpoint.entries.items()}
     matrices = (key for key, entry in checkpoint.entries.items() if needs_axes(key, entry) and entry.axes != KEEP)
@@ -44,12 +45,6 @@ def with_padding_noted(checkpoint: Checkpoint, tp_size: int) -> Checkpoint:
     cuts = ((key, cut) for key, entry in checkpoint.entries.items() if (cut := entry.cut) and not cut.is_whole)
     padded = [key for key, cut in cuts if cut.kind == "vocabulary" and checkpoint[key].shape[cut.axis or 0] % tp_size]
     return checkpoint.noting(*[f"Padded with zeros to a multiple of {tp_size}: {some(padded)}."] * bool(padded))
-
-
-def _check_not_quantized(checkpoint: Checkpoint, done: str) -> None:
-    for entry in checkpoint.entries.values():
-        if entry.quantized:
-            raise entry.quantized.error(done)
 
 
 def for_model(checkpoint: Checkpoint, plan: ShardingPlan, tp_size: int, tp_rank: int) -> Checkpoint:
@@ -97,14 +92,17 @@ def _shard(entry: Entry, tp_size: int, tp_rank: int) -> Entry:
 
 def merged(ranks: Sequence[Checkpoint], plan: ShardingPlan, replicas: str, ep_size: int = 1) -> Checkpoint:
     """The first of `ranks` gives the label, the config and the plain values."""
+    # Release 0.1.0 cut a weight's codes like any matrix, and left its scales whole.
+    if len(ranks) > 1 and (SECTION not in ranks[0].sections or QUANTIZATION in ranks[0].sections):
+        ranks = [decoding.decoded(mark_quantized(replace(rank, config=ranks[0].config))) for rank in ranks]
+        for rank in ranks:
+            decoding.check_all_decoded(rank, "merged from ranks")
     first = ranks[0].updated({k: e for other in ranks[1:] for k, e in other.entries.items() if k not in ranks[0]})
     routed = experts.routed(first) if ep_size > 1 else {}
     groups = {key: _holders(key, ranks, routed.get(key), ep_size) for key in first}
     sections = {name: value for name, value in first.sections.items() if name != SECTION}
     if len(ranks) == 1:
         return replace(first, sections=sections)
-    if not first.origin.has_record:
-        _check_not_quantized(mark_quantized(first), "merged from ranks")
     first = plans.with_cuts(infer_roles(first, plan.like), plan, is_shard=True)
     plans.check_cuts_something(first, "open")  # any call may open a folder of ranks, but few take a plan
     entries = {}
@@ -115,7 +113,8 @@ def merged(ranks: Sequence[Checkpoint], plan: ShardingPlan, replicas: str, ep_si
     if any(entry.cut and entry.cut.kind == "kv" and entry.cut.heads is None for entry in entries.values()):
         first = first.noting("No config gives the head counts, so KV heads that several ranks held are still repeated.")
     config = {name: 1 if name == "tensor_parallel_degree" else value for name, value in first.config.items()}
-    return first.with_entries(entries, sections=sections, config=config)
+    whole = encoding.encoded(first.with_entries(entries, sections=sections, config=config))
+    return whole.with_entries({key: entry.without_history() for key, entry in whole.entries.items()})
 
 
 def _holders(

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 from xframe_ckpt.base import RuleError
 from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.checkpoint.entry import Quantized
 from xframe_ckpt.rules.single import cast_entry
 from xframe_ckpt.transforms.casting import cast_floats
+from xframe_ckpt.transforms.quantization.decoding import quantized_keys
 from xframe_ckpt.transforms.recipes.trtllm import decoder_only, encoder_decoder, encoder_decoder_config
 
 NAME = "trtllm"
@@ -20,6 +22,8 @@ class Recipe(NamedTuple):
 
     def converted(self, weights: Checkpoint, dtype: object) -> Checkpoint:
         """From `self.weights` in torch's layout. Each tensor gets its cut, and all but a router the one dtype."""
+        if dtype is None and (keys := quantized_keys(weights)):
+            raise Quantized(next(iter(keys)), True).error("written for TensorRT-LLM")
         whole = self.rename(weights)
         routers = {key: cast_entry(e, "float32") for key, e in whole.entries.items() if key.endswith(".router.weight")}
         return (whole if dtype is None else cast_floats(whole, dtype)).updated(routers)

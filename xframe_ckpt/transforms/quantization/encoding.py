@@ -1,0 +1,170 @@
+"""Storing decoded weights in their schemes again, after whatever moves a job has made. No value changes."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from xframe_ckpt.base import Fix, some
+from xframe_ckpt.checkpoint import REPLICATED, Change, Checkpoint, Entry
+from xframe_ckpt.checkpoint.companions import QUANTIZATION, quantization_settings
+from xframe_ckpt.checkpoint.entry import DEQUANTIZE, Quantized, QuantizedError
+from xframe_ckpt.tensors import LazyTensor, Shape
+from xframe_ckpt.tensors.dequantized import Dequantized
+from xframe_ckpt.tensors.moves import Permuted
+from xframe_ckpt.transforms.quantization import decoding, moving
+from xframe_ckpt.transforms.quantization.decoding import Stored
+from xframe_ckpt.transforms.quantization.moving import Moved, Spread
+from xframe_ckpt.transforms.quantization.weight import ALL, UnsupportedError, filled
+
+
+def encoded(checkpoint: Checkpoint, keys: Collection[str] | None = None) -> Checkpoint:
+    """With its quantized weights, or those in `keys`, as they are stored."""
+    return encoded_alike([checkpoint], keys)[0]
+
+
+def encoded_alike(checkpoints: Sequence[Checkpoint], keys: Collection[str] | None = None) -> list[Checkpoint]:
+    """Several ranks' checkpoints, which share a config and so a block size."""
+    first = checkpoints[0]
+    if not first.is_decoded:
+        return [_with_settings(each, quantization_settings(each)) if _has_codes(each) else each for each in checkpoints]
+    schemes = [{k: s for k, s in decoding.quantized_keys(c).items() if keys is None or k in keys} for c in checkpoints]
+    if keys is None and (cast := [key for key, entry in first.entries.items() if _was_dequantized(entry)]):
+        if any(key not in cast for key in schemes[0]):
+            raise QuantizedError(
+                f"{some(cast, 3)} would be plain floats among quantized weights.", DEQUANTIZE, keys=cast
+            )
+        return [decoding.without_settings(decoding.dequantized(each)) for each in checkpoints]
+    finer = _finer_blocks(checkpoints, schemes)
+    settings, notes, results = _with_blocks(quantization_settings(first), finer), dict[str, None](), []
+    for old, new in finer.items():
+        notes[
+            f"A cut or a join falls inside blocks of {list(old)}, so all the scales are now for blocks of {list(new)}."
+        ] = None
+    for checkpoint, own in zip(checkpoints, schemes):
+        entries = {}
+        for key, entry in checkpoint.entries.items():
+            if key not in own:
+                entries[key] = entry
+                continue
+            with _explained(key, own[key], entry):
+                stored = None if finer else _unmoved(entry.tensor)
+                tensors = {name: each.tensor for name, each in stored.entries.items()} if stored else None
+                if tensors is None:
+                    weight = _moved(entry.tensor)
+                    tensors = _tensors(weight, finer, notes)
+                    settings = {**settings, **weight.stored.weight.after_moves} if settings else settings
+            entries |= _entries(key, entry, tensors)
+        results.append(checkpoint.with_entries(entries, is_decoded=keys is not None))
+    return [_with_settings(each, settings).noting(*notes) for each in results]
+
+
+def _has_codes(checkpoint: Checkpoint) -> bool:
+    return bool(quantization_settings(checkpoint)) and any(entry.quantized for entry in checkpoint.entries.values())
+
+
+def _was_dequantized(entry: Entry) -> bool:
+    return Change.CAST in entry.changes and any(isinstance(node, Dequantized) for node in entry.tensor.nodes())
+
+
+@contextmanager
+def _explained(key: str, scheme: str, entry: Entry) -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedError as error:
+        done = " and ".join(dict.fromkeys(entry.history)) or "merged"
+        fixes = [
+            DEQUANTIZE,
+            *[Fix("copy it as it is stored", {"layout": "same"})] * (Change.TRANSPOSED in entry.changes),
+        ]
+        raise QuantizedError(f"{key!r} cannot be {done} and stay {scheme}: {error}.", *fixes, keys=[key]) from None
+
+
+def _unmoved(tensor: LazyTensor) -> Stored | None:
+    values = tensor.source if isinstance(tensor, Permuted) and tensor.axes[:-2] in ((), (0,)) else tensor
+    is_unmoved = isinstance(values, Dequantized) and values.stored.is_turned == (values is not tensor)
+    return values.stored if is_unmoved else None  # type: ignore[attr-defined]
+
+
+def _moved(tensor: LazyTensor) -> Moved:
+    """With its axes in the order in which they are stored."""
+    weight = moving.moved(tensor)
+    weight = moving.turned(weight) if weight.stored.is_turned else weight
+    if weight.is_turned and not weight.stored.weight.can_transpose:
+        raise UnsupportedError("the scheme has one order of axes")
+    if tensor.ndim > weight.stored.weight.values.ndim and not weight.stored.weight.can_transpose:
+        raise UnsupportedError("the scheme has no stacks")
+    return weight
+
+
+def _is_grid(part: Spread) -> bool:
+    return all(part.block[-2:])
+
+
+def _finer_blocks(checkpoints: Sequence[Checkpoint], schemes: Sequence[Mapping[str, str]]) -> dict[Shape, Shape]:
+    """For each size of block that some weight cannot keep, the largest that all can."""
+    found: dict[Any, Shape] = {}
+    for checkpoint, own in zip(checkpoints, schemes):
+        for key in (key for key in own if "per block" in own[key] and not _unmoved(checkpoint[key])):
+            with _explained(key, own[key], checkpoint.entries[key]):
+                weight = _moved(checkpoint[key])
+            for name, part in weight.parts.items():
+                if weight.stored.weight.parts[name].can_refine and _is_grid(part):
+                    old, last = part.block[-2:], len(part.block) - 1
+                    sizes = zip(found.get(old, old), map(part.largest_block, (last - 1, last)))
+                    found[old] = tuple(math.gcd(size or ALL, other) for size, other in sizes)
+    return {old: new for old, new in found.items() if old != new}
+
+
+def _tensors(weight: Moved, finer: Mapping[Any, Shape], notes: dict[str, None]) -> dict[str, LazyTensor]:
+    tensors, scheme = {}, weight.stored.weight
+    for name, part in weight.parts.items():
+        can_refine = scheme.parts[name].can_refine
+        if can_refine and _is_grid(part):
+            part = part._replace(block=(*part.block[:-2], *finer.get(part.block[-2:], part.block[-2:])))
+        block = [part.largest_block(axis) for axis in range(len(part.block))]
+        if changed := [axis for axis, size in enumerate(block) if size != (part.block[axis] or ALL)]:
+            if not can_refine or len(changed) > 1:
+                size = part.block[changed[0]]
+                leaf = filled(name, "weight")
+                raise UnsupportedError(
+                    f"each {leaf} is for {size} values" if size else f"its parts differ in their {leaf}"
+                )
+            block[changed[0]] = 1
+            notes["Weights that had one scale each were joined, so they now have one for each channel."] = None
+        tensors[name] = scheme.parts[name].store(part.in_blocks(block))
+    shape = tuple(len(places) for places in next(iter(weight.parts.values())).places if places is not None)
+    return tensors | {name: make(shape) for name, make in scheme.derived.items()}
+
+
+def _entries(key: str, weight: Entry, tensors: Mapping[str, LazyTensor]) -> dict[str, Entry]:
+    """The codes carry what is known of the weight, such as its cut, for `decoding` to find."""
+    codes = next(iter(decoding.stored_in(weight.tensor)[0].weight.parts))
+    entries = {}
+    for name, tensor in tensors.items():
+        own, mark = filled(name, key), Quantized(filled(codes, key), name == codes)
+        if name == codes:
+            has_axes = tensor.shape == weight.shape and codes == "{key}"
+            facts = {} if has_axes else {"axes": None, "evidence": None, "round_trip": Entry.round_trip}
+            entries[own] = weight.but(tensor=tensor, quantized=mark, **facts)
+        else:
+            cut = weight.cut and REPLICATED
+            entries[own] = Entry(tensor, cut=cut, quantized=mark, sources=weight.sources, history=weight.history)
+    return entries
+
+
+def _with_blocks(settings: Any, finer: Mapping[Shape, Shape]) -> Any:
+    if not isinstance(settings, Mapping):
+        return settings
+    is_block = ("weight_block_size", "block_structure").__contains__
+    return {
+        name: list(finer.get(tuple(value), value)) if is_block(name) and value else _with_blocks(value, finer)
+        for name, value in settings.items()
+    }
+
+
+def _with_settings(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Checkpoint:
+    """The record has them too, since a lone file has no config."""
+    config = {name: settings if name == QUANTIZATION else value for name, value in checkpoint.config.items()}
+    return replace(checkpoint, config=config, sections={**checkpoint.sections, QUANTIZATION: settings})
