@@ -1,7 +1,8 @@
 """Runs each job beside what a user would do instead, and beside its floor. Linux only.
 
 Prints a table of medians, after checking that both sides gave the same tensors. The floor of a job that writes is `cp`
-of its first input; of a load, one thread reading the file into touched memory; and of `inspect`, importing numpy.
+of a file as large as its output; of a load, one thread reading the file into touched memory; and of `inspect`,
+importing numpy.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import llama
+import quantized
 
 HERE = Path(__file__).parent
 OURS, PEER = [sys.executable, "-m", "xframe_ckpt"], [sys.executable, HERE / "peers.py"]
@@ -48,6 +50,12 @@ def jobs(data, options):
         inputs = [data / f"{name}-{dtype}.safetensors" for name in ("model", "delta")]
         return writes(inputs, ["apply", *inputs, "OUT"], ["add", *inputs, "OUT"], ".safetensors")
 
+    def dequantize(scheme):
+        plain, path = data / "model-bfloat16.safetensors", data / scheme / "model.safetensors"
+        ours = [*OURS, "convert", path.parent, "OUT", "--dtype", "bfloat16"]
+        peer = [sys.executable, HERE / "quantized.py", scheme, path, "OUT"]
+        return Job([plain, path], ["cp", plain, "OUT"], ours, peer, ".safetensors")
+
     def load(framework, path):
         sides = ([*LOAD, who, path, framework, options.layers, options.dtype] for who in ("ours", "peer"))
         return Job([path], [*LOAD, "floor", path], *sides, is_close=framework == "torch")
@@ -61,6 +69,7 @@ def jobs(data, options):
         f"safetensors to .pdparams, --dtype {cast}": convert(st, "to_paddle", ".pdparams", cast),
         f".pdparams to safetensors, --dtype {cast}": convert(pd, "to_torch", ".safetensors", cast),
         **{f"apply a {dtype} delta": apply(dtype) for dtype in (options.dtype, cast)},
+        **{f"dequantize {scheme.upper()} to bfloat16": dequantize(scheme) for scheme in quantized.SETTINGS},
         "split to 4 ranks": writes([st], ["reshard", st, "OUT", "--tp", 4], ["split", st, "OUT", 4], "-ranks"),
         "load .pdparams into Paddle": load("paddle", pd),
         "load torch's safetensors into Paddle": load("paddle", st),
@@ -74,6 +83,9 @@ def generate(path, layers):
     """The file's name says what it holds."""
     import xframe_ckpt as xc
 
+    if path.parent.name in quantized.SETTINGS:
+        quantized.generate(path.parent, layers)
+        return
     name, dtype = path.stem.split("-")
     source = path.with_suffix(".safetensors")
     if not source.exists():
@@ -94,7 +106,7 @@ def prepare(inputs, data, options):
         if not path.exists():  # in another process, because a child's peak memory starts from its parent's
             subprocess.run([sys.executable, __file__, "--layers", str(options.layers), "--generate", path], check=True)
     os.sync()
-    evict(path for path in data.iterdir() if path not in inputs)
+    evict(path for path in data.rglob("*.*") if path not in inputs)
     buffer = bytearray(1 << 20)
     for path in () if options.cold else inputs:
         with path.open("rb", buffering=0) as file:

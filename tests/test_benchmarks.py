@@ -23,13 +23,14 @@ def tables(script, *flags, paths=()):
 
 
 def test_each_cpu_job_agrees_with_its_peer_and_has_a_floor(torch):
-    only = ["dtype float16", "float16 delta", "split", "safetensors into torch", "inspect .pt"]
+    only = ["dtype float16", "float16 delta", "FP8", "split", "safetensors into torch", "inspect .pt"]
     (rows,) = tables("run.py", "--only", *only, paths=[ROOT, ROOT / "adapters"])
     assert list(rows) == [
         "safetensors to .pdparams, --dtype float16",
         ".pdparams to safetensors, --dtype float16",
         "apply a bfloat16 delta",
         "apply a float16 delta",
+        "dequantize FP8 to bfloat16",
         "split to 4 ranks",
         "load safetensors into torch",
         "inspect .pt",

@@ -7,7 +7,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import xframe_ckpt as xc
-from kit import Framework, array, assert_same, cli, noise, numpy_dtype, run_python
+from kit import Framework, array, assert_same, cli, noise, numpy_dtype, run_python, values
 from xframe_ckpt.base import compiled
 from xframe_ckpt.tensors import LAZY, dtypes, kernels
 from xframe_ckpt.tensors.numpy_backend import NUMPY
@@ -211,3 +211,31 @@ def test_only_values_that_a_cast_loses_are_reported(path, tmp_path, source, fits
     state = {"fits": np.full(3, fits, source), "lost": np.full(3, lost, source)}
     with pytest.warns(UserWarning, match="too large.*see 'lost'\\.$"):
         xc.save(state, tmp_path / "a.pt", rules=[xc.Cast(key, dtype) for key in state])
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.parametrize("kind", ["any", "integers", "nibbles", "e4m3"])
+def test_dequantizing_rounds_once(path, dtype, listed, kind):
+    every_code = np.arange(256, dtype="uint8")
+    tables = {"any": values((256,)), "integers": every_code - 8.0, "nibbles": np.tile(values((16,)), 16)}
+    table = tables.get(kind, every_code.view(numpy_dtype("float8_e4m3fn"))).astype("float32")
+    codes, scales, zeros = noise((3, 2496), "uint8"), values((3, 27), seed=1), values((3, 27), seed=2)
+    codes[1:][codes[1:] & 127 == 127] = 0  # only the first row has FP8's NaN, and only the second overflows float16
+    scales[1] *= 1e6
+    groups = kernels.Groups(listed=noise((2496,), "uint8") % 27) if listed else kernels.Groups(96, 48)
+    own = groups.listed if listed else (48 + np.arange(2496)) // 96
+    out = np.empty(codes.shape, numpy_dtype(dtype))
+    overflows = kernels.dequantize(NUMPY.to_host(out), dtype, codes, table, scales, zeros, groups)
+    assert overflows == np.isinf(out).sum()
+    assert_same_but_for_nan_payloads(out, ((table[codes] - zeros[:, own]) * scales[:, own]).astype(out.dtype))
+
+
+@pytest.mark.parametrize(
+    ("order", "nibbles"),
+    [("low first", range(8)), ("high first", [1, 0, 3, 2, 5, 4, 7, 6]), ("evens first", [0, 4, 1, 5, 2, 6, 3, 7])],
+)
+def test_nibbles_are_unpacked_in_each_order(path, order, nibbles):
+    words, out = noise((3, 701), "uint32"), np.empty((3, 701 * 8), "uint8")
+    kernels.unpack(out, words, 4, order)
+    assert_same(out, (words[..., None] >> 4 * np.array(nibbles) & 15).astype("uint8").reshape(3, -1))

@@ -236,21 +236,88 @@ typedef struct {
     Size rows, columns, groups_in_row, block, skipped;
 } Quantized;
 
+/* Look-ups in memory are slow, and the usual tables need none. */
+typedef enum { INTEGERS = 1, NIBBLES = 2, E4M3 = 4 } TableKind;
+
+static int kinds_of(const float *table) {
+    int kinds = INTEGERS | NIBBLES | E4M3;
+    for (uint32_t code = 0; code < 256; code++) {
+        uint32_t bits = bits_of(table[code]), sign = (code & 0x80) << 8, size = code & 0x7F;
+        if (bits != bits_of(table[0] + code)) kinds &= ~INTEGERS;
+        if (bits != bits_of(table[code & 15])) kinds &= ~NIBBLES;
+        if (bits != bits_of(from_float16(sign | (size == 0x7F ? 0x7E00 : size << 7)) * 256)) kinds &= ~E4M3;
+    }
+    return kinds;
+}
+
+#ifdef AVX2
+#define AVX2_INLINE AVX2 INLINE
+
+AVX2_INLINE __m256 look_up_avx2(const uint8_t *codes, __m256 low, __m256 high, TableKind kind) {
+    __m128i bytes = _mm_loadl_epi64((const __m128i_u *)codes);
+    if (kind == E4M3) { /* a float16 with fewer bits, over 256. Its NaN comes out as 480. */
+        __m128i halves = _mm_and_si128(_mm_slli_epi16(_mm_cvtepi8_epi16(bytes), 7), _mm_set1_epi16((short)0xBFFF));
+        return _mm256_cvtph_ps(halves) * 256;
+    }
+    __m256i words = _mm256_cvtepu8_epi32(bytes);
+    if (kind == INTEGERS) return _mm256_cvtepi32_ps(words) + low;
+    __m256 is_high = _mm256_castsi256_ps(_mm256_slli_epi32(words, 28));
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(low, words), _mm256_permutevar8x32_ps(high, words), is_high);
+}
+
+AVX2_INLINE __m256i round_to_bfloat16_avx2(__m256 values) {
+    __v8su bits = (__v8su)values;
+    return (__m256i)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+}
+
+/* A whole row without leaving the registers. It fails if it meets a NaN or a value that is too large. */
+AVX2_INLINE int row_of_kind_avx2(Floats out, Quantized from, Size row, const float *table, float largest, TableKind kind) {
+    const uint8_t *codes = from.codes + row * from.columns;
+    char *to = out.data + row * from.columns * width(out.dtype);
+    __m256 low = kind == INTEGERS ? _mm256_set1_ps(table[0]) : _mm256_loadu_ps(table), high = _mm256_loadu_ps(table + 8);
+    __m256i most = _mm256_setzero_si256(), size = _mm256_set1_epi32(0x7FFFFFFF);
+    int has_nan = 0;
+    for (Size at = 0; kind == E4M3 && at < from.columns; at++) has_nan |= (codes[at] & 0x7F) == 0x7F;
+    for (Size at = 0, end = from.block - from.skipped, group = row * from.groups_in_row; at < from.columns; end += from.block) {
+        __m256 zero = _mm256_set1_ps(from.zeros[group]), scale = _mm256_set1_ps(from.scales[group++]);
+        for (Size stop = Py_MIN(end, from.columns); at < stop; at += 16) {
+            __m256 a = (look_up_avx2(codes + at, low, high, kind) - zero) * scale;
+            __m256 b = (look_up_avx2(codes + at + 8, low, high, kind) - zero) * scale;
+            most = _mm256_max_epi32(most, _mm256_max_epi32((__m256i)a & size, (__m256i)b & size));
+            __m256i_u *next = (__m256i_u *)(to + at * width(out.dtype));
+            if (out.dtype == BFLOAT16)
+                *next = _mm256_permute4x64_epi64(_mm256_packus_epi32(round_to_bfloat16_avx2(a), round_to_bfloat16_avx2(b)), 0xD8);
+            else if (out.dtype == FLOAT16)
+                *next = _mm256_set_m128i(_mm256_cvtps_ph(b, 0), _mm256_cvtps_ph(a, 0));
+            else
+                next[0] = (__m256i)a, next[1] = (__m256i)b;
+        }
+    }
+    return !has_nan && !_mm256_movemask_epi8(_mm256_cmpgt_epi32(most, _mm256_set1_epi32(bits_of(largest))));
+}
+
+AVX2 static int row_avx2(Floats out, Quantized from, Size row, const float *table, float largest, int kinds) {
+    if (from.groups || (from.columns | from.block | from.skipped) % 16) return 0;
+    if (kinds & INTEGERS) return row_of_kind_avx2(out, from, row, table, largest, INTEGERS);
+    if (kinds & NIBBLES) return row_of_kind_avx2(out, from, row, table, largest, NIBBLES);
+    return kinds & E4M3 && row_of_kind_avx2(out, from, row, table, largest, E4M3);
+}
+#else
+#define row_avx2(...) 0
+#endif
+
 INLINE Size dequantize_rows(Floats out, Quantized from, float largest) {
     float values[CHUNK], table[256];
     Size overflows = 0;
-    int is_ramp = 1; /* integers need no look-up */
     memcpy(table, from.table, sizeof table);
-    for (int code = 0; code < 256; code++) is_ramp &= table[code] == table[0] + code;
-    for (Size row = 0; row < from.rows; row++)
+    int kinds = kinds_of(table);
+    for (Size row = 0; row < from.rows; row++) {
+        if (use_avx2 && row_avx2(out, from, row, table, largest, kinds)) continue;
         for (Size start = 0; start < from.columns; start += CHUNK) {
             Size count = Py_MIN(CHUNK, from.columns - start);
             const uint8_t *codes = from.codes + row * from.columns + start;
             const float *scales = from.scales + row * from.groups_in_row, *zeros = from.zeros + row * from.groups_in_row;
-            if (is_ramp)
-                for (Size at = 0; at < count; at++) values[at] = table[0] + codes[at];
-            else
-                for (Size at = 0; at < count; at++) values[at] = table[codes[at]];
+            for (Size at = 0; at < count; at++) values[at] = table[codes[at]];
             for (Size at = 0; from.groups && at < count; at++)
                 values[at] = (values[at] - zeros[from.groups[start + at]]) * scales[from.groups[start + at]];
             for (Size at = 0, group = (from.skipped + start) / from.block; !from.groups && at < count; group++) {
@@ -261,6 +328,7 @@ INLINE Size dequantize_rows(Floats out, Quantized from, float largest) {
             overflows += count_beyond(values, count, largest);
             narrow(out, row * from.columns + start, values, count);
         }
+    }
     return overflows;
 }
 

@@ -60,7 +60,7 @@ def read_4_bits(layer: Layer) -> Weight | None:
         "{key}.absmax": Part(scales, (1, step), store_scales),
         _TABLE: Part(LAZY.reshape(table, (1, 16)), (ALL, None), store_scales),
     }
-    values = dequantized(codes, LAZY.concat([as_float32(table)] * 16, 0), scales, (1, step))
+    values = dequantized(codes, constant(np.tile(as_float32(table).numpy(), 16)), scales, (1, step))
     after_moves = {"bnb_4bit_use_double_quant": False} if "nested_offset" in state else {}
     label = f"bitsandbytes {str(kind).upper()}"
     return Weight(label, values, parts, {f"{_STATE}{kind}": store_state}, OUT_IN, after_moves=after_moves)
