@@ -6,7 +6,7 @@ from hypothesis import given, settings, strategies as st
 from safetensors.numpy import save_file
 
 import xframe_ckpt as xc
-from kit import SAMPLES, assert_close, assert_same, cli, noise, snapshot, values
+from kit import SAMPLES, Framework, array, assert_close, assert_same, cli, noise, snapshot, values
 from xframe_ckpt.tensors.lookup import backend_of
 
 W = values((4, 6))
@@ -286,3 +286,88 @@ def test_a_bias_that_a_rename_left_behind_is_refused(torch):
     rules = xc.Rules([xc.Rename("wq.weight", "q.weight"), ROTARY, xc.Rename("wq.bias", "q.bias")])
     with pytest.raises(xc.RuleError, match="Its bias is called 'wq.bias'"):
         rules.apply({"wq.weight": torch.ones(4, 4), "wq.bias": torch.arange(4.0)})
+
+
+FOLD = xc.FoldWeightNorm("*.weight")
+
+
+def weight_normed(fw, kind, dim, parametrized=False):
+    """A layer with weight norm, the same without, and an input. All of a weight's axes have one length."""
+    name, arguments, shape = {
+        "linear": ("Linear", (3, 3), (2, 3)),
+        "conv": ("Conv1d" if fw.is_torch else "Conv1D", (3, 3, 3), (2, 3, 5)),
+        "transposed": ("ConvTranspose1d" if fw.is_torch else "Conv1DTranspose", (3, 3, 3), (2, 3, 5)),
+    }[kind]
+    layer, plain = (getattr(fw.nn, name)(*arguments) for _ in range(2))
+    utilities = fw.nn.utils.parametrizations if parametrized else fw.nn.utils
+    normed = fw.randomized(fw.holder(layer=utilities.weight_norm(layer, dim=dim)))
+    return normed, fw.holder(layer=plain), values(shape)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
+@pytest.mark.parametrize(
+    ("kind", "dim"), [(k, d) for k in ("linear", "conv") for d in (0, 1, None)] + [("transposed", 2)]
+)
+def test_a_folded_weight_norm_computes_what_the_layer_did(fw, other, tmp_path, kind, dim):
+    for parametrized in {False, other.is_torch}:
+        source, _, x = weight_normed(other, kind, dim, parametrized)
+        path = other.save(source.state_dict(), tmp_path / f"{parametrized}{other.suffix}")
+        is_open = not other.is_torch and dim is not None
+        if is_open:
+            with pytest.raises(xc.RuleError, match="fit axes 0 and 1.*dim"):
+                xc.convert(path, tmp_path / "no.safetensors", rules=FOLD)
+        for weights, rule in ((source, FOLD), (path, xc.FoldWeightNorm("*.weight", dim=dim) if is_open else FOLD)):
+            _, model, _ = weight_normed(fw, kind, dim)
+            assert xc.load(model, weights, rules=rule).ok
+            assert_close(fw.run(model.layer, x), other.run(source.layer, x))
+
+
+def test_a_fold_survives_a_change_of_layout_and_a_rule_file(torch, paddle, tmp_path):
+    source, _, _ = weight_normed(Framework("torch"), "linear", 0, parametrized=True)
+    xc.Rules(FOLD).write(tmp_path / "fold.toml")
+    xc.convert(source, tmp_path / "a.pdparams")
+    xc.convert(tmp_path / "a.pdparams", tmp_path / "b.pdparams", rules=tmp_path / "fold.toml")
+    assert_close(paddle.load(str(tmp_path / "b.pdparams"))["layer.weight"], source.layer.weight.T)
+    assert list(xc.open(tmp_path / "b.pdparams")) == ["layer.bias", "layer.weight"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_a_fold_of_many_blocks_is_torchs(torch, maker, dtype, dim):
+    v = values((70, 90, 110), dtype)
+    g = values([length if axis == dim else 1 for axis, length in enumerate(v.shape)], dtype)
+    folded = xc.Rules(FOLD).apply({"a.weight_g": maker.tensor(g.reshape(-1)), "a.weight_v": maker.tensor(v)})
+    expected = torch._weight_norm(*(torch.tensor(each.astype(float)) for each in (v, g)), dim)
+    assert array(folded["a.weight"]).dtype == v.dtype
+    assert_close(array(folded["a.weight"]).astype(float), expected, 1e-7 if dtype == "float32" else 4e-3)
+
+
+def test_a_fold_passes_spectral_norm_by_and_keeps_zeros():
+    spectral = {"s.weight_orig": W, "s.weight_u": W[:, 0], "s.weight_v": W[0]}
+    folded = xc.Rules(FOLD).apply(spectral | {"a.weight_g": W[:, :1] ** 2, "a.weight_v": np.zeros_like(W)})
+    assert_same(folded, spectral | {"a.weight": np.zeros_like(W)})
+
+
+@pytest.mark.parametrize(
+    ("rules", "state", "words"),
+    [
+        (FOLD, {"a.weight_v": W}, "no 'a.weight_g'"),
+        (FOLD, {"a.weight_g": values((5,)), "a.weight_v": W}, "for no axis"),
+        (FOLD, {"a.weight_g": values((2, 2)), "a.weight_v": W}, "for no axis"),
+        (FOLD, {"a.weight_g": W[:, :1], "a.weight_v": W, "a.weight": W}, "would both be"),
+        (FOLD, {"a.weight_g": W[:, :1], "a.weight_v": W.astype("int8")}, "floats"),
+        (FOLD, {f"a.parametrizations.weight.{name}": W for name in ("original0", "original1", "1._u")}, "another para"),
+        (xc.FoldWeightNorm("*.weight", dim=1), {"a.weight_g": W[:, :1], "a.weight_v": W}, "another axis than dim=1"),
+        ([xc.Transpose("*_v"), FOLD], {"a.weight_g": W[:, :1], "a.weight_v": W[:, :4]}, "Fold first"),
+    ],
+)
+def test_a_fold_that_could_be_wrong_is_refused(rules, state, words):
+    with pytest.raises(xc.RuleError, match=words):
+        xc.Rules(rules).apply(state)
+
+
+def test_a_fold_needs_the_weights_name_and_has_no_inverse():
+    with pytest.raises(xc.RuleError, match="must end in the weight's name"):
+        xc.FoldWeightNorm("decoder.*")
+    with pytest.raises(xc.RuleError, match="no inverse"):
+        xc.Rules(FOLD).inverse()

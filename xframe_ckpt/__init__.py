@@ -27,6 +27,7 @@ _PUBLIC = {
     "rules.fusing": "Fuse FuseQKV Rotary Split SplitQKV",
     "rules.single": "Cast Drop Permute Rename Reshape Tie Transpose",
     "rules.stacking": "Stack Unstack",
+    "rules.weight_norm": "FoldWeightNorm",
     "tensors.backend": "Backend",
 }
 _MODULES = {name: module for module, names in _PUBLIC.items() for name in names.split()}
@@ -77,6 +78,7 @@ if TYPE_CHECKING:
         Transpose as Transpose,
     )
     from xframe_ckpt.rules.stacking import Stack as Stack, Unstack as Unstack
+    from xframe_ckpt.rules.weight_norm import FoldWeightNorm as FoldWeightNorm
     from xframe_ckpt.tensors.backend import Backend as Backend
     from xframe_ckpt.tensors.fusion import fuse_qkv as fuse_qkv, split_qkv as split_qkv
     from xframe_ckpt.tensors.shards import merge as merge, split as split

@@ -12,6 +12,7 @@ from xframe_ckpt.rules.base import Rule
 from xframe_ckpt.rules.fusing import Fuse, FuseQKV, Rotary, Split, SplitQKV
 from xframe_ckpt.rules.single import Cast, Drop, Permute, Rename, Reshape, Tie, Transpose, Untie
 from xframe_ckpt.rules.stacking import Stack, Unstack
+from xframe_ckpt.rules.weight_norm import FoldWeightNorm
 from xframe_ckpt.tensors.orders import ORDERS
 
 _KINDS: dict[str, type[Rule]] = {
@@ -23,6 +24,7 @@ _KINDS: dict[str, type[Rule]] = {
     "fuse_qkv": FuseQKV,
     "split_qkv": SplitQKV,
     "rotary": Rotary,
+    "fold_weight_norm": FoldWeightNorm,
 }
 
 
