@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import xframe_ckpt as xc
-from kit import TOKENS, Framework, array, assert_close, assert_same, needs_transformers, snapshot, values
+from kit import TOKENS, Framework, array, assert_close, assert_same, cli, needs_transformers, snapshot, values
 from tiny_models import transformers_model
 
 IDS = np.array([[3, 1, 4, 1, 5, 9, 2, 6]])
@@ -57,12 +57,12 @@ def blocks(fw, **shapes):
 
 def test_alike_tensors_are_a_question_and_never_paired_by_order(fw, other, tmp_path):
     source, model = (
-        blocks(other, foo=(4, 4), bar=(4, 4), wide=(4, 6)),
-        blocks(fw, spam=(4, 4), eggs=(4, 4), last=(4, 6)),
+        blocks(other, foo=(4, 4), bar=(4, 4), head=(4, 6)),
+        blocks(fw, spam=(4, 4), eggs=(4, 4), classifier=(4, 6)),
     )
     xc.match(source, model).write(tmp_path / "r.toml")
     rules = xc.Rules.read(tmp_path / "r.toml")
-    assert list(rules) == [xc.Rename("{n}.wide.{leaf}", "{n}.last.{leaf}")] and len(rules.questions) == 1
+    assert list(rules) == [xc.Rename("{n}.head.{leaf}", "{n}.classifier.{leaf}")] and len(rules.questions) == 1
     with pytest.raises(xc.RuleError, match="open question.*\n.*foo.*spam"):
         xc.load(model, source, rules=tmp_path / "r.toml", strict=False)
     xc.load(model, source, rules=[*rules, xc.Rename("*.foo.*", "*.eggs.*"), xc.Rename("*.bar.*", "*.spam.*")])
@@ -204,6 +204,10 @@ def test_the_class_is_asked_by_the_names_that_it_saves(torch, tmp_path):
         ({"w1": (4, 8), "w2": (8, 4), "w3": (4, 8)}, {"fc1": (4, 8), "fc2": (4, 8), "fc3": (8, 4)}),
         ({"fc": (4, 4), "out": (4, 4)}, {"hidden": (4, 4), "proj": (4, 4)}),
         ({"to_q": (4, 4), "to_v": (4, 4)}, {"q": (4, 4), "out": (4, 4)}),
+        ({"body": (4, 8), "pooler": (8, 6)}, {"body": (4, 8), "pre_classifier": (8, 6)}),
+        ({"body": (4, 8), "actor_head": (8, 6)}, {"body": (4, 8), "critic_head": (8, 6)}),
+        ({"w1": (4, 8), "w2": (4, 8)}, {"wi_0": (4, 8), "wi_1": (4, 8)}),
+        ({"q": (4, 4), "dense": (4, 4)}, {"query": (4, 4), "proj": (4, 4)}),
     ],
 )
 def test_match_asks_where_names_only_seem_to_agree(other, ours, theirs):
@@ -244,7 +248,118 @@ def test_verify_compares_all_of_the_outputs_by_name_and_shape(torch, first, seco
 def test_verify_takes_scripted_models_and_nested_tensors(torch):
     linear = torch.nn.Sequential(torch.nn.Linear(4, 4))
     report = xc.verify(torch.jit.script(linear), linear, values((2, 4)))
-    assert report.ok and "hides its layers" in report.warnings[0]
+    assert report.ok and "hides its layers" in report.warnings[0] and report.layers_paired == 1
     encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1)
     padding = np.array([[False, False, True], [False, False, False]])
     assert xc.verify(encoder, copy.deepcopy(encoder), values((2, 3, 4)), None, padding).ok
+
+
+def test_names_that_differ_by_a_prefix_raise_no_question(fw):
+    def stage(number):
+        return {f"bb_{number}_{b}": fw.holder(conv0=fw.linear(4, 4), conv1=fw.linear(4, 4)) for b in range(2)}
+
+    flat = fw.randomized(fw.holder(**stage(0), **stage(1)))
+    nested = fw.holder(stages=fw.nn.Sequential(fw.holder(**stage(0)), fw.holder(**stage(1))))
+    xc.load(nested, flat, rules=xc.match(flat, nested))
+    assert_same(nested.stages[1].bb_1_0.conv1.weight, flat.bb_1_0.conv1.weight)
+    assert xc.match(nested, flat).ok
+
+
+def test_pairs_by_order_are_marked_and_names_come_first(fw, other, tmp_path):
+    source = blocks(other, value=(4, 4), foo=(4, 6), bar=(4, 6), query=(4, 4))
+    model = blocks(fw, q=(4, 4), spam=(4, 6), eggs=(4, 6), v=(4, 4))
+    xc.save(source, tmp_path / "a.safetensors")
+    xc.save(model, tmp_path / "b.safetensors")
+    done = cli("match", tmp_path / "a.safetensors", tmp_path / "b.safetensors", tmp_path / "r.toml", "--by-order")
+    assert done.exit_code == 0, done.output
+    assert (tmp_path / "r.toml").read_text().count("Paired by order") == 4
+    xc.load(model, source, rules=tmp_path / "r.toml")
+    for ours, theirs in (("q", "query"), ("v", "value"), ("spam", "foo"), ("eggs", "bar")):
+        assert_same(getattr(model[1], ours).bias, getattr(source[1], theirs).bias)
+
+
+def test_order_leaves_open_what_shapes_do(other):
+    source = other.holder(a=other.linear(4, 4), b=other.linear(4, 4), c=other.linear(4, 4))
+    assert xc.match(source, other.holder(x=other.linear(4, 4), y=other.linear(4, 4)), by_order=True).questions
+
+
+def test_a_distillations_student_is_named_and_selected(fw, tmp_path):
+    both = fw.randomized(fw.holder(**{name: fw.holder(head=fw.linear(4, 4)) for name in ("Teacher", "Student")}))
+    path, model = fw.save(both.state_dict(), tmp_path / f"a{fw.suffix}"), fw.holder(classifier=fw.linear(4, 4))
+    with pytest.raises(xc.MismatchError, match="student.* is under 'Student.'"):
+        xc.match(path, model)
+    for options in ({}, {"select": "Student"}):
+        xc.load(fw.randomized(model), path, rules=xc.match(path, model, select="Student"), **options)
+        assert_same(model.classifier.weight, both.Student.head.weight)
+    shown = cli("inspect", path).stdout
+    assert "two models: Teacher, Student" in shown and "head" not in shown
+    with pytest.raises(xc.MismatchError, match="xc.match"):
+        xc.load(model, path, select="Student")
+
+
+def test_a_rule_file_spells_out_control_characters(tmp_path):
+    rules = xc.Rules(xc.Rename("a\x9b31m\u202e\t\U000e0001b", "c"), questions=["\x85?"])
+    rules.write(tmp_path / "r.toml")
+    assert (tmp_path / "r.toml").read_text().replace("\n", "").isprintable()
+    assert xc.Rules.read(tmp_path / "r.toml") == rules
+
+
+def confident(fw):
+    model = fw.randomized(fw.nn.Sequential(fw.linear(8, 8), fw.nn.ReLU(), fw.linear(8, 2), fw.nn.Softmax(-1)))
+    fw.assign(model[2].bias, np.array([90, -90], "float32"))
+    return model
+
+
+@pytest.mark.parametrize("fault", ["none", "transposed", "noise", "bias", "activation"])
+def test_a_saturated_softmax_hides_nothing(fw, other, fault):
+    original, port = confident(other), confident(fw)
+    xc.load(port, original)
+    if fault == "activation":
+        port[1].forward = lambda x: x
+    elif fault == "bias":
+        fw.assign(port[0].bias, values((8,)))
+    elif fault != "none":
+        fw.assign(port[0].weight, array(port[0].weight).T if fault == "transposed" else values((8, 8)))
+    report = xc.verify(original, port, values((4, 8), "float64"))
+    assert report.error < 1e-20 and "nearly certain" in report.warnings[-1]
+    assert (report.ok, report.layer) == (fault == "none", {"none": None, "activation": "2"}.get(fault, "0"))
+
+
+def test_callables_are_compared_by_their_small_probabilities_too(tmp_path):
+    def softmax(margin):
+        return lambda x: np.exp(x + [margin, 0]) / np.exp(x + [margin, 0]).sum(1, keepdims=True)  # noqa: RUF005
+
+    np.save(tmp_path / "x.npy", values((3, 2)))
+    assert xc.verify(softmax(20), softmax(20), tmp_path / "x.npy").ok
+    assert not xc.verify(softmax(20), softmax(21), str(tmp_path / "x.npy")).ok
+
+
+def test_verify_says_what_the_input_left_untested(fw):
+    model = fw.randomized(fw.holder(used=fw.linear(4, 4), idle=fw.linear(4, 4)))
+    model.forward = lambda x: model.used(x)
+    warnings = " ".join(xc.verify(model, model, np.zeros((2, 4))).warnings)
+    assert "'idle' did not run" in warnings and "'used' got only zeros" in warnings
+    assert not xc.verify(model.used, model.used, values((2, 4))).warnings
+
+
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize("cause", [None, "transposed", "heads", "batch_first"])
+def test_verify_knows_attentions_mistakes(torch, paddle, cause, swap):
+    original = Framework("torch").randomized(torch.nn.MultiheadAttention(8, 2, batch_first=cause != "batch_first"))
+    port, x = paddle.nn.MultiHeadAttention(8, 4 if cause == "heads" else 2), values((2, 5, 8))
+    xc.load(port, original)
+    if cause == "transposed":
+        port.out_proj.weight.set_value(port.out_proj.weight.numpy().T.copy())
+    report = xc.verify(*(port, original) if swap else (original, port), x, x, x)
+    assert report.ok if cause is None else (report.layer == "out_proj" and cause in report.cause)
+
+
+def test_a_layer_that_holds_its_activation_is_not_blamed(torch, paddle):
+    original = paddle.nn.Sequential(
+        paddle.nn.BatchNorm(3, act="relu"), paddle.nn.AvgPool2D(2), paddle.nn.Conv2D(3, 4, 1)
+    )
+    port = torch.nn.Sequential(torch.nn.BatchNorm2d(3), torch.nn.MaxPool2d(2), torch.nn.Conv2d(3, 4, 1))
+    port[1].register_forward_pre_hook(lambda _, inputs: inputs[0].relu())
+    xc.load(port, Framework("paddle").randomized(original))
+    report = xc.verify(original, port, values((1, 3, 4, 4)))
+    assert report.layer == "2" and "pooling" in report.cause

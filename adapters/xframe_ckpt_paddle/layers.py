@@ -85,6 +85,7 @@ def _parent(prefix: str) -> str:
 
 def _root(model: nn.Layer) -> nn.Layer:
     """At the top, DataParallel hands its state-dict calls to the layer inside, and adds no prefix."""
+    model = model.network if isinstance(model, paddle.Model) else model
     while isinstance(model, paddle.DataParallel):
         model = model._layers
     return model
@@ -102,7 +103,7 @@ class PaddleAdapter(PaddleBackend):
     probe = PaddleProbe()
 
     def is_model(self, value: object) -> bool:
-        return isinstance(value, nn.Layer)
+        return isinstance(value, nn.Layer | paddle.Model)
 
     def layers(self, model: nn.Layer) -> Iterator[tuple[str, nn.Layer]]:
         pending = [("", _root(model))]

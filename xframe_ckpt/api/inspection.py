@@ -1,24 +1,34 @@
 """Describing a source, and checking its bytes."""
 
 import math
+import re
 import reprlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from xframe_ckpt.api.paths import open_address
 from xframe_ckpt.base import CheckpointError, count, folded_table, table
 from xframe_ckpt.base.text import byte_size
-from xframe_ckpt.checkpoint import Checkpoint, tree
+from xframe_ckpt.checkpoint import Checkpoint, parent, tree
 from xframe_ckpt.checkpoint.axes import role_of
 from xframe_ckpt.tensors import LazyTensor, Unreadable, executor, measures
 from xframe_ckpt.transforms.casting import with_known_dtypes
+from xframe_ckpt.transforms.locating.names import distilled_models
 from xframe_ckpt.transforms.parallel.plans import ShardingPlan
 from xframe_ckpt.transforms.quantization import decoding
 from xframe_ckpt.transforms.roles import families
 from xframe_ckpt.transforms.roles.inference import infer_roles
 from xframe_ckpt.transforms.roles.survey import needs_axes
 
-_MOST_VALUES = 20
+_MOST_VALUES, _MOST_ROWS = 20, 40
+_NUMBERS = {2: "two", 3: "three"}
+_ROLES = {
+    "linear_out_in": "a linear weight stored as [out, in], as torch does",
+    "linear_in_out": "a linear weight stored as [in, out], as Paddle does",
+    "keep": "the same in both frameworks, as an embedding is",
+    "unknown": "the file does not tell which way round it is; convert will ask",
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,7 @@ class Inspection:
     faults: dict[str, str] | None  # None unless the data was read
     every_key: bool = field(repr=False)
     quantized: dict[str, dict[str, Any]] = field(default_factory=dict)  # each weight's scheme, real shape and keys
+    models: list[str] = field(default_factory=list)  # the teachers and students, if it is from a distillation
 
     @property
     def ok(self) -> bool:
@@ -51,6 +62,8 @@ class Inspection:
             "source": self.source,
             "format": self.format,
             "layout": self.layout or "not known",
+            "holds": self.models
+            and f"{_NUMBERS.get(len(self.models), len(self.models))} models: {', '.join(self.models)}",
             "family": ", ".join(self.families),
             "quantized": "; ".join(list(schemes)[:5]),
             "size": ", ".join(sizes),
@@ -60,12 +73,46 @@ class Inspection:
         values = list(self.values.items())
         more = [("...", f"{len(values) - _MOST_VALUES:,} more")] if fold and len(values) > _MOST_VALUES else []
         parts = [
-            (folded_table if fold else table)(rows, ("key", "dtype", "shape", "role")) if rows else "",
+            self._models() if fold and self.models else _tensor_table(rows, fold) if rows else "",
             table([*values[: _MOST_VALUES if fold else None], *more], ("value", "")) if values else "",
             table(self.faults.items(), ("fault", "")) if self.faults else "",
             table(row for row in summary.items() if row[1]),
         ]
         return "\n\n".join(filter(None, parts))
+
+    def _models(self) -> str:
+        shapes = {
+            name: [f["shape"] for key, f in self.tensors.items() if key.startswith((f"{name}.", f"{name}/"))]
+            for name in self.models
+        }
+        rows = [(name, len(own), f"{sum(map(math.prod, own)):,}") for name, own in shapes.items()]
+        return (
+            table(rows, ("model", "tensors", "elements")) + "\n\nList one with --select NAME, or every key with --all."
+        )
+
+
+def _tensor_table(rows: Sequence[Sequence[Any]], fold: bool) -> str:
+    header = ("key", "dtype", "shape", "role")
+    text = (folded_table if fold else table)(rows, header)
+    if fold and text.count("\n") > _MOST_ROWS:
+        text = table(_grouped(rows), header)
+    legend = [("*", "any number; (xN) counts the tensors, and --all lists them")] * (text.count("\n") < len(rows))
+    legend += [(role, meaning) for role, meaning in _ROLES.items() if any(row[3] == role for row in rows)]
+    return f"{text}\n\n{table(legend)}" if legend else text
+
+
+def _grouped(rows: Sequence[Sequence[Any]]) -> Iterator[Sequence[Any]]:
+    """Layers that differ only in their numbers, wherever those are in the name, and whatever their sizes."""
+    groups: dict[tuple[Any, ...], list[Sequence[Any]]] = {}
+    for key, dtype, shape, role in rows:
+        pattern = re.sub(r"\d+(?![A-Za-z\d])", "*", parent(key)) + key[len(parent(key)) :]
+        groups.setdefault((pattern, dtype, len(shape), role), []).append((key, dtype, shape, role))
+    for (pattern, dtype, _, role), group in groups.items():
+        sizes = (
+            f"{min(axis)}..{max(axis)}" if len(set(axis)) > 1 else str(axis[0])
+            for axis in zip(*(row[2] for row in group))
+        )
+        yield group[0] if len(group) == 1 else (f"{pattern} (x{len(group)})", dtype, f"[{', '.join(sizes)}]", role)
 
 
 def inspect(
@@ -97,6 +144,7 @@ def inspect(
         _faults(checkpoint) if check else None,
         every_key,
         _quantized(checkpoint),
+        distilled_models(checkpoint),
     )
 
 

@@ -9,7 +9,7 @@ from xframe_ckpt.base import SourceError, did_you_mean
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.checkpoint.companions import mark_quantized
 from xframe_ckpt.checkpoint.keys import WEIGHT
-from xframe_ckpt.formats import distributed, folders, hub
+from xframe_ckpt.formats import distributed, folders, hub, paddle_program
 from xframe_ckpt.formats.detect import read_file
 from xframe_ckpt.formats.reading import read_json
 from xframe_ckpt.tensors import Unreadable
@@ -40,6 +40,7 @@ def mark_special(checkpoint: Checkpoint) -> Checkpoint:
 def _open_path(path: Path, plan: ShardingPlan, replicas: str) -> Checkpoint:
     if os.path.isdir(path):
         return _as_adapter(_open_folder(path, plan, replicas), path)
+    path = _with_paddles_suffix(path)
     if not os.path.exists(path):
         raise _not_found(path)
     if path.name.endswith(folders.INDEX_SUFFIX):
@@ -49,6 +50,15 @@ def _open_path(path: Path, plan: ShardingPlan, replicas: str) -> Checkpoint:
         checkpoint = replace(checkpoint, origin=replace(checkpoint.origin, is_diff=True))
     note = f"{path} is one rank's share. Its folder is the whole model."
     return checkpoint.noting(note) if rank_folders.is_share(checkpoint) else checkpoint
+
+
+def _with_paddles_suffix(path: Path) -> Path:
+    """Paddle names a checkpoint or an export by what its files start with, as in "output/best_accuracy"."""
+    if os.path.exists(path):
+        found = [path.with_suffix(".pdiparams")] if path.suffix in paddle_program.SUFFIXES else []
+    else:
+        found = [Path(f"{path}{suffix}") for suffix in (".pdparams", ".pdiparams")]
+    return next(filter(os.path.isfile, found), path)
 
 
 def _open_folder(folder: Path, plan: ShardingPlan, replicas: str) -> Checkpoint:

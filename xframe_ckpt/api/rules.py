@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from xframe_ckpt.api import sources
@@ -14,6 +15,8 @@ from xframe_ckpt.base import staging
 from xframe_ckpt.checkpoint import Checkpoint, in_memory
 from xframe_ckpt.formats import writing
 from xframe_ckpt.formats.plan import FilePlan
+from xframe_ckpt.rules import toml_form
+from xframe_ckpt.rules.base import Rule
 from xframe_ckpt.rules.sequence import RuleList
 from xframe_ckpt.transforms.quantization.decoding import decoded_for
 from xframe_ckpt.transforms.quantization.encoding import encoded
@@ -31,6 +34,11 @@ class Rules(RuleList):
     """
 
     files: Collection[Path] = ()  # those that `match` read to make the rules
+
+    comments: Mapping[Rule, str] = MappingProxyType({})  # for the rule file
+
+    def __str__(self) -> str:
+        return toml_form.dumps(self, self.questions, self.comments)
 
     @property
     def ok(self) -> bool:

@@ -1,6 +1,6 @@
 """What kind of source a checkpoint came from."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -27,6 +27,7 @@ class Origin:
     is_diff: bool = False  # its file names say that it is an additive diff
     has_record: bool = False  # xframe_ckpt wrote it
     adapter_config: Mapping[str, Any] | None = None  # for a PEFT adapter
+    unnamed_layers: Sequence[Mapping[str, str]] = ()  # of an export with generated keys: each one's keys, by their use
 
     def __str__(self) -> str:
         return f"{self.ranks} ranks" if self.ranks else self.format.value

@@ -170,8 +170,10 @@ def reshard(source: str, folder: str, **options: Any) -> object:
 @argument("source")
 @argument("model")
 @argument("output", required=False, type=Path)
+@option("--by-order", is_flag=True, help="Pair by their order the layers that names do not, as in an inference export.")
+@shared.select
 @shared.writing
-def match(source: str, model: str, output: Path | None, dry_run: bool, overwrite: bool) -> object:
+def match(source: str, model: str, output: Path | None, dry_run: bool, overwrite: bool, **options: Any) -> object:
     """Work out the rules from a checkpoint's names to a model's.
 
     MODEL is package.module:factory, which is called with no arguments, or a checkpoint of the model. The rules go to
@@ -179,7 +181,7 @@ def match(source: str, model: str, output: Path | None, dry_run: bool, overwrite
     """
     from xframe_ckpt.api.rules import write_rules
 
-    rules = xc.match(shared.model_or_source(source), shared.model_or_source(model))
+    rules = xc.match(shared.model_or_source(source), shared.model_or_source(model), **options)
     if output is not None:
         write_rules(rules, output, overwrite=overwrite, dry_run=dry_run)
     return MatchReport(None if dry_run else output, len(rules), rules.questions, str(rules))
@@ -188,24 +190,25 @@ def match(source: str, model: str, output: Path | None, dry_run: bool, overwrite
 @app.command()
 @argument("model_a")
 @argument("model_b")
-@argument("inputs")
+@argument("inputs", nargs=-1, required=True)
 @option("--weights-a", metavar="SOURCE", help="Load this into MODEL_A first.")
 @option("--weights-b", metavar="SOURCE", help="Load this into MODEL_B first.")
 @option("--tolerance", default=1e-5, show_default=True, help="Relative to the largest output.")
 def verify(
-    model_a: str, model_b: str, inputs: str, weights_a: str | None, weights_b: str | None, tolerance: float
+    model_a: str, model_b: str, inputs: tuple[str, ...], weights_a: str | None, weights_b: str | None, tolerance: float
 ) -> object:
-    """Run two models, and name the first layer at which they part.
+    """Run two models, and name the first layer that differs.
 
-    MODEL_A, the reference, and MODEL_B, the port, are each package.module:factory, which is called with no arguments.
-    INPUTS is a file of the input tensors in order, such as an .npz. Exits with 1 if the outputs differ.
+    MODEL_A is the reference, and MODEL_B the port. Each is package.module:factory, which is called with no arguments,
+    or a Paddle inference export. INPUTS are .npy files, or one file such as an .npz with the input tensors in order.
+    Exits with 1 if the models differ.
     """
-    tensors, models = xc.open(inputs), [shared.model(model_a), shared.model(model_b)]
+    models = [shared.model_or_source(model_a), shared.model_or_source(model_b)]
     for model, weights in zip(models, (weights_a, weights_b)):
         if weights is not None:
             with about(f"Cannot load {weights}; convert it first, or call xc.load in the factory"):
                 xc.load(model, weights)
-    return xc.verify(models[0], models[1], *tensors.values(), tolerance=tolerance)
+    return xc.verify(models[0], models[1], *map(Path, inputs), tolerance=tolerance)
 
 
 @app.command()

@@ -54,8 +54,8 @@ def _what_else(path: Path, head: bytes) -> str:
         return "empty. Its download or its save did not finish."
     if not any(head):
         return "blank at its start. Its download did not finish."
-    if path.suffix in (".pdmodel", ".json") and path.with_suffix(".pdiparams").exists():
-        return f"a Paddle program. Its weights are in {path.stem}.pdiparams: name that file."
+    if path.suffix == ".pdmodel":
+        return f"a Paddle program, without its weights. Put {path.stem}.pdiparams beside it."
     for magic, description in _FOREIGN.items():
         if head.startswith(magic):
             return description

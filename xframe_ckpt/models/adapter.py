@@ -5,7 +5,7 @@ model in one process, so a framework overrides those that it can do better.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -58,7 +58,10 @@ class ProbeAdapter(Protocol):
         """Call `callback(layer, inputs, output)` after each forward pass. Returns a handle, if it can."""
 
     def settings(self, layer: Any) -> Mapping[str, Any]:
-        """Of "epsilon", "padding_idx", "momentum" (as torch means it) and "dropout", those that it has."""
+        """Those that it has of epsilon, padding_idx, momentum (as torch means it), dropout, heads and batch_first."""
+
+    def run_export(self, program: str, weights: str, inputs: Sequence[Array]) -> list[Array]:
+        """Only Paddle's is asked."""
 
 
 def _on_host(operation: str) -> Callable[..., Any]:

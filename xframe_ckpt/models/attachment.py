@@ -81,6 +81,7 @@ def attach(layer: Any, rules: RuleSource = ()) -> Handle:
     `state_dict` and loaders speak the stored names, on the layer and on any parent.
     """
     adapter, rule_list = adapter_of(layer), RuleList(rules)
+    _, layer = next(adapter.layers(layer))  # a paddle.Model's network
     attachment = vars(layer).get(ATTACHMENT) or Attachment()
     if attachment.suspensions:
         raise RuleError("Rules cannot be attached inside xc.rules_disabled.")

@@ -65,6 +65,7 @@ class KeyMatch:
         if absent and self.unexpected:
             offered += [
                 Fix("rename the keys", {"rules": ...}, "load"),
+                Fix("work out those rules", call="match"),
                 Fix("take one part of the source", {"select": ...}),
             ]
         if any(

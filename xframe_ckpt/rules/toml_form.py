@@ -59,7 +59,7 @@ def from_table(table: Mapping[str, Any]) -> Rule:
     return kind(**arguments)
 
 
-def dumps(rules: Sequence[Rule], questions: Sequence[str]) -> str:
+def dumps(rules: Sequence[Rule], questions: Sequence[str], comments: Mapping[Rule, str] | None = None) -> str:
     import tomli_w
 
     names = {kind: name for name, kind in _KINDS.items()}
@@ -74,4 +74,7 @@ def dumps(rules: Sequence[Rule], questions: Sequence[str]) -> str:
 
     fields_of = ({"op": names[type(rule)], **rule.arguments()} for rule in rules)
     tables = ("".join(line(*field) for field in each.items()) for each in fields_of)
-    return "\n[[rule]]\n".join([head, *tables])
+    marks = (f"  # {comments[rule]}" if comments and rule in comments else "" for rule in rules)
+    text = head + "".join(f"\n[[rule]]{mark}\n{table}" for mark, table in zip(marks, tables))
+    # TOML allows C1 controls and bidi overrides in a string, but a terminal or an editor would obey them.
+    return "".join(char if char.isprintable() or char == "\n" else f"\\U{ord(char):08X}" for char in text)

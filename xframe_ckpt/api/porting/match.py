@@ -1,88 +1,174 @@
 """Working out the rules from one model's names to another's."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from xframe_ckpt.api.boundary import public
-from xframe_ckpt.api.porting import fusions, pairing
+from xframe_ckpt.api.porting import fusions, ordering, pairing
+from xframe_ckpt.api.porting.completing import BY_ORDER, completed, patterns
 from xframe_ckpt.api.porting.pairing import Layers, Series
 from xframe_ckpt.api.porting.vocabulary import leaf_word
 from xframe_ckpt.api.rules import Rules
 from xframe_ckpt.api.sources import Source, open_source, open_target
-from xframe_ckpt.base import CheckpointError, MismatchError, SourceError, folded, some
+from xframe_ckpt.base import MismatchError, SourceError, some
 from xframe_ckpt.base.storage import files_read
-from xframe_ckpt.checkpoint import Change, Checkpoint, Kind
-from xframe_ckpt.models.fitting import KeyMatch, match_keys
+from xframe_ckpt.checkpoint import Checkpoint, parent
 from xframe_ckpt.rules.base import Rule
 from xframe_ckpt.rules.fusing import Fuse, Split
 from xframe_ckpt.rules.patterns import escape
-from xframe_ckpt.rules.sequence import RuleList
-from xframe_ckpt.rules.single import Drop, Rename, Transpose
+from xframe_ckpt.rules.single import Drop, Rename
 from xframe_ckpt.tensors import Shape
 from xframe_ckpt.transforms.diffs.chain import model_part
-from xframe_ckpt.transforms.layouts.builtin_layers import COUNTER
-from xframe_ckpt.transforms.locating.places import Location
-from xframe_ckpt.transforms.pipeline import Options, transform
-from xframe_ckpt.transforms.roles.unknown import guess_note
-from xframe_ckpt.transforms.target import Target
+from xframe_ckpt.transforms.locating import names
 
 _STAGED = "staged:"
+_ON_ORDER = "Paired by order, not by name."
 
 
 @public
-def match(source: Source, model: Source) -> Rules:
+def match(source: Source, model: Source, *, by_order: bool = False, select: str | None = None) -> Rules:
     """The rules that make `source` load into `model`, from names, roles, shapes and structure.
+
+    With `by_order`, layers that their names do not pair are paired by their order within their kind, as a Paddle
+    inference export's must be. The rule file marks those pairs. `select` takes one of several models, as in
+    select="Student".
 
     What cannot be settled is in the result's `questions`, and such rules do not load until those are answered.
     """
-    opened, target = model_part(open_source(source)), open_target(model)
-    if target is None:
+    if (target := open_target(model)) is None:
         raise SourceError("match needs a model, or a checkpoint of one, to match the source with.")
-    rules = _completed(opened, target, *_propose(opened, target))
-    rules.files = set(files_read())
+    opened, selecting = _one_model(open_source(source), target, select)
+    if opened.origin.unnamed_layers:
+        renames, ordered = _for_export(opened, target, by_order)
+        proposed, questions = renames, list[str]()
+    else:
+        proposed, ordered, questions = _for_names(opened, target, by_order)
+    found = completed(opened, target, proposed, questions)
+    rules = Rules([selecting, found])
+    rules.files, rules.comments = set(files_read()), dict.fromkeys(ordered, _ON_ORDER)
     return rules
 
 
-def _propose(opened: Checkpoint, target: Checkpoint) -> tuple[list[Rule], list[str]]:
-    """Rules for the layers that can be paired, and questions about those that cannot."""
+def _one_model(source: Checkpoint, target: Checkpoint, select: str | None) -> tuple[Checkpoint, list[Rule]]:
+    """And the rules that take it out, so that a load works with or without the same `select`."""
+    whole = model_part(source) if select is None or "/" not in select else source
+    if select is None:
+        if (models := names.distilled_models(whole)) and not names.distilled_models(target):
+            raise names.ambiguous(whole, "the model", [f"{name}." for name in models])
+        return whole, []
+    start = whole.with_separator(select)
+    if not start or start.endswith("/"):
+        return whole.select(select), []
+    others = patterns(
+        (key for key in whole if not key.startswith(start)), [key for key in whole if key.startswith(start)]
+    )
+    drops = [Drop(text, optional=True) for text in others]
+    return whole.select(select), [*drops, Rename(escape(start) + "*", "*", optional=True)]
+
+
+def _for_export(export: Checkpoint, target: Checkpoint, by_order: bool) -> tuple[list[Rule], list[Rule]]:
+    """Renames for keys that Paddle generated, and those of them that rest on order."""
+    keys = ordering.by_generated_names(export, target, any_start=by_order)
+    if by_order:
+        pairs = ordering.pair(ordering.layers_of(export), ordering.layers_of(target), keys)
+        for a, b in pairs:
+            # A bias that the model lacks still goes to its layer, where it will be asked about.
+            keys |= {key: b.keys.get(leaf) or f"{parent(b.weight)}{leaf}" for leaf, key in a.keys.items()}
+        if not keys:
+            raise MismatchError(f"The order and the shapes of {export.label}'s layers pair none with {target.label}'s.")
+    elif len(keys) < max(len(export), len(ordering.distinct_keys(target))):
+        raise MismatchError(f"{export.label} is an inference export, whose keys tell only the layers' order.", BY_ORDER)
+    renames: list[Rule] = [Rename(escape(key), escape(keys[key])) for key in export if keys.get(key, key) != key]
+    return renames, renames if by_order else []
+
+
+def _for_names(opened: Checkpoint, target: Checkpoint, by_order: bool) -> tuple[list[Rule], list[Rule], list[str]]:
+    """Rules for the layers that can be paired, those of them that rest on order, and questions about the others."""
     ours, theirs = _layers(opened), _layers(target)
     pairs, doubts = pairing.pair(ours, theirs)
-    questions = [
-        f"Which of {some(s.pattern() for s in left)} is which of {some(s.pattern() for s in right)}? "
-        "Add a rename for each."
-        for left, right in doubts
-    ]
-    rules = [*_leaf_renames(pairs, ours, theirs), *_renames(pairs, ours)]
-    left, right = (
-        _without(layers, [s for group in (*(([a], [b]) for a, b in pairs), *doubts) for s in group[side]])
-        for side, layers in enumerate((ours, theirs))
+    same = pairing.with_same_names(ours, theirs)
+    if len(same) == min(len(ours), len(theirs)) and not same.items() <= _names(pairs).items():
+        pairs = []
+    pairs += _more(pairs, same)
+    ordered = _more(pairs, _names_by_order(opened, target, _names(pairs)) if by_order else {})
+    paired = _names([*pairs, *ordered])
+    doubts = [(_open(left, paired), _open(right, set(paired.values()))) for left, right in doubts]
+    doubts = [doubt for doubt in doubts if all(doubt)]
+    questions = [_question(left, right) for left, right in doubts]
+    questions += ["If both list their layers in one order, match with by_order (--by-order)."] * (
+        len(doubts) > 2 and not by_order
     )
+    renames, last = _renames([*pairs, *ordered], ours)
+    rules = [*_leaf_renames([*pairs, *ordered], ours, theirs), *renames.values(), *last]
+    left, right = (
+        {name: shapes for name, shapes in layers.items() if name not in used}
+        for layers, used in (
+            (ours, {*paired, *_members(doubts, 0)}),
+            (theirs, {*paired.values(), *_members(doubts, 1)}),
+        )
+    )
+    for rule, question in _fusions(left, right):
+        rules.append(rule)
+        questions.append(question)
+    return rules, [renames[a] for a, _ in ordered if a in renames], questions
+
+
+def _names(pairs: Iterable[tuple[Series, Series]]) -> dict[str, str]:
+    return {name: b.members[numbers] for a, b in pairs for numbers, name in a.members.items()}
+
+
+def _more(pairs: Iterable[tuple[Series, Series]], found: Mapping[str, str]) -> list[tuple[Series, Series]]:
+    known = _names(pairs)
+    taken = set(known.values())
+    return [(Series.of_one(a), Series.of_one(b)) for a, b in found.items() if a not in known and b not in taken]
+
+
+def _names_by_order(opened: Checkpoint, target: Checkpoint, known: Mapping[str, str]) -> dict[str, str]:
+    def name(layer: ordering.Layer) -> str:
+        return parent(layer.weight)[:-1] or layer.weight
+
+    ours, theirs = ordering.layers_of(opened), ordering.layers_of(target)
+    weights = {name(layer): layer.weight for layer in reversed(theirs)}
+    keys = {layer.weight: weights[known[name(layer)]] for layer in ours if known.get(name(layer)) in weights}
+    found = {(name(a), name(b)): None for a, b in ordering.pair(ours, theirs, keys)}
+    uses = Counter((side, each) for both in found for side, each in enumerate(both))
+    return {a: b for a, b in found if uses[0, a] == uses[1, b] == 1}
+
+
+def _open(doubted: Iterable[Series], paired: Collection[str]) -> list[Series]:
+    return [series for series in doubted if any(name not in paired for name in series.members.values())]
+
+
+def _members(doubts: Iterable[Sequence[Sequence[Series]]], side: int) -> set[str]:
+    return {name for doubt in doubts for series in doubt[side] for name in series.members.values()}
+
+
+def _question(left: Sequence[Series], right: Sequence[Series]) -> str:
+    ours, theirs = (some(series.pattern() for series in side) for side in (left, right))
+    if len(left) == len(right) == 1:
+        return f"Is {ours} the model's {theirs}? Only their shapes say so. If it is, add a rename."
+    return f"Which of {ours} is which of {theirs}? Add a rename for each."
+
+
+def _fusions(left: Layers, right: Layers) -> Iterator[tuple[Rule, str]]:
     for is_split, found in ((True, fusions.find(left, right)), (False, fusions.find(right, left))):
         for whole, parts, sizes in found:
             base = whole if is_split else parts[0]
             one, several = f"{whole.pattern(base)}.weight", [f"{part.pattern(base)}.weight" for part in parts]
-            rules.append(Split(one, several, sizes=sizes) if is_split else Fuse(several, one, sizes=sizes))
-            questions.append(
+            question = (
                 f"Is {one!r} {some(several)} end to end, as its rule says? Shapes cannot tell. "
                 "If it goes by head or by group, use split_qkv or fuse_qkv with that order."
             )
-    return rules, questions
+            yield Split(one, several, sizes=sizes) if is_split else Fuse(several, one, sizes=sizes), question
 
 
 def _layers(checkpoint: Checkpoint) -> dict[str, dict[str, Shape]]:
     """A layer whose tensors are all another's, by ties, needs no pair."""
     layers: dict[str, dict[str, Shape]] = {}
-    owners: dict[object, str] = {}
-    for key, tensor in checkpoint.items():
+    for key in ordering.distinct_keys(checkpoint):
         name, _, leaf = key.rpartition(".")
-        if leaf != COUNTER and owners.setdefault(tensor, key) == key:
-            layers.setdefault(name or leaf, {})[leaf if name else ""] = tensor.shape
+        layers.setdefault(name or leaf, {})[leaf if name else ""] = checkpoint[key].shape
     return layers
-
-
-def _without(layers: Layers, used: Iterable[Series]) -> Layers:
-    names = {name for series in used for name in series.members.values()}
-    return {name: shapes for name, shapes in layers.items() if name not in names}
 
 
 def _leaf_renames(pairs: list[tuple[Series, Series]], ours: Layers, theirs: Layers) -> list[Rule]:
@@ -97,7 +183,8 @@ def _leaf_renames(pairs: list[tuple[Series, Series]], ours: Layers, theirs: Laye
     return [Rename(f"*.{old}", f"*.{new}") for old, new in sorted(found) if {old, new} & {"gamma", "beta"}]
 
 
-def _renames(pairs: list[tuple[Series, Series]], ours: Layers) -> list[Rule]:
+def _renames(pairs: list[tuple[Series, Series]], ours: Layers) -> tuple[dict[Series, Rule], list[Rule]]:
+    """A rule for each series whose name changes, and any that must come after those."""
     order = {name: index for index, name in enumerate(ours)}
     moved = sorted(
         (pair for pair in pairs if pair[0].members != pair[1].members), key=lambda pair: order[pair[0].example]
@@ -105,70 +192,7 @@ def _renames(pairs: list[tuple[Series, Series]], ours: Layers) -> list[Rule]:
     # A new name that is also an old one would be caught by a later rule.
     stage = _STAGED if any(name in ours for _, b in moved for name in b.members.values()) else ""
     leaves = ["" if "" in ours[a.example] else ".{leaf}" for a, _ in moved]
-    rules: list[Rule] = [Rename(a.pattern() + leaf, stage + b.pattern(a) + leaf) for (a, b), leaf in zip(moved, leaves)]
-    return [*rules, Rename(f"{stage}*", "*")] if stage else rules
-
-
-def _patterns(keys: Iterable[str], others: Iterable[str]) -> list[str]:
-    """Few patterns that match `keys` and none of `others`."""
-    others = list(others)
-    kept = {key[: at + 1] for key in others for at in range(len(key)) if key[at] == "."}
-    kept_folded = set(map(folded, others))
-    found: dict[str, None] = {}
-    for key in keys:
-        prefix = next((key[: at + 1] for at in range(len(key)) if key[at] == "." and key[: at + 1] not in kept), None)
-        general = folded(key) not in kept_folded
-        if prefix and (folded(prefix) == prefix or not general):
-            found[escape(prefix) + "*"] = None
-        else:
-            found[folded(escape(key)) if general else escape(key)] = None
-    return list(found)
-
-
-def _try_rules(source: Checkpoint, model: Checkpoint, rules: list[Rule]) -> tuple[KeyMatch, Checkpoint]:
-    """How the source would load, and the source as it is before its layout changes."""
-    target, options = Target(model.layout, model, is_live=True), Options(rules=RuleList(rules), guess=True)
-    renamed = transform(source, Location(), target, replace(options, layout="same"))
-    return match_keys(transform(source, Location(), target, options), model), renamed
-
-
-def _completed(source: Checkpoint, target: Checkpoint, rules: list[Rule], questions: list[str]) -> Rules:
-    """Try the rules as a load would, and account for all that is left."""
-    try:
-        fit, renamed = _try_rules(source, target, rules)
-    except CheckpointError as error:
-        return Rules(rules, questions=[*questions, f"These rules do not run yet: {error}"])
-    if not (fit.values or fit.mismatched or questions):
-        raise MismatchError(
-            f"No tensor of {source.label} has a counterpart in {target.label}. Are they the same model?"
-        )
-    turned = [key for key in fit.mismatched if key in renamed and fit.source[key].shape[::-1] == target[key].shape]
-    for key in turned:  # stored the other way round from what the layouts say
-        if Change.TRANSPOSED in fit.source.entries[key].changes:
-            questions.append(f"{key!r} fits only untransposed. Give its role with roles= or --role.")
-    wanted = [key for key in turned if Change.TRANSPOSED not in fit.source.entries[key].changes]
-    rules += [Transpose(text) for text in dict.fromkeys(map(folded, map(escape, wanted)))]
-    if wanted and any(target.entries[key].is_linear and len(set(target[key].shape)) > 1 for key in fit.values):
-        questions.append(
-            f"{some(wanted, 3)} fit only transposed, unlike the other linear weights. Are they paired rightly?"
-        )
-    if wanted and (squares := _squares(fit.values, target)):
-        questions.append(f"Some weights needed transposing. Do the square ones too: {some(squares)}?")
-    if guessed := [key for key, entry in fit.source.entries.items() if entry.known_by(Kind.GUESS)]:
-        questions.append(f"{guess_note(guessed)} Are they right?")
-    misfits = {folded(key): why for key, why in fit.mismatched.items() if key not in turned}
-    questions += [f"How does {text!r} fit? It has {why}." for text, why in misfits.items()]
-    missing = [key for key in fit.missing if key not in turned]
-    if missing and not questions:
-        absent, spare = (some(_patterns(keys, fit.values), 10) for keys in (missing, fit.unexpected))
-        questions.append(f"Where do {absent} come from? Left over: {spare or 'nothing'}.")
-    if not missing:
-        unused = [key for key in fit.unexpected if key in renamed]
-        rules += map(Drop, _patterns(unused, renamed.keys() - set(unused)))
-    return Rules(rules, questions=questions)
-
-
-def _squares(values: Mapping[str, object], target: Checkpoint) -> list[str]:
-    return list(
-        dict.fromkeys(folded(key) for key in values if target[key].ndim == 2 and len(set(target[key].shape)) == 1)
-    )
+    rules: dict[Series, Rule] = {
+        a: Rename(a.pattern() + leaf, stage + b.pattern(a) + leaf) for (a, b), leaf in zip(moved, leaves)
+    }
+    return rules, [Rename(f"{stage}*", "*")] if stage else []

@@ -1,14 +1,16 @@
 """Pairing two models' layers by their shapes, their numbering and their names. Order is never evidence.
 
 Layers whose names differ only in numbers form a *series*. Two series can pair if their numbers line up, but for
-an offset, with equal shapes. Where several could, names decide; where names cannot, nothing is decided.
+an offset, with equal shapes. Their names must agree too: being the last two of a shape is no evidence.
 """
 
+import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
-from xframe_ckpt.api.porting.vocabulary import contradict, leaf_word, words
+from xframe_ckpt.api.porting.vocabulary import contradict, leaf_word, plain_words, telling, words
 from xframe_ckpt.rules.patterns import escape
 from xframe_ckpt.tensors import Shape
 
@@ -28,6 +30,10 @@ class Series:
     @property
     def example(self) -> str:
         return next(iter(self.members.values()))
+
+    @classmethod
+    def of_one(cls, name: str) -> "Series":
+        return cls((name,), {(): name}, (), frozenset())
 
     def pattern(self, relative_to: "Series | None" = None) -> str:
         offsets = [start - base for start, base in zip(self.starts, (relative_to or self).starts)]
@@ -58,14 +64,37 @@ def all_series(layers: Layers) -> Iterator[Series]:
         )
 
 
-def _outline(series: Series, layers: Layers) -> object:
-    def shapes(name: str) -> object:
-        return frozenset(
-            (leaf_word(leaf), tuple(sorted(shape)) if len(shape) == 2 else shape)
-            for leaf, shape in layers[name].items()
-        )
+def _shapes(name: str, layers: Layers) -> object:
+    return frozenset(
+        (leaf_word(leaf), tuple(sorted(shape)) if len(shape) == 2 else shape) for leaf, shape in layers[name].items()
+    )
 
-    return frozenset((numbers, shapes(name)) for numbers, name in series.members.items())
+
+def _outline(series: Series, layers: Layers) -> object:
+    return frozenset((numbers, _shapes(name, layers)) for numbers, name in series.members.items())
+
+
+def common_prefix(names: Iterable[str]) -> str:
+    columns = zip(*(name.split(".")[:-1] for name in names))
+    return "".join(f"{column[0]}." for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
+
+
+def with_same_names(ours: Layers, theirs: Layers) -> dict[str, str]:
+    """The layers whose names differ only by a prefix, where no other name ends in the same way."""
+
+    def ending(short: Layers, long: Layers) -> dict[str, str]:
+        endings: dict[str, list[str]] = {}
+        for name in long:
+            for at in (0, *(dot.end() for dot in re.finditer(r"\.", name))):
+                endings.setdefault(name[at:], []).append(name)
+        start = len(common_prefix(short))
+        found = {name: endings.get(name) or endings.get(name[start:], []) for name in short}
+        found = {name: [name] if name in long else others for name, others in found.items()}
+        return {a: b[0] for a, b in found.items() if len(b) == 1 and _shapes(a, short) == _shapes(b[0], long)}
+
+    pairs = {*ending(ours, theirs).items(), *((a, b) for b, a in ending(theirs, ours).items())}
+    uses = Counter((side, name) for each in pairs for side, name in enumerate(each))
+    return {a: b for a, b in sorted(pairs) if uses[0, a] == uses[1, b] == 1}
 
 
 def pair(ours: Layers, theirs: Layers) -> tuple[list[tuple[Series, Series]], list[tuple[list[Series], list[Series]]]]:
@@ -75,6 +104,7 @@ def pair(ours: Layers, theirs: Layers) -> tuple[list[tuple[Series, Series]], lis
         for series in all_series(layers):
             buckets.setdefault(_outline(series, layers), ([], []))[side].append(series)
     pairs, doubts = [], []
+    everywhere = [plain_words(common_prefix(layers)) | _in_most(layers) for layers in (ours, theirs)]
     taken: tuple[set[str], set[str]] = (set(), set())
     for bucket in sorted(filter(all, buckets.values()), key=lambda bucket: -len(bucket[0][0].members)):
         left, right = (
@@ -82,7 +112,7 @@ def pair(ours: Layers, theirs: Layers) -> tuple[list[tuple[Series, Series]], lis
         )
         if not (left and right):
             continue
-        claimed = [*_by_names(left, right)]
+        claimed = [*_by_names(left, right, everywhere)]
         pairs += claimed
         doubts += [(left, right)] if left and right else []
         for side, rest in enumerate((left, right)):
@@ -91,24 +121,43 @@ def pair(ours: Layers, theirs: Layers) -> tuple[list[tuple[Series, Series]], lis
     return pairs, doubts
 
 
-def _by_names(left: list[Series], right: list[Series]) -> Iterator[tuple[Series, Series]]:
-    """Takes out, one by one, the pairs in which each is strictly the other's nearest."""
+def _in_most(layers: Layers) -> set[str]:
+    """The words of a first segment that nearly every layer has, such as the model's own name."""
+    first, count = Counter(name.partition(".")[0] for name in layers).most_common(1)[0] if layers else ("", 0)
+    return plain_words(first) if count > max(8, 0.8 * len(layers)) else set()
+
+
+def _by_names(
+    left: list[Series], right: list[Series], everywhere: Sequence[Set[str]]
+) -> Iterator[tuple[Series, Series]]:
+    """Takes out, one by one, the pairs in which each is strictly the other's nearest, and whose names agree."""
+    common = [frozenset.intersection(*(series.words for series in side)) for side in (left, right)]
+    has_rivals = [len(side) > 1 for side in (left, right)]
 
     def nearest(series: Series, others: Sequence[Series]) -> Series | None:
-        shared = [len(series.words & other.words - {"linear"}) for other in others]  # fc, proj and dense say nothing
+        shared = [-1 if contradict(series.words, b.words) else len(series.words & b.words - {"linear"}) for b in others]
         return others[shared.index(max(shared))] if shared.count(max(shared)) == 1 else None
 
-    while left and right:
-        found = next(
-            (
-                (a, b)
-                for a in left
-                if (b := nearest(a, right)) and nearest(b, left) is a and not contradict(a.words, b.words)
-            ),
-            None,
-        )
-        if found is None:
-            return
+    def agree(a: Series, b: Series) -> bool:
+        if a.members == b.members or (a.words == b.words and not any(has_rivals)):
+            return True
+        shared, ours, theirs = a.words & b.words, *(telling(s.words) - own for s, own in zip((a, b), everywhere))
+        if contradict(a.words, b.words) or not (_numbers_agree(a, b) and shared):
+            return False
+        if any(has_rivals):  # what they share must be what sets them apart from those
+            is_alike = a.words == b.words and a.example.rpartition(".")[2] == b.example.rpartition(".")[2]
+            return is_alike or all(shared - {"linear"} - own for own, has in zip(common, has_rivals) if has)
+        return not (ours - b.words and theirs - a.words)
+
+    while found := next(
+        ((a, b) for a in left if right and (b := nearest(a, right)) and nearest(b, left) is a and agree(a, b)), None
+    ):
         left.remove(found[0])
         right.remove(found[1])
         yield found
+
+
+def _numbers_agree(a: Series, b: Series) -> bool:
+    """The numbers in "w1" and "wi_1" need not mean the same. Those in "bn1" and "1.normalization" do."""
+    last = ["".join(part or "#" for part in series.parts if part != "").rpartition(".")[2] for series in (a, b)]
+    return not any("#" in name and name != "#" for name in last) or bool(plain_words(last[0]) & plain_words(last[1]))

@@ -8,11 +8,11 @@ _SYNONYMS = {
     "k": "key wk",
     "v": "value wv",
     "out": "output o wo",
-    "attn": "attention att mha",
+    "attn": "attention att mha sa",
     "cross": "crossattention encdec",
     "norm": "layernorm ln bn normalization batchnorm rmsnorm",
     "linear": "dense fc proj projection",
-    "mlp": "ffn ff feedforward intermediate",
+    "mlp": "ffn ffw ff feedforward intermediate",
     "embed": "embedding embeddings emb embedder",
     "word": "words token tokens tok wte",
     "position": "pos positions wpe",
@@ -20,11 +20,24 @@ _SYNONYMS = {
     "shortcut": "downsample skip",
     "head": "classifier lm cls",
     "layer": "layers block blocks h",
+    "pre": "before",
+    "post": "after",
 }
+# These say what kind of layer it is, or that it is in a stack, and not which one it is.
+_KINDS = {"linear", "conv", "norm", "w", "wi", "c", "to", "lin", "self", "final", "f"}
+_STRUCTURE = {"layer", "model", "transformer", "backbone", "stage", "stages", "features", "net", "module"}
+# Names with different words of one group are of different layers.
+_OPPOSITES = (
+    {"q", "k", "v", "out"},
+    {"gate", "up", "down"},
+    {"pre", "post"},
+    {"attn", "mlp"},
+    {"encoder", "decoder"},
+    {"word", "position", "type"},
+)
 _WORDS = {synonym: word for word, synonyms in _SYNONYMS.items() for synonym in synonyms.split()}
 _PHRASES = {
-    "input_layernorm": "attn norm",
-    "post_attention_layernorm": "mlp norm",
+    "input_layernorm": "pre attn norm",
     "feed_forward": "mlp",
     "token_type": "type",
     "encoder_attn": "cross attn",
@@ -32,7 +45,14 @@ _PHRASES = {
     "layer_norm": "norm",
 }
 # By convention a block's norms are numbered as its parts run.
-_NUMBERED_NORM = re.compile(r"(?<![a-z])(norm|ln_?)(\d)$")
+_NUMBERED_NORM = re.compile(r"(?<![^.])(norm|ln_?)([123])$")
+_AFTER_ATTENTION = re.compile(r"post_(attention|attn)_(layer)?norm$")
+_AROUND_MLP = [
+    f"{when}_{mlp}_{norm}"
+    for when in ("pre", "post")
+    for mlp in ("feedforward", "mlp", "ffw")
+    for norm in ("layernorm", "norm")
+]
 _LEAVES = {
     "gamma": "weight",
     "scale": "weight",
@@ -50,15 +70,27 @@ def leaf_word(leaf: str) -> str:
 def words(name: str, names: Collection[str]) -> set[str]:
     """`names` are all the layers of its model."""
     text = name.lower()
-    if numbered := _NUMBERED_NORM.search(text):
+    parent = name[: name.rfind(".") + 1]
+    if (numbered := _NUMBERED_NORM.search(text)) and f"{name[:-1]}4" not in names:
         parts = ("attn", "cross attn", "mlp") if f"{name[:-1]}3" in names else ("attn", "mlp")
-        text += " " + " ".join(parts[int(numbered[2]) - 1 :][:1] if numbered[2] != "0" else ())
+        text += " " + parts[int(numbered[2]) - 1]
+    if not any(parent + sibling in names for sibling in _AROUND_MLP):  # then this is the MLP's only norm
+        text = _AFTER_ATTENTION.sub("pre mlp norm", text)
+    text = re.sub(r"(?<=\d\.)output\.", "mlp.", text)  # BERT's
+    text = re.sub(r"\Afc\Z", "head", text)
     for phrase, meaning in _PHRASES.items():
         text = text.replace(phrase, f" {meaning} ")
-    return {_WORDS.get(word, word) for word in re.findall(r"[a-z]+", text)}
+    return plain_words(text)
+
+
+def plain_words(text: str) -> set[str]:
+    return {_WORDS.get(word, word) for word in re.findall(r"[a-z]+", text.lower())}
+
+
+def telling(words: Set[str]) -> Set[str]:
+    """Those that say which layer it is."""
+    return words - _KINDS - _STRUCTURE
 
 
 def contradict(a: Set[str], b: Set[str]) -> bool:
-    """Whether two names are of different projections of an attention layer."""
-    ours, theirs = (words & {"q", "k", "v", "out"} for words in (a, b))
-    return bool(ours and theirs and not ours & theirs)
+    return any(a & group and b & group and not a & b & group for group in _OPPOSITES)
