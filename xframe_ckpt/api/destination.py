@@ -95,8 +95,8 @@ class Destination:
             )
         if not self.is_folder:
             return {self.path.name: FORMATS[format].plan(checkpoint)}
-        shards = folders.plan_shards(checkpoint, folders.USUAL_NAMES[format], FORMATS[format].plan, self.shard_bytes)
-        return companions(checkpoint) | shards
+        name = folders.usual_name(checkpoint, format)
+        return companions(checkpoint) | folders.plan_shards(checkpoint, name, FORMATS[format].plan, self.shard_bytes)
 
     def write(
         self, plans: Mapping[str, FilePlan], source: Checkpoint, *, dry_run: bool, group: ProcessGroup

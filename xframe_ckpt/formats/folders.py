@@ -21,6 +21,8 @@ WEIGHT_SUFFIXES = (".safetensors", ".pdparams", ".bin", ".pt", ".pth", ".ckpt", 
 # In order of preference, for folders that hold one model in several formats.
 USUAL_NAMES = {"safetensors": "model.safetensors", "pdparams": "model_state.pdparams", "torch": "pytorch_model.bin"}
 
+_DIFFUSERS_NAMES = {"safetensors": "diffusion_pytorch_model.safetensors", "torch": "diffusion_pytorch_model.bin"}
+_MODEL_NAMES = (*USUAL_NAMES.values(), *_DIFFUSERS_NAMES.values())
 _ADAPTER_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
 _SHARD = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
 _COMPANION = re.compile(r".*\.(json|txt|model|jinja|tiktoken|spm|bpe)|LICENSE.*|NOTICE.*")
@@ -45,7 +47,7 @@ def weight_files(names: Sequence[str], where: object) -> list[str]:
     for name in names:
         if _whole_name(name).endswith(WEIGHT_SUFFIXES):
             groups.setdefault(_whole_name(name), []).append(name)
-    usual = next((name for name in (*USUAL_NAMES.values(), *_ADAPTER_NAMES) if name in groups), None)
+    usual = next((name for name in (*_MODEL_NAMES, *_ADAPTER_NAMES) if name in groups), None)
     indexed = [whole for whole, files in groups.items() if whole + INDEX_SUFFIX in files]
     candidates = [usual] if usual else indexed or list(groups)
     if not candidates:
@@ -144,7 +146,13 @@ def is_companion(name: str) -> bool:
 
 def is_weights(name: str) -> bool:
     """Whether a file is, or is part of, a checkpoint under one of the usual names."""
-    return _whole_name(name) in USUAL_NAMES.values()
+    return _whole_name(name) in _MODEL_NAMES
+
+
+def usual_name(checkpoint: Checkpoint, format: str) -> str:
+    """The name that the library which its config is for looks for in a folder."""
+    is_diffusers = "_diffusers_version" in checkpoint.config and checkpoint.layout != "paddle"
+    return (USUAL_NAMES | _DIFFUSERS_NAMES if is_diffusers else USUAL_NAMES)[format]
 
 
 def json_file(value: object) -> FilePlan:
