@@ -405,3 +405,45 @@ def test_an_optimizer_whose_parameters_are_not_in_the_models_order(fw, other, tm
         xc.restore(source.save_as_usual(tmp_path), run.parts)
     run.steps = source.steps
     assert_same_weights(run.train(5), source.train(5), 1e-5)
+
+
+def experts(rule=None):
+    """Expert 1 gets a batch on every third step, and expert 0 none before step 12."""
+
+    def make(fw):
+        model = fw.holder(experts=fw.nn.Sequential(*(fw.linear(4, 4, bias=False) for _ in range(3))))
+
+        def forward(x):
+            step = next(step for step in range(40) if np.array_equal(array(x), values((16, 4), seed=step)))
+            return sum(model.experts[e](x) for e, is_used in enumerate((step > 11, step % 3 == 0, True)) if is_used)
+
+        model.forward = forward
+        xc.attach(model, [rule] if rule else [])
+        return model
+
+    return make
+
+
+JOINING = [
+    xc.Stack("experts.{e}.weight", "experts.weight"),
+    xc.Fuse([f"experts.{e}.weight" for e in (2, 0, 1)], "experts.weight"),
+]
+
+
+@pytest.mark.parametrize("rule", JOINING, ids=["Stack", "Fuse"])
+def test_joined_parameters_keep_their_own_steps(fw, other, tmp_path, rule):
+    source = Run(other, "adam", experts(rule)).train(10)
+    run = moved(source, fw, "manager", tmp_path)
+    assert "'experts.0.weight', which start afresh" in str(run.report)
+    assert_same_weights(run.train(10), source.train(10), 1e-5)
+
+
+def test_one_parameter_cannot_take_several_steps(fw, other, tmp_path):
+    source = Run(other, "adam", experts(JOINING[1])).train(15)
+    xc.CheckpointManager(tmp_path).save(15, source.parts)
+    run = Run(fw, "adam", lambda fw: fw.holder(experts=fw.linear(4, 12, bias=False)))
+    with pytest.raises(xc.MismatchError, match="(?s)different numbers of steps.*optimizer_step"):
+        xc.CheckpointManager(tmp_path).restore(run.parts)
+    assert xc.CheckpointManager(tmp_path).restore(run.parts, optimizer_step=7).ok
+    if fw.is_torch:
+        assert run.optimizer.state[run.model.experts.weight]["step"] == 7

@@ -72,7 +72,7 @@ class Run:
     def train(self, steps):
         for self.steps in range(self.steps + 1, self.steps + steps + 1):  # noqa: B020
             x = self.fw.tensor(values((16, 4), seed=self.steps))
-            (self.optimizer.zero_grad if self.fw.is_torch else self.optimizer.clear_grad)()
+            self.optimizer.zero_grad() if self.fw.is_torch else self.optimizer.clear_grad(set_to_zero=False)
             ((self.model(x) - x.sin()) ** 2).mean().backward()
             self.optimizer.step()
             if self.scheduler:

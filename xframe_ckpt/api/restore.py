@@ -37,8 +37,9 @@ def restore(
 
     Each is found by its name, or by its keys and shapes; `select` gives a part's prefix where those cannot tell.
     `rules` and `roles` are by part too. Either all the parts change, or none does. `optimizer_step` is for an Adam from
-    Paddle whose step count cannot be recovered. `optimizer_order` is for a torch optimizer that only numbers its
-    parameters: "file" if it had them in the order of the file's keys, and "model" if in the live model's.
+    Paddle whose step count cannot be recovered, or a parameter made of several with different counts.
+    `optimizer_order` is for a torch optimizer that only numbers its parameters: "file" if it had them in the order of
+    the file's keys, and "model" if in the live model's.
     """
     request = Request(strict, on_mismatch, layout, rules, roles, select, optimizer_step, optimizer_order)
     handlers, group = handlers_for(parts), process_group_for(parts)

@@ -4,20 +4,21 @@ The source's weights are wrapped in `Traced` before any rule runs. A parameter's
 those, and the same expression over the saved moments gives the parameter's moments.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from xframe_ckpt.base import MismatchError, some, warn
+from xframe_ckpt.base import Fix, MismatchError, some, warn
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.models import writing
 from xframe_ckpt.models.loading import ModelLoad
 from xframe_ckpt.models.optimizers import comparing, saved as saved_optimizers
 from xframe_ckpt.models.optimizers.live import LiveOptimizer, Weight, identity, is_traced, weights_by_group
 from xframe_ckpt.models.optimizers.orders import possible_orders
-from xframe_ckpt.models.optimizers.saved import SCALAR_SLOTS, SavedOptimizer
-from xframe_ckpt.models.optimizers.translating import TRANSLATIONS
+from xframe_ckpt.models.optimizers.saved import Part, SavedOptimizer, scalars
+from xframe_ckpt.models.optimizers.translating import TRANSLATIONS, adam_counters, number
 from xframe_ckpt.models.parts.plan import Outcome, PartPlan
 from xframe_ckpt.models.training_adapter import MASTER
 from xframe_ckpt.models.writing import Write
@@ -67,11 +68,15 @@ def plan_optimizer(
     saved = saved_optimizers.read(node, source, orders("model")["model"], partial(orders, order))
     comparing.check_kind(saved, live)
     by_weight = {identity(source, key): slots for key, slots in saved.slots.items() if key in source}
-    state, masters = {}, []
+    parts = {identity(source, key): found for key, found in saved.parts.items() if key in source}
+    state, masters, is_adam = {}, [], saved.kind == live.facts.kind == "adam"
     for group, weight in ((group, weight) for group, weights in zip(live.facts.groups, groups) for weight in weights):
-        slots = _follow_weight(
-            weight, {key: by_weight.get(identity(source, key), {}) for key in weight.sources}, source, live
-        )
+        stored = {key: by_weight.get(identity(source, key), {}) for key in weight.sources}
+        own = [part for key in stored for part in _parts_of(weight, key, stored[key], parts.get(identity(source, key)))]
+        if all(part.scalars is None for part in own):
+            continue
+        given = adam_counters(saved.framework, group.settings, step) if is_adam and step is not None else None
+        slots = _follow_weight(weight, stored, _shared_scalars(weight, own, given, is_adam), source, live)
         if slots and saved.framework != live.adapter.name:
             if MASTER in slots and weight.own.dtype == "float32" and not live.training.has_master_weights:
                 masters.append(Write.into(weight.parameter, weight.own, LAZY.cast(slots[MASTER], "float32")))
@@ -100,15 +105,43 @@ def _with_master(slots: Slots, weight: Weight) -> Slots:
     return {**slots, MASTER: master}
 
 
-def _follow_weight(weight: Weight, stored: Mapping[str, Slots], source: Checkpoint, live: LiveOptimizer) -> Slots:
-    """The state of the weight's sources, after the weight's transposes, fusions and splits."""
+def _parts_of(weight: Weight, key: str, slots: Slots, joined: Sequence[Part] | None) -> Sequence[Part]:
+    """The saved parameters in the source's `key` that the weight may be made of."""
+    if not joined:
+        return [Part(key, 0, scalars(slots))]
+    size = math.prod(weight.own.shape)
+    same = [part for part in joined if part.size == size and f".{weight.key}".endswith(f".{part.name}")]
+    return [max(same, key=lambda part: len(part.name))] if same else joined
+
+
+def _shared_scalars(weight: Weight, parts: Sequence[Part], given: Slots | None, is_adam: bool) -> Slots:
+    """A parameter has one step, so those that it is made of must agree on theirs, unless the user has `given` one."""
+    first = next(part for part in parts if part.scalars is not None)
+    odd = next((part for part in parts if part is not first and _numbers(part) != _numbers(first)), None)
+    if odd is None or given is not None:
+        return given if odd and given else first.scalars or {}
+    raise MismatchError(
+        f"{weight.key!r} is made of {first.name!r} and {odd.name!r}, which have taken different numbers of steps, "
+        "and it can have only one. Leave the optimizer out of the parts.",
+        *[Fix("give it one count", {"optimizer_step": ...})] * is_adam,
+    )
+
+
+def _numbers(part: Part) -> dict[str, float]:
+    return {name: number(value) for name, value in (part.scalars or {}).items() if value is not None}
+
+
+def _follow_weight(
+    weight: Weight, stored: Mapping[str, Slots], own: Slots, source: Checkpoint, live: LiveOptimizer
+) -> Slots:
+    """The state of the weight's sources, after the weight's transposes, fusions and splits. `own` are its scalars."""
     first, expression = next((key for key, slots in stored.items() if slots), None), weight.value
     if first is None or expression is None:
         return {}
 
     def follow(name: str, value: Any) -> Any:
-        if not isinstance(value, LazyTensor) or name in SCALAR_SLOTS:
-            return value
+        if name in own or not isinstance(value, LazyTensor):
+            return own.get(name, value)
         if any(
             getattr(slots[name], "shape", None) != source[key].shape for key, slots in stored.items() if name in slots
         ):
@@ -119,7 +152,8 @@ def _follow_weight(weight: Weight, stored: Mapping[str, Slots], source: Checkpoi
         def replacement(node: LazyTensor) -> LazyTensor | None:
             if not isinstance(node, Traced):
                 return None
-            return LAZY.cast(stored.get(node.key, {}).get(name) or Constant(node.shape, value.dtype), value.dtype)
+            afresh = node if name == MASTER else Constant(node.shape, value.dtype)
+            return LAZY.cast(stored.get(node.key, {}).get(name) or afresh, value.dtype)
 
         return tracing.retraced(expression, replacement, value.dtype)
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from xframe_ckpt.base import Fix, MismatchError, SourceError
@@ -18,6 +18,20 @@ SCALAR_SLOTS = ("step", *POWERS)
 _PADDLE_SLOT = re.compile(r"(_fp32_master_\d+)?_(?P<slot>_?[a-z][a-z0-9_]*)_\d+")
 
 
+class Part(NamedTuple):
+    """One of the parameters that attached rules joined into a stored weight."""
+
+    name: str  # the ending of its key that tells it from the others
+    size: int
+    scalars: Mapping[str, Any] | None  # None if it had no state
+
+
+def scalars(slots: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The slots that are about a whole parameter, such as its step. None if it has no state."""
+    found = {name: value for name, value in slots.items() if name in SCALAR_SLOTS or not getattr(value, "shape", ())}
+    return found if slots else None
+
+
 @dataclass(frozen=True)
 class SavedOptimizer:
     framework: str
@@ -27,6 +41,7 @@ class SavedOptimizer:
     groups: Sequence[tuple[Mapping[str, Any], Sequence[str]]]  # settings and keys; Paddle's files have none
     matched_by: str
     has_state: bool  # even if none of it found a weight
+    parts: Mapping[str, Sequence[Part]] = field(default_factory=dict)  # by the source's keys
 
     @property
     def description(self) -> str:
@@ -84,8 +99,20 @@ def read(
     )
     listed = [({name: v for name, v in group.items() if name != "params"}, group["params"]) for group in node["groups"]]
     return SavedOptimizer(
-        node["framework"], node.get("class"), node.get("kind"), node["slots"], listed, "key", bool(slots)
+        node["framework"], node.get("class"), node.get("kind"), node["slots"], listed, "key", bool(slots), _parts(node)
     )
+
+
+def _parts(node: Mapping[Any, Any]) -> dict[str, list[Part]]:
+    try:
+        found = {key: [Part(**part) for part in parts] for key, parts in node.get("parts", {}).items()}
+    except (AttributeError, TypeError):
+        found = None
+    _require(
+        found is not None and all(isinstance(p.scalars, Mapping | None) for parts in found.values() for p in parts),
+        "ours",
+    )
+    return found or {}
 
 
 def _require(is_well_formed: bool, whose: str) -> None:

@@ -1,5 +1,6 @@
 """A live optimizer's state under the keys of its weights, so that either framework can restore it."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,8 +8,9 @@ from xframe_ckpt.base import CheckpointError
 from xframe_ckpt.models.adapter import Adapter
 from xframe_ckpt.models.live import LiveModel
 from xframe_ckpt.models.optimizers.live import LiveOptimizer
-from xframe_ckpt.models.optimizers.saved import MARK, SCALAR_SLOTS, VERSION
-from xframe_ckpt.tensors import Constant, LazyTensor, LiveTensor, Sharded, tracing
+from xframe_ckpt.models.optimizers.saved import MARK, SCALAR_SLOTS, VERSION, Part, scalars
+from xframe_ckpt.models.training_adapter import MASTER
+from xframe_ckpt.tensors import LAZY, Constant, LazyTensor, LiveTensor, Sharded, tracing
 from xframe_ckpt.tensors.sharded import sharded_like
 
 
@@ -41,6 +43,10 @@ def optimizer_state(optimizer: LiveOptimizer, models: Mapping[str, LiveModel]) -
         keys = dict.fromkeys(stored[tensor] for weight in weights for tensor in users[weight])
         groups.append({**group.settings, "params": list(keys)})
     state_by_key = {key: found for tensor, key in stored.items() if (found := _stored_slots(tensor, slots))}
+    names = {tensor: key for live in models.values() for key, tensor in reversed(list(live.parameters.items()))}
+    parts = {
+        key: own for tensor, key in stored.items() if key in state_by_key and (own := _parts(tensor, names, slots))
+    }
     scheduler = {} if facts.scheduler is None else {"LR_Scheduler": facts.scheduler.state_dict()}
     return {
         MARK: VERSION,
@@ -49,6 +55,7 @@ def optimizer_state(optimizer: LiveOptimizer, models: Mapping[str, LiveModel]) -
         "kind": facts.kind,
         "groups": groups,
         "slots": state_by_key,
+        **({"parts": parts} if parts else {}),
         **scheduler,
     }
 
@@ -64,7 +71,26 @@ def _stored_slots(tensor: LazyTensor, slots: Mapping[LazyTensor, Mapping[str, An
         if isinstance(value, LazyTensor) and slot not in SCALAR_SLOTS and value.shape == origins[0].shape:
 
             def replacement(node: LazyTensor, slot: str = slot, dtype: str = value.dtype) -> LazyTensor | None:
-                return slots.get(node, {}).get(slot, Constant(node.shape, dtype)) if _is_live(node) else None
+                if not _is_live(node):
+                    return None
+                afresh = LAZY.cast(node, dtype) if slot == MASTER else Constant(node.shape, dtype)
+                found: LazyTensor = slots.get(node, {}).get(slot, afresh)
+                return found
 
             found[slot] = tracing.retraced(tensor, replacement, value.dtype)
     return found
+
+
+def _parts(
+    tensor: LazyTensor, names: Mapping[LazyTensor, str], slots: Mapping[LazyTensor, Mapping[str, Any]]
+) -> list[dict[str, Any]]:
+    """Joined parameters keep their own steps: an expert that gets no token is not stepped."""
+    origins = [origin for origin in tracing.origins(tensor, _is_live) if origin in names]
+    if len(origins) < 2:
+        return []
+    paths = [names[origin].split(".") for origin in origins]
+    start = next((at for at, segments in enumerate(zip(*paths)) if len(set(segments)) > 1), 0)
+    return [
+        Part(".".join(path[start:]), math.prod(origin.shape), scalars(slots.get(origin, {})))._asdict()
+        for origin, path in zip(origins, paths)
+    ]

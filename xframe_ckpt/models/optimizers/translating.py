@@ -59,21 +59,26 @@ def _recovered_step(slots: Mapping[str, Any], betas: tuple[float, float]) -> int
     return step
 
 
+def adam_counters(framework: str, settings: Mapping[str, Any], step: int) -> dict[str, LazyTensor]:
+    """The slots in which that framework's Adam says that it has taken `step` steps."""
+    if framework == "torch":
+        return {"step": LAZY.from_host(np.array(step, np.float32), "float32")}
+    powers = (_powers(beta)[step] if step < len(_powers(beta)) else beta ** (step + 1) for beta in settings["betas"])
+    return {name: LAZY.from_host(np.array([power], np.float32), "float32") for name, power in zip(POWERS, powers)}
+
+
 def _to_torch(slots: Mapping[str, Any], settings: Mapping[str, Any], step: int | None) -> dict[str, Any]:
     found = {_TORCH_NAMES[name]: value for name, value in slots.items() if name in _TORCH_NAMES}
     if POWERS[0] in slots:
         count = _recovered_step(slots, tuple(settings["betas"])) if step is None else step
-        found["step"] = LAZY.from_host(np.array(count, np.float32), "float32")
+        found |= adam_counters("torch", settings, count)
     return found
 
 
 def _to_paddle(slots: Mapping[str, Any], settings: Mapping[str, Any], _: int | None) -> dict[str, Any]:
     found = {_PADDLE_NAMES[name]: value for name, value in slots.items() if name in _PADDLE_NAMES and value is not None}
     if "exp_avg" in slots:
-        step = int(number(slots["step"]))
-        for name, beta in zip(POWERS, settings["betas"]):
-            power = _powers(beta)[step] if step < len(_powers(beta)) else beta ** (step + 1)
-            found[name] = LAZY.from_host(np.array([power], np.float32), "float32")
+        found |= adam_counters("paddle", settings, int(number(slots["step"])))
     return found
 
 
