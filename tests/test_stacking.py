@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import xframe_ckpt as xc
-from kit import assert_same, bytes_read, values
+from kit import Framework, array, assert_same, bytes_read, values
 
 STACK = xc.Stack("experts.{e}.weight", "experts.weight")
 
@@ -45,3 +45,82 @@ def test_a_stack_changes_layout_and_each_byte_is_read_once(tmp_path):
     assert_same(xc.open(tmp_path / "a.pdparams")["experts.weight"], np.stack([v.T for _, v in sorted(state.items())]))
     xc.convert(tmp_path / "a.pdparams", tmp_path / "b.pt", rules=xc.Unstack("experts.weight", "experts.{e}.weight"))
     assert_same(xc.open(tmp_path / "b.pt"), state)
+
+
+def stack_along(dim):
+    return xc.Stack("experts.{e}.weight", "experts.weight", dim=dim)
+
+
+def mixture(fw, rules=(), count=3):
+    model = fw.randomized(fw.holder(experts=fw.nn.Sequential(*(fw.linear(4, 4, bias=False) for _ in range(count)))))
+    xc.attach(model, rules)
+    return model
+
+
+def matrices(fw, model):
+    return {str(e): fw.out_in(layer.weight) for e, layer in enumerate(model.experts)}
+
+
+def advised_and_guessed(job):
+    with pytest.raises(xc.LayoutError) as caught:
+        job()
+    return {"roles": caught.value.details["proposed_roles"]}, {"guess": True}
+
+
+@pytest.mark.parametrize("count", [3, 4])
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_the_proposed_roles_and_a_guess_transpose_each_matrix_of_a_stack(tmp_path, dim, count):
+    def job(**options):
+        xc.convert(
+            experts(count), tmp_path / "a.pdparams", layout="torch", rules=stack_along(dim), overwrite=True, **options
+        )
+
+    for options in advised_and_guessed(job):
+        job(**options)
+        assert_same(
+            xc.open(tmp_path / "a.pdparams")["experts.weight"], np.stack([v.T for v in experts(count).values()], dim)
+        )
+        xc.convert(tmp_path / "a.pdparams", tmp_path / "b.pt", overwrite=True)
+        assert_same(xc.open(tmp_path / "b.pt")["experts.weight"], np.stack(list(experts(count).values()), dim))
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_the_proposed_roles_and_a_guess_for_a_stack_that_is_taken_apart(tmp_path, dim):
+    def job(**options):
+        state, rule = {"w": np.stack(list(experts(4).values()), dim)}, xc.Unstack("w", "experts.{e}.weight", dim=dim)
+        xc.convert(state, tmp_path / "a.pdparams", layout="torch", rules=rule, overwrite=True, **options)
+
+    for options in advised_and_guessed(job):
+        job(**options)
+        assert_same(xc.open(tmp_path / "a.pdparams"), {key: value.T for key, value in experts(4).items()})
+
+
+@pytest.mark.parametrize("roles", [None, {"*": "linear_out_in"}])
+def test_a_permuted_stack_stays_as_the_rule_says(tmp_path, roles):
+    rules = [STACK, xc.Permute("experts.weight", (0, 2, 1))]
+    xc.convert(experts(4), tmp_path / "a.pdparams", layout="torch", rules=rules, roles=roles, guess=True)
+    assert_same(xc.open(tmp_path / "a.pdparams")["experts.weight"], np.stack([v.T for v in experts(4).values()]))
+
+
+ATTACHED = {
+    **{f"dim {dim}": [stack_along(dim)] for dim in range(3)},
+    "transposed": [xc.Transpose("experts.{e}.weight"), STACK],
+    "permuted": [STACK, xc.Permute("experts.weight", (0, 2, 1))],
+    "permuted to the middle": [STACK, xc.Permute("experts.weight", (2, 0, 1))],
+}
+
+
+@pytest.mark.parametrize("name", ATTACHED)
+def test_a_square_stack_with_no_label_is_asked_about_and_the_advice_is_right(torch, paddle, name):
+    fw, other = Framework("paddle"), Framework("torch")
+    source = mixture(other, ATTACHED[name])
+    state = {key: array(value) for key, value in source.state_dict().items()}
+    for options in advised_and_guessed(lambda: xc.load(mixture(fw, ATTACHED[name]), state, layout="torch")):
+        xc.load(model := mixture(fw, ATTACHED[name]), state, layout="torch", **options)
+        assert_same(matrices(fw, model), matrices(other, source))
+
+
+def test_a_role_does_not_say_where_the_experts_of_a_cube_are(paddle):
+    model = mixture(Framework("paddle"), stack_along(1), 4)
+    with pytest.raises(xc.LayoutError, match="along axis 0, or"):
+        xc.load(model, {"experts.weight": values((4, 4, 4))}, layout="torch", roles={"*": "linear_out_in"})

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from xframe_ckpt.base import RuleError
-from xframe_ckpt.checkpoint import Checkpoint, in_memory
+from xframe_ckpt.checkpoint import Checkpoint, Entry, in_memory
 from xframe_ckpt.checkpoint.axes import role_of
 from xframe_ckpt.models.adapter import adapter_of
 from xframe_ckpt.models.live import ATTACHMENT, LiveModel, spliced
@@ -31,7 +31,7 @@ class Attachment:
         """Rewrite, in place, the part of a state dict that `layer` has just added under `prefix`.
 
         A tensor that a rule makes is a copy. `linked(copy, key, role)` gives one that passes in-place writes on to the
-        layer, and that carries its role, if a rule has transposed it, into the framework's own files.
+        layer, and that carries its role, if a rule has transposed or stacked it, into the framework's own files.
         """
         if not any(self.active()):
             return
@@ -42,11 +42,17 @@ class Attachment:
         stored = in_memory.to_mapping(checkpoint)
         for key, entry in checkpoint.entries.items():
             if key in stored and not isinstance(entry.tensor, LiveTensor):
-                role = role_of(entry.axes) if entry.axes and entry.is_linear and entry.transposed_by_rule else None
-                stored[key] = linked(stored[key], key, role)
+                stored[key] = linked(stored[key], key, _label(entry))
         rewritten = spliced(state, prefix, stored)
         state.clear()
         state.update(rewritten)
+
+
+def _label(entry: Entry) -> str | None:
+    """What a reader could not assume. No framework has a usual way to stack, so a stack names all its axes."""
+    if entry.axes and len(entry.axes) == len(entry.shape) == 3:
+        return "_".join(entry.axes)
+    return role_of(entry.axes) if entry.axes and entry.is_linear and entry.transposed_by_rule else None
 
 
 def _described(state: Mapping[str, Any], live: LiveModel) -> Checkpoint:

@@ -9,6 +9,7 @@ from xframe_ckpt.base import RuleError
 from xframe_ckpt.checkpoint import OUT_IN, Change, Entry, Evidence, Kind
 from xframe_ckpt.rules.base import Entries, Rule, whole_numbers
 from xframe_ckpt.rules.patterns import pattern
+from xframe_ckpt.rules.stacking import UNKNOWN_STACK, may_be_stack
 from xframe_ckpt.rules.table import Table
 from xframe_ckpt.tensors import LAZY, dtypes
 from xframe_ckpt.tensors.blocks import inverse_permutation
@@ -90,7 +91,12 @@ class Permute(Rule):
             raise RuleError(f"Its shape is {list(entry.shape)}, which does not have {len(self.axes)} axes.")
         if self.axes == (1, 0):
             return [entry.after_transpose_rule()]
-        return [replace(entry.permuted(self.axes, transposed_by_rule=len(entry.axes or ()) == 3), cut=None)]
+        # The rule says how a stack is stored, whether or not its role is known.
+        is_stack = len(entry.axes or ()) == 3 or (
+            len(entry.shape) == 3 and not entry.axes and may_be_stack(keys[0], entry)
+        )
+        evidence = entry.evidence if entry.axes or not is_stack else UNKNOWN_STACK
+        return [replace(entry.permuted(self.axes, transposed_by_rule=is_stack), cut=None, evidence=evidence)]
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
         return replace(self, axes=inverse_permutation(self.axes))

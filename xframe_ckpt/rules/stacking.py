@@ -1,5 +1,6 @@
 """The rules that stack numbered tensors, such as a layer's experts, along a new axis, and take them apart again."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,11 +12,38 @@ from xframe_ckpt.checkpoint.companions import bias_key
 from xframe_ckpt.rules.base import Entries, Match, Rule
 from xframe_ckpt.rules.patterns import Captures, pattern
 from xframe_ckpt.rules.table import Edit, Table
-from xframe_ckpt.tensors import LAZY
+from xframe_ckpt.tensors import LAZY, dtypes
 from xframe_ckpt.tensors.shards import axis_of, whole_number
 
 _NEW_TENSOR: dict[str, Any] = {"name": None, "tie": None, "full_shape": None, "cut": None}
-_UNKNOWN_STACK = Evidence(Kind.CONTESTED, "nothing says how the stack that it comes from stores its matrices")
+_EXPERTS_KEY = re.compile(r"(?<![a-z])(experts?|moe)(?![a-z])(?!.*(conv|\.\d+\.))", re.I)
+UNKNOWN_STACK = Evidence(Kind.CONTESTED, "nothing says how the stack that it comes from stores its matrices")
+_UNKNOWN_PARTS = [  # by the axis that they were stacked along
+    Evidence(Kind.CONTESTED, f"nothing says how the matrices that were stacked along axis {axis} are stored")
+    for axis in range(3)
+]
+
+
+def may_be_stack(key: str, entry: Entry) -> bool:
+    """Whether a tensor of three axes could be stacked linear weights. Any other is a kernel or a table."""
+    could_be = key.endswith("weight") or dtypes.kind(entry.tensor.dtype) in ("float", "complex")
+    is_named = could_be and entry.layer is None and 1 not in entry.shape and _EXPERTS_KEY.search(key)
+    return len(entry.axes or ()) == 3 or bool(is_named) or (entry.axes is None and entry.evidence is not None)
+
+
+def expert_axis(entry: Entry) -> int | None:
+    """The axis that a stack's matrices lie along, which may be known even if their role is not."""
+    if EXPERT in (entry.axes or ()):
+        return (entry.axes or ()).index(EXPERT)
+    if entry.evidence in _UNKNOWN_PARTS:
+        return _UNKNOWN_PARTS.index(entry.evidence)
+    return 0 if entry.axes is None and entry.known_by(Kind.STACK) else None
+
+
+def stacked_along(axes: Axes, axis: int | None) -> Axes:
+    """A role's axes, for a stack along `axis`. They stay as they are if that is None."""
+    own = unstacked(axes)
+    return axes if axis is None or axes == KEEP else (*own[:axis], EXPERT, *own[axis:])
 
 
 @dataclass(frozen=True, repr=False)
@@ -99,10 +127,9 @@ class Stack(_Stacking):
         axis = axis_of(self.dim, (*first.shape, len(entries)))
         stack = first.after("stacked", LAZY.stack([entry.tensor for entry in entries], axis), **_NEW_TENSOR)
         if first.is_linear and first.axes and len(first.shape) == 2:
-            return stack.but(axes=(*first.axes[:axis], EXPERT, *first.axes[axis:]))
+            return stack.but(axes=stacked_along(first.axes, axis))
         if len(first.shape) == 2 and first.axes is None:
-            doubt = Evidence(Kind.CONTESTED, "nothing says how the matrices that were stacked are stored")
-            return stack.but(evidence=Evidence(Kind.STACK) if first.is_open and not axis else doubt)
+            return stack.but(evidence=Evidence(Kind.STACK) if first.is_open and not axis else _UNKNOWN_PARTS[axis])
         if first.is_linear:
             raise RuleError("Its parts are stacks already, so their axes would lose their names.")
         return stack.with_axes(KEEP, Kind.STACK) if len(first.shape) == 1 else stack
@@ -142,7 +169,7 @@ class Unstack(_Stacking):
         if axes == KEEP or axes[axis : axis + 1] == (EXPERT,):
             home: Axes | None = stack.round_trip.axes
             return part.but(axes=unstacked(axes), round_trip=replace(stack.round_trip, axes=home and unstacked(home)))
-        return part.but(axes=None, evidence=None if stack.known_by(Kind.STACK) and not axis else _UNKNOWN_STACK)
+        return part.but(axes=None, evidence=None if stack.known_by(Kind.STACK) and not axis else UNKNOWN_STACK)
 
     def rename_keys(self, keys: Iterable[str]) -> dict[str, list[str]]:
         """Only a tensor says how many parts it has, so this gives the first."""

@@ -5,7 +5,8 @@ from functools import lru_cache
 
 from xframe_ckpt.base import Fix, LayoutError
 from xframe_ckpt.checkpoint import KEEP, LINEAR_AXES, OUT_IN, Axes, Change, Checkpoint, Evidence, Kind, RoundTrip
-from xframe_ckpt.checkpoint.axes import role_of, swapped
+from xframe_ckpt.checkpoint.axes import role_of, swapped, unstacked
+from xframe_ckpt.rules.stacking import expert_axis, stacked_along
 from xframe_ckpt.rules.table import Table
 from xframe_ckpt.transforms.layouts import attention, builtin_layers, recurrent, weight_norm
 from xframe_ckpt.transforms.layouts.orienting import Orienter
@@ -43,7 +44,9 @@ def convert_layout(checkpoint: Checkpoint, target: Target, *, guess: bool = Fals
         round_trip = entry.round_trip
         if entry.axes and entry.is_linear and source.layout != target.layout:
             before = source.entries[key].axes if len(entry.shape) == 3 else None
-            round_trip = _stored_as(round_trip, before or (swapped(entry.axes) if key in transposed else entry.axes))
+            if not before and key in transposed:
+                before = stacked_along(swapped(unstacked(entry.axes)), expert_axis(entry))
+            round_trip = _stored_as(round_trip, before or entry.axes)
         if oriented and entry.evidence in undone:
             entry, round_trip = entry.but(axes=None, evidence=None), RoundTrip()  # converting back undoes a guess
         table.update(key, entry, round_trip=round_trip)

@@ -5,9 +5,10 @@ from dataclasses import replace
 from xframe_ckpt.base import LayoutError
 from xframe_ckpt.checkpoint import IN_OUT, KEEP, LINEAR_AXES, OUT_IN, Axes, Change, Checkpoint, Entry, Evidence, Kind
 from xframe_ckpt.checkpoint.axes import role_of, swapped
+from xframe_ckpt.rules.stacking import expert_axis, stacked_along
 from xframe_ckpt.tensors import Unshaped
 from xframe_ckpt.transforms.roles import families
-from xframe_ckpt.transforms.roles.survey import by_shape, needs_axes
+from xframe_ckpt.transforms.roles.survey import by_shape, needs_axes, turned
 from xframe_ckpt.transforms.roles.unknown import looks_linear
 from xframe_ckpt.transforms.target import Target
 
@@ -44,7 +45,8 @@ class Orienter:
 
     def guess(self, key: str) -> Entry:
         """What the weight becomes if the user accepts the proposal."""
-        stated = self.source.entries[key].with_axes(self.propose(key), Kind.USER)
+        entry = self.source.entries[key]
+        stated = entry.with_axes(stacked_along(self.propose(key), expert_axis(entry)), Kind.USER)
         made_in = "" if self._same_layout else self.source.layout or ""
         return replace(self._orient(key, stated) or stated, evidence=Evidence(Kind.GUESS, made_in))
 
@@ -82,36 +84,53 @@ class Orienter:
             return replace(entry, axes=entry.axes or KEEP, evidence=entry.evidence if entry.axes else wanted.evidence)
         if self._is_doubtful(entry, wanted):
             votes = self._doubtful_votes if (fits := by_shape(entry, wanted)) is None else {fits}
-            return self._by_shape(entry, *votes) if len(votes) == 1 else None
+            is_stacked_alike = expert_axis(entry) in (None, expert_axis(wanted))
+            return self._by_shape(entry, wanted, *votes) if len(votes) == 1 and is_stacked_alike else None
         if wanted.axes is None:
             return self._for_custom_layer(entry, wanted)
         if entry.axes is None:
             axes = self._default_for(entry, wanted)
             if axes is None:
-                could_fit = entry.shape in (wanted.shape, swapped(wanted.shape)) or isinstance(wanted.tensor, Unshaped)
+                could_fit = entry.shape in (wanted.shape, turned(wanted.shape, wanted)) or isinstance(
+                    wanted.tensor, Unshaped
+                )
                 return None if could_fit else entry  # the load will refuse its shape
             entry = entry.with_axes(axes, Kind.DEFAULT, self.source.layout or "same")
+        if entry.known_by(Kind.USER) and expert_axis(wanted) and expert_axis(entry) == 0 and len(entry.sources) < 2:
+            entry = self._with_experts_placed(key, entry, wanted)
         return entry.with_axes_in_order(wanted.axes[-len(entry.shape) :])
+
+    def _with_experts_placed(self, key: str, entry: Entry, wanted: Entry) -> Entry:
+        """A role does not say where a stack's experts are: they may come first, or be where the model has them."""
+        other = entry.but(axes=stacked_along(entry.axes or (), expert_axis(wanted)))
+        fitting = [each for each in (entry, other) if each.with_axes_in_order(wanted.axes or ()).shape == wanted.shape]
+        if len(fitting) > 1:
+            raise LayoutError(
+                f"The experts in {key!r} of {self.source.label} may lie along axis 0, or as the model's do, along axis "
+                f"{expert_axis(wanted)}. Say which with an Unstack rule, and then Stack them as the model does.",
+                keys=[key],
+            )
+        return fitting[0] if fitting else entry
 
     def _for_custom_layer(self, entry: Entry, wanted: Entry) -> Entry | None:
         if self._same_layout and not entry.known_by(Kind.CONTESTED):
             return entry
         if (fits := by_shape(entry, wanted)) is not None:
-            return self._by_shape(entry, fits)
+            return self._by_shape(entry, wanted, fits)
         if entry.known_by(Kind.USER):
             return entry.with_axes_in_order(LINEAR_AXES.get(self._target.layout or "", OUT_IN))
         return None if entry.shape == wanted.shape else entry
 
     @staticmethod
-    def _by_shape(entry: Entry, transpose: bool | None) -> Entry:
-        entry = replace(entry, evidence=Evidence(Kind.SHAPE))
-        return entry.transposed() if transpose else entry
+    def _by_shape(entry: Entry, wanted: Entry, transpose: bool | None) -> Entry:
+        entry, order = replace(entry, evidence=Evidence(Kind.SHAPE)), turned(tuple(range(len(entry.shape))), wanted)
+        return entry.permuted(order, "transposed", changes=entry.changes ^ Change.TRANSPOSED) if transpose else entry
 
     def _default_for(self, entry: Entry, wanted: Entry) -> Axes | None:
         if wanted.tensor in self._embeddings and entry.shape == wanted.shape:
             return wanted.axes
         if self._same_layout:  # one that is not square answers for itself, by fitting or not
-            return wanted.axes if self._default_holds or entry.shape != swapped(entry.shape) else None
+            return wanted.axes if self._default_holds or entry.shape != turned(entry.shape, wanted) else None
         return LINEAR_AXES.get(self.source.layout or "") if self._default_holds else None
 
     def _is_doubtful(self, entry: Entry, wanted: Entry) -> bool:

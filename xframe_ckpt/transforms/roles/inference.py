@@ -15,6 +15,7 @@ from xframe_ckpt.checkpoint.companions import bias_key
 from xframe_ckpt.checkpoint.evidence import UNKNOWN_LAYOUT
 from xframe_ckpt.checkpoint.keys import WEIGHT
 from xframe_ckpt.rules.patterns import first_match
+from xframe_ckpt.rules.stacking import expert_axis, stacked_along
 from xframe_ckpt.transforms.roles import classes, names
 from xframe_ckpt.transforms.roles.survey import Survey, needs_axes
 
@@ -99,7 +100,7 @@ def with_stated_roles(checkpoint: Checkpoint, roles: Mapping[str, str], prefixes
         if is_free and (len(entry.shape) == 2 or needs_axes(key, entry)):
             found = (first_match(roles, prefix + key) for prefix in prefixes)
             if role := next(filter(None, found), None):
-                stated[key] = entry.with_axes(ROLES[role], Kind.USER)
+                stated[key] = entry.with_axes(stacked_along(ROLES[role], expert_axis(entry)), Kind.USER)
     return checkpoint.updated(stated)
 
 

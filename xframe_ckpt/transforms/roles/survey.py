@@ -1,16 +1,14 @@
 """What a checkpoint's shapes prove about its weights and its layout. Claims from names are checked against this."""
 
-import re
-
 from xframe_ckpt.checkpoint import IN_OUT, KEEP, LINEAR_AXES, OUT_IN, Axes, Checkpoint, Entry
 from xframe_ckpt.checkpoint.axes import swapped
 from xframe_ckpt.checkpoint.companions import bias_key
 from xframe_ckpt.checkpoint.keys import WEIGHT
-from xframe_ckpt.tensors import dtypes
+from xframe_ckpt.rules.stacking import expert_axis, may_be_stack
+from xframe_ckpt.tensors import Shape, dtypes
 from xframe_ckpt.transforms.roles import families, names
 
 _LAYOUT_OF_AXES = {axes: layout for layout, axes in LINEAR_AXES.items()}
-_STACKED_EXPERTS = re.compile(r"(?<![a-z])(experts?|moe)(?![a-z])(?!.*(conv|\.\d+\.))", re.I)
 
 
 def needs_axes(key: str, entry: Entry) -> bool:
@@ -18,11 +16,9 @@ def needs_axes(key: str, entry: Entry) -> bool:
     shape = entry.tensor.shape
     if len(shape) not in (2, 3) or (entry.quantized and not entry.quantized.is_codes):
         return False
-    could_be = key.endswith("weight") or dtypes.kind(entry.tensor.dtype) in ("float", "complex")
-    if len(shape) == 3:  # any other is a convolution's kernel or a table, and the same in both
-        looks_stacked = could_be and entry.layer is None and 1 not in shape and _STACKED_EXPERTS.search(key)
-        return len(entry.axes or ()) == 3 or bool(looks_stacked) or (entry.axes is None and entry.evidence is not None)
-    return shape != (1, 1) and could_be
+    if len(shape) == 3:
+        return may_be_stack(key, entry)
+    return shape != (1, 1) and (key.endswith("weight") or dtypes.kind(entry.tensor.dtype) in ("float", "complex"))
 
 
 class Survey:
@@ -67,8 +63,15 @@ class Survey:
 
 def by_shape(entry: Entry, wanted: Entry) -> bool | None:
     """Whether to transpose, if only one way round fits."""
-    fits = {entry.shape: False, swapped(entry.shape): True}
+    fits = {entry.shape: False, turned(entry.shape, wanted): True}
     return fits.get(wanted.shape) if len(fits) == 2 else None
+
+
+def turned(items: Shape, wanted: Entry) -> Shape:
+    """A shape or an order of axes with each matrix transposed, for a tensor that is stacked as `wanted` is."""
+    if len(items) != 3 or not (axis := expert_axis(wanted)):
+        return swapped(items)
+    return items[::-1] if axis == 1 else (items[1], items[0], items[2])
 
 
 def _by_bias(key: str, checkpoint: Checkpoint) -> Axes | None:

@@ -10,6 +10,7 @@ from xframe_ckpt.checkpoint.axes import role_of
 from xframe_ckpt.checkpoint.companions import bias_key
 from xframe_ckpt.checkpoint.keys import WEIGHT
 from xframe_ckpt.rules.patterns import escape, pattern
+from xframe_ckpt.rules.stacking import UNKNOWN_STACK, expert_axis
 from xframe_ckpt.transforms.roles.survey import needs_axes
 
 _EMBEDDING = re.compile(r"emb|(?<![a-z])(wte|wpe|shared|pos|position|table|codebook|lookup|vocab)(?![a-z])", re.I)
@@ -23,9 +24,13 @@ class UnknownRoleError(LayoutError):
 
 def looks_linear(key: str, checkpoint: Checkpoint) -> bool:
     """A guess from its name and its bias: an embedding has none."""
-    weight = WEIGHT.search(key)
-    if not weight or checkpoint[key].ndim != 2 or bias_key(key) in checkpoint:
-        return bool(weight) and checkpoint[key].ndim == 2
+    entry = checkpoint.entries[key]
+    is_stack, has_bias = expert_axis(entry) is not None, bias_key(key) in checkpoint
+    key = entry.sources[0] if is_stack and entry.sources else key  # as for the matrices that it is made of
+    if not (weight := WEIGHT.search(key)) or not (is_stack or len(entry.shape) == 2):
+        return False
+    if has_bias:
+        return True
     names = [name for name in re.split(r"[./]", key[: weight.start()]) if name and not name.isdigit()]
     return not (names and _EMBEDDING.search(names[-1]) and not _PROJECTION.search(names[-1]))
 
@@ -65,7 +70,8 @@ def _by_pattern(checkpoint: Checkpoint, proposals: Mapping[str, Axes]) -> dict[s
     origins = [
         (escape(source), key)
         for key, entry in checkpoint.entries.items()
-        for source in entry.sources or (key,)
+        # A role for a stack cannot say which axis it is taken apart along, so the parts are named.
+        for source in (entry.sources if entry.evidence != UNKNOWN_STACK else ()) or (key,)
         if needs_axes(key, entry)
     ]
     wanted = [(source, key) for source, key in origins if key in proposals]
