@@ -45,12 +45,19 @@ class TransformersKeys:
 
     def on_load(self, keys: Collection[str], model_keys: Collection[str]) -> list[Conversion]:
         layers = {key[: at + 1] for key in model_keys for at, char in enumerate(key) if char == "."}
+
+        def depth(key: str) -> int:
+            return sum(key[: at + 1] in layers for at, char in enumerate(key) if char == ".")
+
+        def finds_its_layer(key: str, new: str) -> bool:
+            """Paddle has other names, and even sublayers, inside a built-in layer. The change of layout knows those."""
+            return parent(new) in layers or depth(new) > depth(key)
+
         renames, groups = [], dict[str, tuple[Any, list[tuple[str, str]]]]()
         for key, new, converter, pattern in self._matches(self._transforms(), keys, model_keys):
             if converter and new in model_keys:
                 groups.setdefault(new, (converter, []))[1].append((key, pattern))
-            # Paddle has other names for some of a layer's tensors, which the change of layout knows.
-            elif new in model_keys or (not converter and key not in model_keys and parent(new) in layers):
+            elif new in model_keys or (not converter and key not in model_keys and finds_its_layer(key, new)):
                 renames.append(Conversion((key,), new))
         return renames + [
             Conversion(tuple(key for key, _ in inputs), new, partial(self._convert, converter, new, inputs))

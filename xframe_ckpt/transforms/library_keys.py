@@ -34,10 +34,30 @@ def as_saved(model: Checkpoint, like: Collection[str] | None = None) -> Checkpoi
 
 def with_keys_like(model: Checkpoint, other: Checkpoint, keys: Collection[str]) -> Checkpoint:
     """A live model as `other` holds it. `keys` are those that `other` is about."""
-    if not model.libraries or other.libraries or (all(key in model for key in keys) and not _is_published(other)):
+    if not model.libraries or other.libraries:
         return model
+    turned = _stacks_turned_like(model, other)
+    if all(key in model for key in keys) and not _is_published(other):
+        return model.updated(turned)
     saved = as_saved(model, keys)
-    return saved if sum(key in saved for key in keys) >= sum(key in model for key in keys) else model
+    if sum(key in saved for key in keys) < sum(key in model for key in keys):
+        return model.updated(turned)
+    return saved.updated({key: entry for key, entry in turned.items() if saved.get(key) == model[key]})
+
+
+def _stacks_turned_like(model: Checkpoint, other: Checkpoint) -> dict[str, Entry]:
+    """A library may load a stack either way round, and save it in one. A square one is stored as the others are."""
+    theirs = {key.partition("::")[0]: tensor.shape for key, tensor in other.items() if tensor.ndim == 3}  # or a diff's
+    if other.layout not in (None, model.layout) or all(model[k].shape == theirs[k] for k in theirs if k in model):
+        return {}
+    stacks = {}
+    for prefix, library in model.libraries.items():
+        own = _under(prefix, model)
+        for each in library.on_load([key for key in own if prefix + key in theirs], own):
+            if each.run and each.sources == (each.key,) and own[each.key].is_linear:
+                stacks[prefix + each.key] = own[each.key].transposed().without_history()
+    fitting = {key: entry for key, entry in stacks.items() if entry.shape == theirs[key]}
+    return fitting if len(fitting) == len(stacks) else {k: e for k, e in fitting.items() if e.shape != model[k].shape}
 
 
 def comparable(a: Checkpoint, b: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
