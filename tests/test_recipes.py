@@ -62,6 +62,73 @@ def test_keys_and_shapes_are_the_real_classes_and_the_way_back_loads(tmp_path, c
     assert_same(logits(type(model).from_pretrained(tmp_path / "back"), [[3, 4, 5]]), logits(model, [[3, 4, 5]]))
 
 
+def run_in_library(library, class_name, folder, tokens):
+    script = ROOT / "tests/ecosystem/in_library.py"
+    command = [ROOT / f".venv-{library}/bin/python", script, library, class_name, folder, json.dumps(tokens)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+# Settings that PaddleFormers spells differently: the tiny model's changes, and what its config must then say.
+SETTINGS = {
+    "ernie4_5": ({"use_bias": True}, {"mlp_bias": True}),
+    "ernie4_5_moe": ({"use_bias": True}, {"mlp_bias": True, "lm_head_bias": True}),
+    "qwen3_moe": ({"use_sliding_window": True, "sliding_window": 2}, {"layer_types": ["sliding_attention"] * 2}),
+    "deepseek_v3": ({"rope_scaling": None, "rope_theta": 50.0}, {"rope_scaling": {"type": "default", "factor": 1.0}}),
+}
+
+
+@pytest.mark.parametrize("in_library", [False, pytest.param(True, marks=pytest.mark.ecosystem)])
+@pytest.mark.parametrize("name", SETTINGS)
+def test_settings_that_paddleformers_spells_differently(tmp_path, name, in_library):
+    model, folder, tokens = transformers_model(name, **SETTINGS[name][0]), tmp_path / "pd", [[3, 4, 5, 6, 7, 8]]
+    model.save_pretrained(tmp_path / "hf")
+    xc.convert(tmp_path / "hf", folder, to="paddle", recipe="paddleformers")
+    assert json.loads((folder / "config.json").read_text()).items() >= SETTINGS[name][1].items()
+    if in_library:
+        class_name = next(case.split()[2] for case in CASES if case.startswith(f"paddleformers {name} "))
+        run_in_library("paddleformers", class_name, folder, tokens)
+        if name != "ernie4_5_moe":
+            assert_close(np.load(folder / "logits.npy"), logits(model, tokens))
+    xc.convert(folder / "saved" if in_library else folder, tmp_path / "back", to="torch", recipe="paddleformers")
+    assert_close(logits(type(model).from_pretrained(tmp_path / "back"), tokens), logits(model, tokens))
+
+
+def test_what_paddleformers_computes_is_what_comes_back(tmp_path):
+    for name in ("qwen3_moe", "ernie4_5"):
+        transformers_model(name, **SETTINGS[name][0]).save_pretrained(tmp_path / "hf" / name)
+        xc.convert(tmp_path / "hf" / name, tmp_path / name, to="paddle", recipe="paddleformers")
+    config = json.loads((path := tmp_path / "qwen3_moe" / "config.json").read_text())
+    path.write_text(json.dumps({**config, "layer_types": None}))
+    xc.convert(path.parent, tmp_path / "back", to="torch", recipe="paddleformers")
+    assert not json.loads((tmp_path / "back" / "config.json").read_text())["use_sliding_window"]
+    trained = {**xc.open(tmp_path / "ernie4_5"), "model.norm.bias": values((32,))}
+    xc.convert(trained, tmp_path / "ernie4_5" / "trained.pdparams", layout="same")
+    with pytest.raises(xc.RuleError, match="no place for 'model.norm.bias'"):
+        xc.convert(tmp_path / "ernie4_5" / "trained.pdparams", tmp_path / "a.pt", recipe="paddleformers")
+
+
+@pytest.mark.parametrize("factor", [None, 8.0, 32.0])
+def test_metas_scaled_rope_and_the_context_length(torch, tmp_path, factor):
+    scaling = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, "factor": factor}
+    scaling = factor and {**scaling, "original_max_position_embeddings": 8192}
+    model = transformers_model("llama", rope_scaling=scaling, max_position_embeddings=20_000)
+    model.save_pretrained(tmp_path / "hf")
+    assert ("rope_scaling" in str(xc.reshard(tmp_path / "hf", tmp_path / "meta", 2, recipe="meta"))) == (factor == 32)
+    params = json.loads((tmp_path / "meta" / "params.json").read_text())
+    assert params.get("use_scaled_rope", False) == bool(factor) and "max_seq_len" not in params
+    assert not xc.convert(tmp_path / "meta", tmp_path / "back", to="torch", recipe="meta").notes
+    back = type(model).from_pretrained(tmp_path / "back")
+    assert back.config.max_position_embeddings == 20_000
+    assert_same(back.model.rotary_emb.inv_freq, model.model.rotary_emb.inv_freq)
+    for path in (tmp_path / "meta").glob("*.pth"):  # as Meta's own files are, without our record
+        torch.save(torch.load(path), path)
+    report = xc.convert(tmp_path / "meta", tmp_path / "theirs", to="torch", recipe="meta")
+    assert "max_position_embeddings" in str(report) and ("factor of 8" in str(report)) == bool(factor)
+    theirs = type(model).from_pretrained(tmp_path / "theirs").model.rotary_emb.inv_freq
+    assert theirs.equal(model.model.rotary_emb.inv_freq) == (factor != 32)
+
+
 @pytest.mark.ecosystem
 @pytest.mark.parametrize(
     ("case", "published"), [*((case, None) for case in CASES), *(item for item in CASES.items() if item[1])]
@@ -76,16 +143,7 @@ def test_in_the_librarys_own_class(torch, pretrained, big_tmp, case, published):
         source, tokens = big_tmp / "hf", (np.array(TOKENS) % 20 + 3).tolist()
         model.save_pretrained(source)
     xc.convert(source, folder, to="paddle", recipe=recipe, dtype="float32")
-    command = [
-        ROOT / f".venv-{library}/bin/python",
-        ROOT / "tests/ecosystem/in_library.py",
-        library,
-        class_name,
-        folder,
-        json.dumps(tokens),
-    ]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
+    run_in_library(library, class_name, folder, tokens)
     if name != "ernie4_5_moe":
         assert_close(np.load(folder / "logits.npy"), logits(model, tokens))
     xc.convert(folder / "saved", big_tmp / "back", to="torch", recipe=recipe)

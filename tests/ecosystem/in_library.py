@@ -31,15 +31,15 @@ if library == "paddleformers":
 model = model_class.from_pretrained(folder, dtype="float32", **loading)
 model.eval()
 tokens = paddle.to_tensor(json.loads(tokens))
-if name == "Ernie4_5_MoeForCausalLM":  # its experts have no CPU kernel, so the library's own converter is the oracle
+if name != "Ernie4_5_MoeForCausalLM":
+    with paddle.no_grad():
+        output = model(tokens, **({"decoder_input_ids": tokens} if name.startswith("T5") else {}))
+    np.save(f"{folder}/logits.npy", (output if isinstance(output, paddle.Tensor) else output[0]).numpy())
+elif not config.use_bias:  # its experts have no CPU kernel; the oracle is the library's converter, which takes no bias
     theirs = model_class.from_pretrained(
         f"{folder}/../hf", config=config, dtype="float32", load_checkpoint_format="flex_checkpoint"
     )
     for key, value in theirs.state_dict().items():
         assert value.equal_all(model.state_dict()[key]), key
-else:
-    with paddle.no_grad():
-        output = model(tokens, **({"decoder_input_ids": tokens} if name.startswith("T5") else {}))
-    np.save(f"{folder}/logits.npy", (output if isinstance(output, paddle.Tensor) else output[0]).numpy())
 Path(folder, "shapes").write_text(json.dumps({key: list(value.shape) for key, value in model.state_dict().items()}))
 model.save_pretrained(f"{folder}/saved", **saving)

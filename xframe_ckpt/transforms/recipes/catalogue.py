@@ -7,13 +7,14 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from xframe_ckpt.base import Fix, RuleError, check_choice, toml_files, warn
+from xframe_ckpt.base import Fix, RuleError, check_choice, some, toml_files, warn
 from xframe_ckpt.checkpoint import KEEP, OUT_IN, Axes, Checkpoint, Kind, RoundTrip
 from xframe_ckpt.checkpoint.axes import ROLES
 from xframe_ckpt.rules.base import Rule
 from xframe_ckpt.rules.patterns import any_ending
 from xframe_ckpt.rules.sequence import RuleList
 from xframe_ckpt.rules.toml_form import from_table
+from xframe_ckpt.tensors import LAZY
 from xframe_ckpt.transforms.recipes import trtllm
 from xframe_ckpt.transforms.recipes.configs import configured, has_key
 from xframe_ckpt.transforms.roles.survey import needs_axes
@@ -53,9 +54,24 @@ class Recipe:
         }
         if checkpoint.layout == self.data["layout"]:
             checkpoint = checkpoint.updated(known)
-        tidy = _run(self.data["theirs"].get("tidy", ()), checkpoint)
+        tidy = _run(self.data["theirs"].get("tidy", ()), self._without_zeros(checkpoint))
         renamed = RuleList(self._rules().reversed_rules()).run(tidy)
         return self._configured(renamed, "ours")
+
+    def _without_zeros(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Without the biases that only their library has, which do nothing until they are trained."""
+        patterns = self.data["theirs"].get("zeros")
+        keys = set(filter(any_ending(patterns).search, checkpoint)) if patterns else set()
+        if trained := [key for key in sorted(keys) if LAZY.cast(checkpoint[key], "float32").numpy().any()]:
+            raise RuleError(
+                f"transformers' {self.data['architecture']} has no place for {some(trained, 3)} of {checkpoint.label}, "
+                "and would compute other results without them.",
+                keys=trained,
+            )
+        if not keys:
+            return checkpoint
+        note = f"Left out {some(sorted(keys), 3)}, which are all zeros, because transformers has no place for them."
+        return checkpoint.only(key for key in checkpoint if key not in keys).noting(note)
 
     def _rules(self) -> RuleList:
         return RuleList([_rule(table) for table in self.data.get("rules", ())])

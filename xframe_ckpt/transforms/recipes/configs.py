@@ -11,6 +11,7 @@ from xframe_ckpt.rules.patterns import any_ending
 from xframe_ckpt.rules.table import Table
 from xframe_ckpt.transforms.roles.inference import infer_roles
 
+_SECTION = "config"  # of the record: settings that the other library's config has no place for
 _UNSET: tuple[object, ...] = (None, False, "default", {}, [])
 
 
@@ -36,10 +37,20 @@ def configured(checkpoint: Checkpoint, wanted: Mapping[str, Any], recipe: str) -
     """`wanted` is one side's `config` table in a recipe. docs/extending.md has its fields."""
     if not checkpoint.config:
         return checkpoint
-    old = dict(checkpoint.config)
+    sections = dict(checkpoint.sections)
+    remembered = sections.pop(_SECTION, None)
+    old = {**(remembered if isinstance(remembered, dict) else {}), **checkpoint.config}
     if wanted.get("old_rope"):
-        old |= {name: value for name, value in zip(("rope_theta", "rope_scaling"), rope_settings(old)) if value}
+        pairs = zip(("rope_theta", "rope_scaling"), rope_settings(old))
+        old |= {name: value for name, value in pairs if value or name in old}
+    if kept := {name: old[name] for name in wanted.get("remember", ()) if old.get(name)}:
+        sections[_SECTION] = kept
+    cases = [case for case in wanted.get("when", ()) if _applies(case, old)]
     config = _settings(checkpoint, old, wanted)
+    for case in cases:
+        config = {name: value for name, value in config.items() if name not in case.get("drop", ())}
+        layers = heads.number(old, ("num_hidden_layers",)) or 0
+        config |= case.get("set", {}) | {name: [each] * layers for name, each in case.get("each_layer", {}).items()}
     odd = [name for name, value in wanted.get("needs", {}).items() if old.get(name, value) != value]
     odd += ["head_dim"] if heads.from_config(config).size != heads.from_config(old).size else []
     if odd:
@@ -47,12 +58,22 @@ def configured(checkpoint: Checkpoint, wanted: Mapping[str, Any], recipe: str) -
     places = list(wanted.get("warn", ()))
     if not wanted.get("keep", True):
         used = [place.partition(".")[0] for places in wanted["copy"].values() for place in places]
+        used += [name for case in cases for name in case.get("ignore", ())]
         known = any_ending([*used, *config, *wanted.get("needs", ()), *wanted.get("ignore", ())])
         places += [name for name in old if not known.fullmatch(name)]
     lost = [place for place in dict.fromkeys(places) if _at(old, place) not in _UNSET]
     note = f"The other library has no counterpart for the config's {some(lost, 20)}. Set that there yourself."
-    checkpoint = replace(checkpoint, config=config, config_name=wanted.get("file", "config.json"))
-    return checkpoint.noting(*[note] * bool(lost))
+    checkpoint = replace(checkpoint, config=config, config_name=wanted.get("file", "config.json"), sections=sections)
+    return checkpoint.noting(*[note] * bool(lost), *(case["note"] for case in cases if "note" in case))
+
+
+def _applies(case: Mapping[str, Any], config: Mapping[str, Any]) -> bool:
+    def holds(place: str, wanted: object) -> bool:
+        found = _at(config, place)
+        return found not in _UNSET if wanted is True else wanted in (found if isinstance(found, list) else [found])
+
+    required, excluded = (case.get(name, {}).items() for name in ("if", "unless"))
+    return all(holds(*pair) for pair in required) and not any(holds(*pair) for pair in excluded)
 
 
 def _settings(checkpoint: Checkpoint, old: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
