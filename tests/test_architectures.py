@@ -6,7 +6,7 @@ import pytest
 
 import xframe_ckpt as xc
 from kit import ROOT, assert_same, needs_transformers, run_python, values
-from tiny_models import transformers_llava, transformers_model
+from tiny_models import small_model, transformers_llava, transformers_model
 from xframe_ckpt.transforms.roles import table
 
 pytestmark = needs_transformers
@@ -100,3 +100,55 @@ def test_a_folder_that_paddleformers_would_misread_names_the_recipe(tmp_path):
     transformers_model("qwen3").save_pretrained(tmp_path / "hf")
     assert "'paddleformers'" in str(xc.convert(tmp_path / "hf", tmp_path / "a", to="paddle"))
     assert not xc.convert(tmp_path / "hf", tmp_path / "b", to="paddle", recipe="paddleformers").notes
+
+
+def test_a_renamed_tower_with_a_built_in_attention_layer_loads_from_paddle(paddle, tmp_path):
+    source, model = small_model("gemma3", depth=1), small_model("gemma3", depth=1)
+    source.save_pretrained(tmp_path / "hf")
+    xc.convert(tmp_path / "hf", tmp_path / "a.pdparams")
+    assert "vision_tower.head.attention.q_proj.weight" in xc.open(tmp_path / "a.pdparams")
+    assert xc.load(pytest.importorskip("tiny").randomized(model), tmp_path / "a.pdparams").ok
+    assert_same(model.state_dict(), source.state_dict())
+
+
+@pytest.mark.parametrize("size", [48, 32, 64], ids=["oblong", "square gate_up", "square down"])
+def test_experts_that_the_library_loads_either_way_round(torch, tmp_path, size):
+    from safetensors.torch import load_file, save_file
+
+    base, tuned = (small_model("qwen3_vl_moe", depth=1, moe_intermediate_size=size) for _ in range(2))
+    changed = [key for key in tuned.state_dict() if "experts" in key]
+    for key in changed:
+        tuned.state_dict()[key][0, 1] += 1
+    for name, model in (("base", base), ("tuned", tuned)):
+        model.save_pretrained(tmp_path / name)
+        state = load_file(path := tmp_path / name / "model.safetensors")
+        save_file(state | {key: state[key].transpose(1, 2).contiguous() for key in changed}, path, {"format": "pt"})
+    assert xc.compare(base, tmp_path / "base").ok and not xc.make_diff(tmp_path / "base", base)
+    assert sorted(xc.compare(tmp_path / "base", tuned).different) == sorted(changed)
+    xc.save(xc.make_diff(tmp_path / "base", tuned), tmp_path / "diff.safetensors")
+    assert xc.compare(xc.apply_diff(tmp_path / "base", tmp_path / "diff.safetensors"), tmp_path / "tuned").ok
+    assert xc.load_diff_checkpoint(base, tmp_path / "diff.safetensors", ()).ok
+    assert_same(base.state_dict(), tuned.state_dict())
+
+
+def wan(torch):
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "ffn_dim": 24, "text_dim": 24, "freq_dim": 24}
+    model_class = pytest.importorskip("diffusers").WanTransformer3DModel
+    return model_class(**sizes, num_layers=1, image_dim=24, added_kv_proj_dim=24)
+
+
+@pytest.mark.parametrize("options", [{}, {"format": "torch"}, {"max_shard_size": "20KB"}], ids=str)
+def test_diffusers_opens_the_folder_that_comes_back(torch, tmp_path, options):
+    (model := wan(torch)).save_pretrained(tmp_path / "hf")
+    xc.convert(tmp_path / "hf", tmp_path / "pd", to="paddle")
+    xc.convert(tmp_path / "pd", tmp_path / "hf", to="torch", overwrite=True, **options)
+    assert (tmp_path / "hf" / "diffusion_pytorch_model.safetensors").exists() == (not options)
+    assert_same(type(model).from_pretrained(tmp_path / "hf").state_dict(), model.state_dict())
+
+
+def test_a_cast_keeps_in_float32_what_diffusers_does_in_layers_that_few_configs_have(torch, tmp_path):
+    (model := wan(torch)).save_pretrained(tmp_path / "hf")
+    xc.convert(tmp_path / "hf", tmp_path / "ours", to="torch", dtype="bfloat16")
+    theirs = type(model).from_pretrained(tmp_path / "hf", torch_dtype=torch.bfloat16).state_dict()
+    assert theirs["condition_embedder.image_embedder.norm1.weight"].dtype == torch.float32
+    assert_same(xc.open(tmp_path / "ours"), theirs)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -9,12 +10,13 @@ from safetensors.numpy import load_file, save_file
 
 import xframe_ckpt as xc
 from kit import array, assert_close, assert_same, cli, needs_transformers, values
-from tiny_models import LLAMA_CONFIG, llama_state, transformers_model
+from tiny_models import LLAMA_CONFIG, llama_state, small_model, transformers_model
 
 pytestmark = needs_transformers
 
 # The sizes that a block keeps as attributes, which a rank has a share of.
 SHARED = ["num_heads", "n_heads", "num_attention_heads", "num_key_value_heads", "split_size", "inner_dim", "expert_dim"]
+SHARED += ["num_k_heads", "num_v_heads", "key_dim", "value_dim"]
 # By architecture, the endings of its blocks' names.
 CASES = {
     "llama": ("self_attn", "mlp"),
@@ -28,14 +30,18 @@ CASES = {
     "gpt2": (".attn", "mlp"),
     "t5": ("DenseReluDense", "EncDecAttention"),
     "clip_vision_model": ("self_attn", "mlp"),
+    "qwen2_moe": ("self_attn", "mlp"),
+    "deepseek_v2": ("self_attn", "mlp"),
+    "deepseek_v32": ("self_attn", "mlp"),
+    "helium": ("self_attn", "mlp"),
+    "granitemoeshared": ("self_attn", "block_sparse_moe", "shared_mlp"),
+    "hunyuan_v1_moe": ("self_attn", "mlp"),
+    "mpt": (".attn",),
+    "minimax": ("self_attn",),
+    "marian": ("_attn",),
+    "whisper": ("_attn",),
 }
-
-
-def small_model(kind):
-    tiny = pytest.importorskip("tiny")
-    config_class = tiny.config_classes()[kind]
-    config = tiny.small(config_class(), depth=4, kv_heads=None if kind == "deepseek_v3" else 2, image_size=64)
-    return tiny.with_random_values(tiny.model_classes(config_class)[0], config)
+DECODERS = {"marian": "MarianForCausalLM", "whisper": "WhisperForCausalLM"}
 
 
 def calls_of(torch, model, endings):
@@ -45,6 +51,8 @@ def calls_of(torch, model, endings):
     ids = torch.arange(3, 15)[None]
     if model.main_input_name == "pixel_values":
         model(torch.randn(1, 3, 64, 64))
+    elif model.config.model_type in DECODERS:
+        model.model.decoder(ids, encoder_hidden_states=torch.randn(1, 5, 64), use_cache=False)
     else:
         model(ids, use_cache=False, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}))
     return dict(calls)
@@ -62,16 +70,25 @@ def on_rank(torch, block, shares, ranks):
         module._forward_hooks.clear()
         for name in filter(lambda name, module=module: name in vars(module), SHARED):
             setattr(module, name, getattr(module, name) // ranks)
+        if hasattr(module, "slope_rate"):
+            module.norm.forward = module.norm.weight.mul
         if hasattr(module, "nf"):
             module.nf = module.weight.shape[1]
-        if hasattr(module, "qkv_proj"):  # Phi-3 asks its config
+        if hasattr(module, "qkv_proj") and hasattr(module, "config"):  # Phi-3 asks its config
             module.config.num_attention_heads //= ranks
     return local
 
 
 @pytest.mark.parametrize("kind", CASES)
 def test_each_block_adds_up_over_the_ranks(torch, tmp_path, kind):
-    model = small_model(kind).requires_grad_(False)
+    model = small_model(kind, is_square=kind == "helium", index_n_heads=2)
+    if kind in DECODERS:
+        model = pytest.importorskip("tiny").with_random_values(
+            getattr(sys.modules["transformers"], DECODERS[kind]), model.config
+        )
+    model.requires_grad_(False)
+    for block in (module for module in model.modules() if hasattr(module, "slope_rate")):
+        block.norm.forward = block.norm.weight.mul  # it spans the ranks, which would sum its statistics
     for key, tensor in model.state_dict().items():  # a runtime adds these once, after the sum
         if key.endswith("bias") and any(
             word in key for word in ("o_proj", "out_proj", "down", "c_proj", "fc2", "4h_to_h", ".dense.")
@@ -85,6 +102,7 @@ def test_each_block_adds_up_over_the_ranks(torch, tmp_path, kind):
         shares = [{key: rank[f"{name}.{key}"] for key in block.state_dict()} for rank in ranks]
         assert sum(share.size for share in shares[0].values()) < 0.7 * sum(p.numel() for p in block.parameters())
         kwargs = {name: None if name == "position_bias" else value for name, value in kwargs.items()}
+        output = block(*args, **kwargs) if kind == "mpt" else output  # without ALiBi, which a runtime makes by rank
         assert_close(sum(first(on_rank(torch, block, s, 2)(*args, **kwargs)) for s in shares), first(output), 1e-4)
 
 
@@ -114,6 +132,67 @@ def test_expert_parallelism(torch, tmp_path, saved, ep_size):
             total = total + share * ((torch.nn.functional.silu(x @ gate.T) * (x @ up.T)) @ down.T)
     assert_close(total, mlp(x[None])[0])
     assert not report.dropped and xc.compare(source, tmp_path / "ranks").ok
+
+
+def olmo_hybrid(folder, value_size, key_heads=4):
+    """Returns the model, and saves it with a kernel each for Q, K and V, as it is published."""
+    sizes = {"linear_key_head_dim": 16, "linear_value_head_dim": value_size}
+    model = small_model("olmo_hybrid", linear_num_key_heads=key_heads, linear_num_value_heads=4, **sizes)
+    model.requires_grad_(False).save_pretrained(folder / "thirds")
+    model.save_pretrained(folder / "hf")
+    state = load_file(folder / "hf" / "model.safetensors")
+    for name, block in model.named_modules():
+        if name.endswith("linear_attn"):
+            kernels = block.conv1d.weight.split([block.key_dim, block.key_dim, block.value_dim])
+            state |= {f"{name}.{part}_conv1d.weight": array(kernel) for part, kernel in zip("qkv", kernels)}
+    save_file(state, folder / "hf" / "model.safetensors", {"format": "pt"})
+    return model
+
+
+@pytest.mark.parametrize(("value_size", "key_heads"), [(16, 4), (40, 4), (16, 2)])
+def test_a_linear_attentions_kernels_follow_its_heads(torch, tmp_path, value_size, key_heads):
+    model, name = olmo_hybrid(tmp_path, value_size, key_heads), "model.layers.0.linear_attn"
+    xc.reshard(tmp_path / "hf", tmp_path / "two", 2)
+    block, x, total = model.get_submodule(name), torch.randn(1, 9, 64), 0
+    for rank in range(2):
+        share = {key: array(t) for key, t in xc.open(tmp_path / "two" / f"rank{rank}.safetensors").select(name).items()}
+        share["conv1d.weight"] = np.concatenate([share[f"{part}_conv1d.weight"] for part in "qkv"])
+        local = on_rank(torch, block, share, 2)
+        local.conv1d.groups //= 2
+        total = total + local(x)
+    assert_close(total, block(x), 1e-4)
+    for source in (tmp_path / "thirds", model):  # transformers saves three equal kernels, whatever the sizes
+        if (value_size, key_heads) == (16, 4):
+            xc.reshard(source, tmp_path / "other", 2, overwrite=True)
+            continue
+        with pytest.raises(xc.MismatchError, match="conv1d"):
+            xc.reshard(source, tmp_path / "other", 2)
+    if key_heads == 2:
+        with pytest.raises(xc.MismatchError, match="linear_attn"):
+            xc.reshard(tmp_path / "hf", tmp_path / "four", 4)
+
+
+def test_a_merger_of_patches_adds_up_over_the_ranks(torch, tmp_path):
+    model = small_model("qwen3_vl_moe", deepstack_visual_indexes=[0]).requires_grad_(False)
+    name, x = "model.visual.deepstack_merger_list.0", torch.randn(8, 64)
+    (merger := model.get_submodule(name)).linear_fc2.bias.zero_()
+    xc.reshard(model, tmp_path, 2)
+    ranks = [xc.open(tmp_path / f"rank{rank}.safetensors").select(name) for rank in range(2)]
+    assert_close(sum(on_rank(torch, merger, {k: array(t) for k, t in r.items()}, 2)(x) for r in ranks), merger(x), 1e-4)
+
+
+def test_the_cross_attention_of_a_decoder_that_has_no_encoder(tmp_path):
+    model, name = small_model("trocr"), "model.decoder.layers.0.encoder_attn"
+    xc.reshard(model, tmp_path, 2)
+    share, block = xc.open(tmp_path / "rank1.safetensors").select(name), model.get_submodule(name)
+    assert_same(share["k_proj.weight"], block.k_proj.weight[32:])
+    assert_same(share["out_proj.weight"], block.out_proj.weight[:, 32:])
+
+
+def test_only_qwen3_nexts_linear_attention_is_asked_about(tmp_path):
+    with pytest.raises(xc.MismatchError) as caught:
+        xc.reshard(small_model("qwen3_next"), tmp_path, 2)
+    assert all(".linear_attn." in key for key in caught.value.details["keys"])
 
 
 def test_an_ep_size_that_does_not_fit(tmp_path):

@@ -133,6 +133,15 @@ def llama_state(dtype="float32", seed=0):
     }
 
 
+def small_model(kind, **changes):
+    """Any architecture of transformers, as the sweep builds it."""
+    tiny = pytest.importorskip("tiny")
+    config_class = tiny.config_classes()[kind]
+    kv_heads = None if hasattr(config_class(), "kv_lora_rank") else 2
+    config = tiny.small(config_class(), **{"depth": 4, "kv_heads": kv_heads, "image_size": 64, **changes})
+    return tiny.with_random_values(tiny.model_classes(config_class)[0], config)
+
+
 def transformers_llava(seed=0):
     """Its vision tower has four KV heads, and its language model two."""
     library = pytest.importorskip("transformers")

@@ -1,6 +1,6 @@
-"""Write architectures.json from the installed transformers, diffusers and timm: `make table`, about ten minutes.
+"""Write architectures.json from the installed transformers, diffusers and timm: `make table`, up to an hour of CPU.
 
-With names (llama, diffusers/FluxTransformer2DModel, timm/resnet), print only those rows.
+With names (llama, diffusers/FluxTransformer2DModel, timm/resnet), print only those rows. After --update, write them.
 """
 
 import ast
@@ -54,19 +54,18 @@ class Facts:
             self.labels[section][name].add(_form(key, entry, entry.tensor in heads, key in saved))
             if entry.is_linear:
                 self.sides[name].append([entry.shape[entry.axes.index(axis)] in widths for axis in ("in", "out")])
-        self._add_float32(model, own, saved)
+        if isinstance(model, transformers.PreTrainedModel):
+            self._add_float32(model, own, saved)
         return own, saved
 
     def _add_float32(self, model, own, saved):
-        is_transformers = isinstance(model, transformers.PreTrainedModel)
-        lists = {"float16" if is_transformers else "always": "_keep_in_fp32_modules"}
-        lists |= {"always": "_keep_in_fp32_modules_strict"} if is_transformers else {}
+        lists = {"float16": "_keep_in_fp32_modules", "always": "_keep_in_fp32_modules_strict"}
         kept = {
             own[key]: label
             for label, name in lists.items()
             for pattern in getattr(model, name, None) or ()
             for key in own
-            if (re.search(pattern.replace("*", ".*"), key) if is_transformers else pattern in key.split("."))
+            if re.search(pattern.replace("*", ".*"), key)
         }
         for key, entry in (dict(own.entries) | saved).items():
             self.labels["float32"][table.folded(key)].add(kept.get(entry.tensor))
@@ -205,15 +204,17 @@ def _add_all_cuts(facts, model_class, default):
     others |= {name: not value for name, value in stated.items() if type(value) is bool and _SWITCHES.fullmatch(name)}
     for changes in [{}, others] if others else [{}]:
         tries = []
-        for kv_heads in (tiny.KV_HEADS, None):  # a latent attention has no groups, though its config has the field
+        # A latent attention has no groups, though its config has the field. Some heads must add up to the width.
+        for options in ({}, {"kv_heads": None} if "kv_lora_rank" in stated else {"is_square": True}):
             with tiny.attempt(60):
-                model = tiny.with_random_values(model_class, tiny.small(default, kv_heads=kv_heads, **changes))
+                model = tiny.with_random_values(model_class, tiny.small(default, **options, **changes))
                 model.set_attn_implementation("eager")
                 model.set_experts_implementation("eager")
                 facts.add_roles(model)
                 own = Facts()
                 tries.append((own.add_cuts(model), len(tries), own))
-            if tries and (not tries[-1][0] or "kv_lora_rank" not in stated):
+            is_latent, has_run = "kv_lora_rank" in stated, tries and "row" in set().union(*own.labels["cuts"].values())
+            if (tries and not tries[-1][0]) or (not is_latent and (has_run or "head_dim" not in stated)):
                 break
         for name, labels in min(tries)[2].labels["cuts"].items() if tries else ():
             facts.labels["cuts"][name] |= labels
@@ -227,6 +228,7 @@ def diffusers_facts(name):
             facts.add_roles(model_class(**options))
             break
     facts.add_source([sys.modules[model_class.__module__]])
+    facts.fields["float32_modules"] = sorted(model_class._keep_in_fp32_modules or ())
     return facts
 
 
@@ -323,25 +325,39 @@ def rows_for(names):
     return {name: row(name, all_facts, rows) for name in names}
 
 
-def write(all_facts):
-    rows, lines, first = {}, {}, {}
-    for name in all_facts:
-        if data := row(name, all_facts, rows):
-            modules = name.startswith("timm/")
-            for each in [f"timm/{m}" for m in tiny.import_timm().list_models(module=name[5:])] if modules else [name]:
-                text = json.dumps(data, separators=(",", ":"))
-                lines[each] = json.dumps(first[text]) if first.setdefault(text, each) != each else text
+def write(rows, old=()):
+    """`old` are the table's rows that stay, unless `rows` have others."""
+    by_name, lines, first = dict(old), {}, {}
+    for name, data in rows.items():
+        modules = name.startswith("timm/")
+        for each in [f"timm/{m}" for m in tiny.import_timm().list_models(module=name[5:])] if modules else [name]:
+            by_name[each] = data
+    for name, data in by_name.items():
+        if data:
+            text = json.dumps(data, separators=(",", ":"))
+            lines[name] = json.dumps(first[text]) if first.setdefault(text, name) != name else text
     table.PATH.write_text("{\n" + ",\n".join(f"{json.dumps(name)}: {text}" for name, text in lines.items()) + "\n}\n")
+
+
+def update(names):
+    """Also the rows that use these, because they say only what these do not."""
+    old = {name: table.architecture(name).data for name in json.loads(table.PATH.read_text())}
+    users = [name for name, data in old.items() if set(data.get("uses", ())) & set(names)]
+    write(rows_for([*names, *users]), old)
 
 
 def main():
     tiny.quiet()
+    if sys.argv[1:2] == ["--update"]:
+        update(sys.argv[2:])
+        return
     if sys.argv[1:]:
         print(json.dumps(rows_for(sys.argv[1:]), indent=1))
         return
     names = all_names()
     with multiprocessing.get_context("spawn").Pool() as pool:
-        write(dict(zip(names, pool.map(facts_of, names, 4))))
+        all_facts, rows = dict(zip(names, pool.map(facts_of, names, 4))), {}
+    write({name: row(name, all_facts, rows) for name in names})
 
 
 if __name__ == "__main__":

@@ -104,29 +104,54 @@ def _invented_calls(layer, widths, head_size):
                 yield (torch.randn(*batch, TOKENS, width),), {p.name: usual.get(p.name) for p in needed}
 
 
+def _first_tensor(call):
+    return next(x for x in (*call[0], *call[1].values()) if torch.is_tensor(x))
+
+
+def _with_encoder_states(layer, call):
+    """A decoder that runs without its encoder skips its cross-attention. None if the call has no place for them."""
+    names, (args, kwargs), name = list(inspect.signature(layer.forward).parameters), call, "encoder_hidden_states"
+    if name not in names or not _first_tensor(call).is_floating_point():
+        return None
+    at, states = names.index(name), torch.randn_like(_first_tensor(call))
+    return ((*args[:at], states, *args[at + 1 :]), kwargs) if at < len(args) else (args, {**kwargs, name: states})
+
+
 class _Probe:
     def __init__(self, model, layer, tensors, entries, config):
         self.model, self.layer, self.entries, self.config = model, layer, entries, config
         self.tensors = {key: t.requires_grad_() for key, t in tensors.items() if t.is_floating_point()}
         self.weights = [key for key in self.tensors if entries[key].is_linear]
-        self.call = None
+        self.call, self.used = None, set()
 
     def marks(self, call, prefix):
         order = self._weights_in_order_of_use(call)
         if not order:
             return dict.fromkeys(self.tensors, _IS_UNKNOWN)
         marks, blocks = {}, []
-        for key in reversed(order):
-            if key not in marks and self._size(key, "out") == self.width and (found := self._block(key)):
+        ends = [key for key in reversed(order) if self._size(key, "out") == self.width]
+        for at, key in enumerate([*ends, order[-1]]):  # a layer that is one block may change the width
+            if key not in marks and not (blocks and at == len(ends)) and (found := self._block(key)):
                 marks |= {other: _IS_UNKNOWN if other in marks else mark for other, mark in found.items()}
                 blocks.append(_common_parent(found))
         # What is left is whole on every rank if it serves a block that is cut, or stands alone.
         left = [key for key in self.tensors if key not in marks]
         loose = [key for key in left if not any(key.startswith(b) for b in blocks if b != f"{prefix}.")]
         parents = [key.rsplit(".", 2)[0] for key in loose if key in self.weights]
-        unknown = tuple(f"{parent}." for parent in parents if parents.count(parent) > 1)
-        is_unknown = {key: key in loose and key.startswith(unknown) for key in left}
+        unknown = {f"{parent}." for parent in parents if parents.count(parent) > 1}
+        writers = [key for key in loose if key in self.weights and self._size(key, "out") == self.width]
+        gates = {
+            p for p in unknown if any(b.startswith(p) for b in blocks) and not any(k.startswith(p) for k in writers)
+        }
+        is_unknown = {
+            key: key.startswith(tuple(unknown - gates)) if key in loose else self._may_be_by_head(key) for key in left
+        }
         return marks | {key: _IS_UNKNOWN * is_unknown[key] for key in left}
+
+    def _may_be_by_head(self, key):
+        """A tensor that the run did not use, such as a decay between chunks, has shown nothing."""
+        heads = head_counts.from_config(self.config, key).heads
+        return key not in self.used and key not in self.weights and heads in self.tensors[key].shape
 
     def _size(self, key, axis):
         return self.entries[key].shape[self.entries[key].axes.index(axis)]
@@ -137,14 +162,20 @@ class _Probe:
     def _weights_in_order_of_use(self, call):
         widths = dict.fromkeys(self._size(key, "in") for key in self.weights[:3])
         invented = _invented_calls(self.layer, widths, head_counts.from_config(self.config, self.weights[0]).size)
-        for self.call in (*filter(None, [call]), *invented):
-            order = []
-            with contextlib.ExitStack() as hooks, tiny.attempt():
-                for key in self.weights:
-                    hooks.enter_context(self._owner(key).register_forward_hook(lambda *_, k=key, o=order: o.append(k)))
-                self._run()
-                self.width = next(x for x in (*self.call[0], *self.call[1].values()) if torch.is_tensor(x)).shape[-1]
-                return order
+        for each in (*filter(None, [call]), *invented):
+            if order := self._order_in(each):
+                other = _with_encoder_states(self.layer, each)
+                return self._order_in(other if other and set(self._order_in(other)) > set(order) else each)
+        return []
+
+    def _order_in(self, call):
+        self.call, order = call, []
+        with contextlib.ExitStack() as hooks, tiny.attempt():
+            for key in self.weights:
+                hooks.enter_context(self._owner(key).register_forward_hook(lambda *_, key=key: order.append(key)))
+            self._run()
+            self.width = _first_tensor(call).shape[-1]
+            return order
         return []
 
     def _run(self):
@@ -198,9 +229,12 @@ class _Probe:
             self._run()
         others = {key: tensor for key, tensor in self.tensors.items() if key != last}
         loss = sum((out * torch.randn_like(out)).sum() for out in outputs if torch.is_tensor(out))
-        found = torch.autograd.grad(loss, list(others.values()), allow_unused=True) if torch.is_tensor(loss) else ()
+        has_gradients = getattr(loss, "requires_grad", False)  # a token selector runs without them
+        found = torch.autograd.grad(loss, list(others.values()), allow_unused=True) if has_gradients else ()
         weight.data.copy_(before)
-        return {key: (grad != 0).numpy() for key, grad in zip(others, found) if grad is not None and grad.any()}
+        needed = {key: (grad != 0).numpy() for key, grad in zip(others, found) if grad is not None and grad.any()}
+        self.used.update(needed)
+        return needed
 
     @contextlib.contextmanager
     def _plain_norms(self, last):

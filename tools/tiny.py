@@ -17,7 +17,7 @@ from transformers.initialization import no_init_weights
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 MOST_VALUES = 30_000_000
-HEADS, KV_HEADS, TOWER_HEADS, WORDS = 8, 2, 4, 200
+HEADS, KV_HEADS, TOWER_HEADS, WORDS, WIDTH = 8, 2, 4, 200, 64
 # By a pattern for a config's field. Sizes differ, so that no two axes can be taken for each other.
 _SIZES = {
     r".*vocab_size.*|n_words": WORDS,
@@ -26,16 +26,17 @@ _SIZES = {
     r".*attention_heads|n_heads?|.*num_heads": HEADS,
     r"qk_head_dim": 32,
     r".*head_dim|d_kv|d_head|kv_channels|head_size": 16,
-    r"rotary_dim": 4,
+    r"rotary_dim|block_size": 4,
     r".*(moe|expert).*(intermediate|ffn).*": 48,
     r".*intermediate_size.*|.*ffn_dim|d_ff|n_inner|d_inner|.*ffn_hidden_size|dim_feedforward|mlp_dim|dff": 96,
     r".*_lora_rank": 24,
-    r".*hidden_size|d_model|n_embd|.*embed_dim|dim|hidden_dim|emb_dim|embedding_size|projection_dim": 64,
+    r".*hidden_size|d_model|n_embd|.*embed_dim|dim|hidden_dim|emb_dim|embedding_size|projection_dim": WIDTH,
     r"max_position_embeddings|n_positions|max_(source|target)_positions|n_ctx": 80,
     r"num_(local_)?experts|n_routed_experts|moe_num_experts": 6,
     r"num_experts_per_tok|moe_k|moe_topk|top_k_experts": 2,
     r"n_group|topk_group": 1,
 }
+_UNSET_BY_DEFAULT = ("num_experts_per_tok", "shared_intermediate_size")  # though published models have them
 _DEPTH = re.compile(r".*num_(hidden_|decoder_|encoder_)?layers|n_layers?|(en|de)coder_layers|depth")
 _LANGUAGE_MODEL = ("text_config", "llm_config", "language_config", "thinker_config")
 
@@ -95,12 +96,12 @@ def model_classes(config_class):
     return sorted(found, key=lambda each: [each.__name__.endswith(ending) for ending in endings].index(True))
 
 
-def small(config, *, depth=None, kv_heads=KV_HEADS, heads=HEADS, **changes):
+def small(config, *, depth=None, kv_heads=KV_HEADS, heads=HEADS, is_square=False, **changes):
     """A copy with small sizes. It keeps its depth unless told, since layers of one model may be of several kinds."""
-    return type(config)(**_small_fields(config, depth, kv_heads, heads, changes))
+    return type(config)(**_small_fields(config, depth, kv_heads, heads, is_square, changes))
 
 
-def _small_fields(config, depth, kv_heads, heads, changes):
+def _small_fields(config, depth, kv_heads, heads, is_square, changes):
     fields, stated = {}, config.to_dict()
     for name, value in stated.items():
         size = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, name)), None)
@@ -109,12 +110,15 @@ def _small_fields(config, depth, kv_heads, heads, changes):
         ):
             own_heads = heads if name in _LANGUAGE_MODEL else TOWER_HEADS
             derived = {key: item for key, item in value.items() if key not in ("layer_types", "mlp_layer_types")}
-            fields[name] = {**(derived if depth else value), **_small_fields(part, depth, kv_heads, own_heads, changes)}
+            own = _small_fields(part, depth, kv_heads, own_heads, is_square, changes)
+            fields[name] = {**(derived if depth else value), **own}
         elif name in changes:
             fields[name] = changes[name]
         elif size == KV_HEADS and "heads" in name and type(value) is not list:
             fields[name] = kv_heads or heads
-        elif type(value) is int and size and value > 0:
+        elif name == "head_dim" and (is_square or value is None):
+            fields[name] = WIDTH // heads
+        elif (type(value) is int and size and value > 0) or (name in _UNSET_BY_DEFAULT and not value):
             fields[name] = heads if size == HEADS else size
         elif type(value) is int and depth and _DEPTH.fullmatch(name):
             fields[name] = min(value, depth)

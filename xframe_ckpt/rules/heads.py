@@ -8,6 +8,7 @@ _HEADS = ("num_attention_heads", "n_heads", "n_head", "num_heads", "attention_he
 _KV_HEADS = ("num_key_value_heads", "n_kv_heads", "num_kv_heads")
 _LANGUAGE_MODEL = ("text_config", "llm_config", "language_config")
 _HEAD_SIZE = ("head_dim", "d_kv")
+LINEAR_ATTENTION = "linear_attn"
 _MOST_DEPTH = 2  # a tower inside one of a model's models
 _WIDTH = ("hidden_size", "dim", "n_embd", "d_model")
 
@@ -30,7 +31,7 @@ def width(config: Mapping[str, Any]) -> int | None:
 
 
 def has_parts(config: Mapping[str, Any]) -> bool:
-    return bool(_parts(config))
+    return bool(_parts(config).keys() - {LINEAR_ATTENTION})
 
 
 def _parts(config: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
@@ -38,8 +39,10 @@ def _parts(config: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
     parts: dict[str, Mapping[str, Any]] = {
         name.removesuffix("_config"): part
         for name, part in config.items()
-        if isinstance(part, dict) and name not in _LANGUAGE_MODEL and ("model_type" in part or number(part, _HEADS))
+        if isinstance(part, dict) and name not in _LANGUAGE_MODEL and (part.get("model_type") or number(part, _HEADS))
     }
+    if heads := number(config, ("linear_num_key_heads",)):  # each has one value head or several
+        parts[LINEAR_ATTENTION] = {"num_attention_heads": heads}
     for side in ("encoder", "decoder"):
         if heads := number(config, (f"{side}_attention_heads", f"{side}_num_attention_heads")):
             kv_heads = number(config, (f"{side}_num_key_value_heads", *_KV_HEADS))

@@ -5,6 +5,7 @@ from collections import Counter
 
 from xframe_ckpt.base import Fix, MismatchError, folded, some
 from xframe_ckpt.checkpoint import KEEP, REPLICATED, Checkpoint, Entry, ShardSpec, parent
+from xframe_ckpt.rules.heads import LINEAR_ATTENTION
 from xframe_ckpt.rules.patterns import escape, first_match
 from xframe_ckpt.tensors import dtypes
 from xframe_ckpt.transforms.parallel.plans import ShardingPlan
@@ -71,7 +72,7 @@ def _check_head_counts(
     """A config may give a layer's head counts under names that we do not know. Then its shapes disagree."""
     cuts = [(cut, size) for key, (cut, size) in block.items() if cut.heads and checkpoint.entries[key].is_linear]
     queries = sorted(size for cut, size in cuts if cut.kind == "query" and size != cut.heads)
-    if not queries:
+    if not queries or prefix.endswith(f"{LINEAR_ATTENTION}."):  # whose value heads have a size of their own
         return
     heads, kv_heads = cuts[0][0].heads or 1, cuts[0][0].kv_heads or 1
     if kv_sizes := [size / kv_heads for cut, size in cuts if cut.kind == "kv"]:

@@ -55,4 +55,20 @@ class KnownCuts:
             )
         if kind not in CUT_KINDS or (len(entry.shape) > 2 and not (axis or entry.is_linear or kind == "replicated")):
             return None
+        if axis and len(entry.shape) == 3 and key.endswith(".weight") and not entry.is_linear:
+            channels = entry.shape[int(axis)] / (3 if kind.startswith("qkv_") else 1)
+            if (sizes := self._cut_sizes(key.rsplit(".", 2)[0] + ".")) and channels not in sizes:
+                return None
         return REPLICATED if kind == "replicated" else ShardSpec(kind, None if axis is None else int(axis))
+
+    def _cut_sizes(self, block: str) -> set[int]:
+        """Those of a block's matrices, which a kernel's channels must follow.
+
+        A fused kernel's parts may be unequal, and transformers then still saves it as three equal ones.
+        """
+        matrices = ((k, e) for k, e in self._checkpoint.entries.items() if k.startswith(block) and len(e.shape) == 2)
+        return {
+            entry.shape[entry.axes.index("in" if cut.kind == "row" else "out")]
+            for key, entry in matrices
+            if entry.axes and entry.is_linear and (cut := self(key)) and cut != REPLICATED
+        }

@@ -149,7 +149,9 @@ def output_head(checkpoint: Checkpoint) -> OutputHead | None:
 def kept_in_float32(checkpoint: Checkpoint, dtype: str) -> set[str]:
     """The keys that its library would not cast to `dtype`, because the model needs their precision."""
     named = table.all_named_by(checkpoint.config) if dtype in ("float16", "bfloat16") else []
-    if not any("float32" in each.data for each in named):
+    modules = {name for each in named for name in each.data.get("float32_modules", ())}
+    if not modules and not any("float32" in each.data for each in named):
         return set()
     family = Family("", named)
-    return {key for key in checkpoint if {"always", dtype} & set(family.answers("float32", key))}
+    by_ending = {key for key in checkpoint if {"always", dtype} & set(family.answers("float32", key))}
+    return by_ending | {key for key in checkpoint if modules.intersection(key.rpartition("/")[2].split("."))}
