@@ -12,7 +12,14 @@ from kit import ROOT, cli, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(?:<!-- (?P<mark>[^\n]*) -->\n)?```(?P<language>\w+)\n(?P<text>.*?)```", re.S)
+COMMAND = re.compile(r"^\$ xframe-ckpt (.*)\n((?:(?!\$ ).*\n)*)", re.M)  # and what it prints, where that is shown
 MODEL = re.compile(r"hf://([\w.-]+/[\w.-]+)")
+
+
+def as_pattern(shown):
+    """A line of dots stands for any lines. Times and rounding errors vary."""
+    lines = ("(?s:.*)" if line.strip() == "..." else re.escape(line) + "\n" for line in shown.splitlines())
+    return re.compile(re.sub(r"[\d\\.]+(e\\-\d+|\\ s\b)", lambda _: r"[\d.e-]+(?: s)?", "".join(lines)))
 
 
 def blocks(page):
@@ -55,9 +62,10 @@ def run_blocks(torch, paddle, big_tmp, monkeypatch):
                 exec(block["text"], names)
             elif block["language"] == "toml":
                 (big_tmp / block["mark"].removeprefix("file: ")).write_text(block["text"])
-            for command in re.findall(r"^\$ xframe-ckpt (.*)", block["text"], re.M):
+            for command, shown in COMMAND.findall(block["text"]):
                 result = cli(*shlex.split(command))
-                assert result.exit_code == 0, f"{command}\n{result.output}"
+                assert result.exit_code == (2 if shown.startswith("error:") else 0), f"{command}\n{result.output}"
+                assert not shown or as_pattern(shown).fullmatch(result.output), f"{command}\n{result.output}"
 
     return run
 

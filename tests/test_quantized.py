@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -260,6 +261,79 @@ def test_paddles_weight_only(paddle, real, tmp_path, bits, group, arch):
     for cut, axis in (("row", 0), ("column", 1)):
         xc.reshard(tmp_path / "a.pdparams", tmp_path / cut, 2, plan={"fc.weight": cut}, format="safetensors")
         assert_same(arrays(tmp_path / cut / "rank1.safetensors"), stored(np.split(weight, 2, axis)[1]))
+
+
+def as_version_2(folder):
+    """The GPTQ sample with each zero stored as it is, and not less one."""
+    state, config = arrays(FOLDER / "gptq-4"), json.loads((FOLDER / "gptq-4/config.json").read_text())
+    config["quantization_config"]["checkpoint_format"] = "gptq_v2"
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    state |= {key: value + np.int32(0x11111111) for key, value in state.items() if key.endswith("qzeros")}
+    save_file(state, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.mark.parametrize("by_diff", [False, True])
+@pytest.mark.parametrize(
+    ("base", "tuned"), [("gptq-4", "v2"), ("plain", "fp8-block"), ("awq", "plain"), ("packed-4", "packed-3")]
+)
+def test_the_config_follows_the_tensors_through_a_chain(real, tmp_path, base, tuned, by_diff):
+    xc.convert(FOLDER / "mxfp4", tmp_path / "plain", to="torch", dtype="float32")
+    assert_as_the_library("gptq-4", real(as_version_2(tmp_path / "v2")))
+    base, tuned = (FOLDER / name if name in EXPECTED else tmp_path / name for name in (base, tuned))
+    xc.save([base, xc.make_diff(base, tuned) if by_diff else tuned], tmp_path / "out")
+    assert_same(arrays(tmp_path / "out"), arrays(tuned))
+    configs = (json.loads((each / "config.json").read_text()) for each in (tmp_path / "out", tuned))
+    assert len({json.dumps(config.get("quantization_config")) for config in configs}) == 1
+
+
+def test_a_float_in_the_place_of_one_weight_dequantizes_the_rest(real):
+    new = values((64, 64))
+    assert_same(real([FOLDER / "awq", {Q: new}]), {**real(FOLDER / "awq"), Q: new})
+
+
+def test_a_recipe_keeps_the_scheme(real, tmp_path):
+    xc.convert(FOLDER / "gptq-4", tmp_path / "meta", to="torch", recipe="meta")
+    xc.convert(tmp_path / "meta", tmp_path / "back", to="torch", recipe="meta")
+    assert json.loads((tmp_path / "back/config.json").read_text())["quantization_config"]["group_size"] == 16
+    assert_as_the_library("gptq-4", real(tmp_path / "back"))
+
+
+def test_fusing_single_scales_changes_the_strategy_of_all(tmp_path):
+    xc.convert(FOLDER / "fp8-tensor", tmp_path / "out", to="torch", rules=xc.Fuse([Q, K], "qk.weight"))
+    (group,) = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["config_groups"].values()
+    assert (group["weights"]["strategy"], group["input_activations"]["strategy"]) == ("channel", "tensor")
+    assert xc.open(tmp_path / "out")[OUT + "_scale"].shape == (64, 1)
+
+
+def test_a_key_that_would_lose_its_scales_is_refused(tmp_path):
+    with pytest.raises(QuantizedError, match="must end in"):
+        xc.convert(FOLDER / "int8-channel", tmp_path / "a.pt", rules=xc.Rename(OUT, "wo"))
+
+
+def test_autogptqs_own_config_file_is_read_and_then_left_behind(tmp_path):
+    folder = Path(shutil.copytree(FOLDER / "gptq-4", tmp_path / "old"))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "quantize_config.json").write_text(json.dumps(config.pop("quantization_config")))
+    (folder / "config.json").write_text(json.dumps(config))
+    xc.convert(folder, tmp_path / "out", to="torch", dtype="float16")
+    assert_as_the_library("gptq-4", arrays(tmp_path / "out"))
+    assert not (tmp_path / "out/quantize_config.json").exists()
+
+
+def test_a_block_size_that_no_config_gives_is_reported_or_asked_for(tmp_path):
+    def lone(size):
+        return {"a.weight": values((size, size), "float8_e4m3fn"), "a.weight_scale_inv": values((2, 2))}
+
+    assert "taken to be [128, 128]" in str(xc.convert(lone(256), tmp_path / "a.pt", layout="torch", dtype="float32"))
+    with pytest.raises(QuantizedError, match="96 or 128"):
+        xc.convert(lone(192), tmp_path / "b.pt", layout="torch", dtype="float32")
+
+
+@pytest.mark.ecosystem
+def test_live_bitsandbytes_models_take_new_scales(tmp_path):
+    run_quantizers("live", tmp_path)
 
 
 def run_quantizers(*arguments):

@@ -1,6 +1,7 @@
 """A weight whose scheme we do not know is copied with its scales, and nothing else is done to it."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from safetensors.numpy import save_file
@@ -154,3 +155,18 @@ def test_an_unknown_variant_is_named_and_can_still_be_copied(name, settings, cau
         xc.convert(source, tmp_path / "out.safetensors", dtype="bfloat16")
     xc.convert(source, tmp_path / "out.safetensors", layout="torch")
     assert_same(xc.open(tmp_path / "out.safetensors"), xc.open(source))
+
+
+def test_a_model_with_another_block_size_refuses_scales_of_the_same_shape(torch, tmp_path):
+    model, state = (
+        torch.nn.Module(),
+        {"weight": torch.ones(192, 192).to(torch.float8_e4m3fn), "weight_scale": torch.ones(2, 2)},
+    )
+    for key, tensor in state.items():
+        model.register_buffer(key, tensor.clone())
+    model.config = SimpleNamespace(quantization_config={"quant_method": "fp8", "weight_block_size": [96, 96]})
+    torch.save(state, tmp_path / "model.pt")
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": settings}))
+    with pytest.raises(QuantizedError, match="block size"):
+        xc.load(model, tmp_path)

@@ -24,7 +24,7 @@ from xframe_ckpt.adapter import (
     Shape,
     parallel_cut,
 )
-from xframe_ckpt_torch import classes, distributed, hooks, transformers_keys, unsaved
+from xframe_ckpt_torch import bitsandbytes_layers, classes, distributed, hooks, transformers_keys, unsaved
 from xframe_ckpt_torch.optimizers import TorchTraining
 from xframe_ckpt_torch.probes import TorchProbe
 from xframe_ckpt_torch.tensors import TorchBackend
@@ -177,7 +177,8 @@ class TorchAdapter(TorchBackend):
 
     def load_state(self, model: nn.Module, state: Mapping[str, Any]) -> tuple[list[str], list[str]]:
         options = {"strict": False} if _accepts(model.load_state_dict, "strict") else {}
-        missing, unexpected = model.load_state_dict(state, **options) or ([], [])
+        with bitsandbytes_layers.taking_scales(model, state) as rest:
+            missing, unexpected = model.load_state_dict(rest, **options) or ([], [])
         return list(missing), list(unexpected)
 
     def empty_state_dict(self, model: nn.Module) -> dict[str, Any]:

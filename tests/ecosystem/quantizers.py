@@ -1,6 +1,7 @@
 """Quantizes models with each scheme's own library, which `make test-ecosystem` installs.
 
     quantizers.py samples FOLDER              tiny models, as in tests/samples/quantized
+    quantizers.py live FOLDER                 loads into models that bitsandbytes runs
     quantizers.py real MODEL SCHEME FOLDER    a pretrained model, and its logits
 
 Each scheme writes a folder, and returns the real values of its weights as the library itself computes them.
@@ -217,6 +218,20 @@ def real(source, name, folder):
     SCHEMES[name](load(source), Path(folder))
     logits = load(folder, device_map="cpu")(torch.tensor(TOKENS)).logits
     save_file({"logits": logits.float()}, Path(folder).with_suffix(".logits"))
+
+
+def live(folder):
+    import xframe_ckpt as xc
+
+    tokens = torch.arange(8)[None]
+    for name in ("bnb-nf4", "bnb-fp4", "bnb-int8"):
+        paths = [Path(folder, f"{name}-{seed}") for seed in range(2)]
+        for seed, path in enumerate(paths):
+            SCHEMES[name](transformers_model("llama", seed, hidden_size=128, intermediate_size=128), path)
+        model, other = (transformers.LlamaForCausalLM.from_pretrained(path, device_map="cpu") for path in paths)
+        assert not model(tokens).logits.equal(other(tokens).logits)
+        assert xc.load(model, paths[1]).ok
+        assert model(tokens).logits.equal(other(tokens).logits), name
 
 
 if __name__ == "__main__":

@@ -151,6 +151,8 @@ def companions(checkpoint: Checkpoint) -> dict[str, FilePlan]:
     if folder is None:
         return {}
     names = [name for name in folders.file_names(folder) if folders.is_companion(name)]
+    if not any(entry.quantized for entry in checkpoint.entries.values()):
+        names = [name for name in names if name not in folders.QUANTIZERS_FILES]
     if config_name not in names:  # a recipe has replaced one library's config with another's
         names = [name for name in names if name not in folders.CONFIG_NAMES]
     plans = {}

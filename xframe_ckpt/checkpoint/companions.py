@@ -58,9 +58,34 @@ def quantization_settings(checkpoint: Checkpoint) -> Mapping[str, Any]:
     return next((settings for settings in found if isinstance(settings, dict) and settings), {})
 
 
+def stated(settings: Mapping[str, Any], name: str) -> list[Any]:
+    """A quantization setting's values. compressed-tensors has one for each group of layers."""
+    groups = settings.get("config_groups")
+    parts = (group.get("weights") for group in groups.values()) if isinstance(groups, dict) else ()
+    return [part[name] for part in (settings, *parts) if isinstance(part, dict) and part.get(name)]
+
+
+def with_quantization(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Checkpoint:
+    """With these settings, or none, in its config and in its record, since a lone file has no config."""
+
+    def changed(config: Mapping[str, Any], is_home: bool) -> dict[str, Any]:
+        others = {name: value for name, value in config.items() if name != QUANTIZATION}
+        return {**config, QUANTIZATION: settings} if settings and is_home else others
+
+    config = changed(checkpoint.config, bool(checkpoint.config))
+    if isinstance(text := config.get("text_config"), dict):
+        config["text_config"] = changed(text, QUANTIZATION in text)
+    return replace(checkpoint, config=config, sections=changed(checkpoint.sections, True))
+
+
+def is_opaque(key: str) -> bool:
+    """bitsandbytes keeps some JSON in a tensor, whose length means nothing."""
+    return ".quant_state." in key
+
+
 def mark_quantized(checkpoint: Checkpoint) -> Checkpoint:
     """Mark each weight that is stored as codes, with the scales beside it, so that nothing changes one of them."""
-    packed = {key.partition(".quant_state.")[0] for key in checkpoint if ".quant_state." in key}  # in any dtype
+    packed = {key.partition(".quant_state.")[0] for key in checkpoint if is_opaque(key)}  # in any dtype
     coded = set(filter(_CODES.fullmatch, {entry.tensor.dtype for entry in checkpoint.entries.values()}))
     codes = [k for k, e in checkpoint.entries.items() if k in packed or (e.tensor.dtype in coded and len(e.shape) > 1)]
     by_layer: dict[str, list[str]] = {}
@@ -89,12 +114,12 @@ def layer_prefix(key: str) -> str:
     return found[0] if (found := re.match(r"(.*[./])?(?=weight\.[^/]*\Z)", key, re.S)) else parent(key)
 
 
-def check_replaced_whole(old: Checkpoint, new: Checkpoint, done: str) -> None:
+def check_replaced_whole(old: Checkpoint, new: Checkpoint) -> None:
     """New values for a quantized weight would be read with the old scales."""
     scales = {key: mark for key, entry in old.entries.items() if (mark := entry.quantized) and not mark.is_codes}
     for mark in {*scales.values()} - {scales[key] for key in scales if key in new}:
         if mark.weight in new and new[mark.weight].dtype != old.get(mark.weight, new[mark.weight]).dtype:
-            raise mark.error(done)
+            raise mark._replace(obstacle="xframe_ckpt does not quantize").error("replaced by plain values")
 
 
 def check_scales_kept(before: Checkpoint, after: Checkpoint) -> None:
@@ -103,4 +128,4 @@ def check_scales_kept(before: Checkpoint, after: Checkpoint) -> None:
     for mark in filter(None, has):
         scales = mark._replace(is_codes=False)
         if mark.is_codes and scales in had and scales not in has:
-            raise mark.error("separated from its scales")
+            raise mark._replace(obstacle="its codes mean nothing alone").error("separated from its scales")

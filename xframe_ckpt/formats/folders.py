@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from xframe_ckpt.base import SourceError, some
 from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
+from xframe_ckpt.checkpoint.companions import quantization_settings, with_quantization
 from xframe_ckpt.formats.detect import read_file
 from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.formats.reading import read_json
@@ -23,6 +24,7 @@ USUAL_NAMES = {"safetensors": "model.safetensors", "pdparams": "model_state.pdpa
 
 _DIFFUSERS_NAMES = {"safetensors": "diffusion_pytorch_model.safetensors", "torch": "diffusion_pytorch_model.bin"}
 _MODEL_NAMES = (*USUAL_NAMES.values(), *_DIFFUSERS_NAMES.values())
+QUANTIZERS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": None}
 _ADAPTER_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
 _SHARD = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
 _COMPANION = re.compile(r".*\.(json|txt|model|jinja|tiktoken|spm|bpe)|LICENSE.*|NOTICE.*")
@@ -126,7 +128,17 @@ def _with_config(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
     has_metas_names = any(file.name.startswith("consolidated") for file in checkpoint.files)  # Mistral ships both
     names = CONFIG_NAMES[::-1] if has_metas_names else CONFIG_NAMES
     name = next((name for name in names if os.path.isfile(folder / name)), None)
-    return replace(checkpoint, config=read_json(folder / name), config_name=name) if name else checkpoint
+    checkpoint = replace(checkpoint, config=read_json(folder / name), config_name=name) if name else checkpoint
+    return _with_quantizers_file(checkpoint, folder)
+
+
+def _with_quantizers_file(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
+    """AutoGPTQ's and AutoAWQ's older folders have their settings only in a file of their own."""
+    for name, method in QUANTIZERS_FILES.items():
+        is_needed = method and os.path.isfile(folder / name) and not quantization_settings(checkpoint)
+        if is_needed and any(key.endswith("qweight") for key in checkpoint):
+            return with_quantization(checkpoint, {"quant_method": method, **read_json(folder / name)})
+    return checkpoint
 
 
 def with_companions(checkpoint: Checkpoint, folder: Path) -> Checkpoint:

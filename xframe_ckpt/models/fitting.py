@@ -1,5 +1,6 @@
 """Checking a checkpoint against a model. Nothing here changes the model."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,15 @@ from xframe_ckpt.base import Fix, MismatchError, folded_table, some
 from xframe_ckpt.base.text import nearest
 from xframe_ckpt.checkpoint import EXTRA_STATE, Change, Checkpoint, Entry, tree, unwrapped
 from xframe_ckpt.checkpoint.axes import swapped
-from xframe_ckpt.checkpoint.companions import check_replaced_whole, layer_prefix, mark_quantized
+from xframe_ckpt.checkpoint.companions import (
+    check_replaced_whole,
+    is_opaque,
+    layer_prefix,
+    mark_quantized,
+    quantization_settings,
+    stated,
+)
+from xframe_ckpt.checkpoint.entry import QuantizedError
 from xframe_ckpt.models.result import LoadResult
 from xframe_ckpt.tensors import LAZY, LazyTensor, Unreadable, Unshaped, dtypes, measures
 
@@ -87,7 +96,11 @@ def match_keys(source: Checkpoint, target: Checkpoint) -> KeyMatch:
         for key in wanted
         if isinstance(source.get(key), Unreadable) and not isinstance(source[key], Unshaped) and not source[key].nbytes
     ).check()
-    mismatched = {key: why for key, e in wanted.items() if key in source and (why := _mismatch(source.entries[key], e))}
+    mismatched = {
+        key: why
+        for key, e in wanted.items()
+        if key in source and not is_opaque(key) and (why := _mismatch(source.entries[key], e))
+    }
     values = {
         key: LAZY.cast(source[key], e.tensor.dtype)
         for key, e in wanted.items()
@@ -104,7 +117,11 @@ def match_keys(source: Checkpoint, target: Checkpoint) -> KeyMatch:
 
 def _check_quantized(source: Checkpoint, target: Checkpoint) -> None:
     """Codes go only into a layer that holds the same codes, and scales for them."""
-    check_replaced_whole(mark_quantized(target), source, "filled from a weight that is not")
+    check_replaced_whole(mark_quantized(target), source)
+    ours, theirs = (_form(quantization_settings(side)) for side in (source, target))
+    for name in ours.keys() & theirs.keys() if any(e.quantized for e in source.entries.values()) else ():
+        if ours[name] != theirs[name]:
+            raise QuantizedError(f"The {name} is {ours[name]} in {source.label}, but {theirs[name]} in {target.label}.")
     scales = {key: e.quantized.weight for key, e in source.entries.items() if e.quantized and not e.quantized.is_codes}
     scaled = {*scales.values()} - {scales[key] for key in scales if key in target}
     for key, entry in source.entries.items():
@@ -114,6 +131,17 @@ def _check_quantized(source: Checkpoint, target: Checkpoint) -> None:
             )
             if wanted and (wanted.dtype != entry.tensor.dtype or mark.weight in scaled):
                 raise mark.error(f"loaded into {target.label}, which does not hold it in that form")
+
+
+def _form(settings: Mapping[str, Any]) -> dict[str, str]:
+    """What says how to read codes and scales, where their shapes may not."""
+    names = {"block size": ("weight_block_size", "block_structure"), "group size": ("group_size",)}
+    names |= {"GPTQ version": ("checkpoint_format",)}
+    found = {
+        what: {json.dumps(v, default=str) for name in own for v in stated(settings, name)}
+        for what, own in names.items()
+    }
+    return {what: " or ".join(sorted(values)) for what, values in found.items() if values}
 
 
 def _extra_states(checkpoint: Checkpoint) -> dict[str, str]:

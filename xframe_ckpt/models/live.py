@@ -4,6 +4,7 @@
 `state_dict_view` is what its `state_dict` gives, which differs again if it has overrides or hooks.
 """
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +13,7 @@ from typing import Any
 from xframe_ckpt.base import CheckpointError, LayoutError, check_choice
 from xframe_ckpt.checkpoint import KEEP, Checkpoint, Entry, Kind, in_memory
 from xframe_ckpt.checkpoint.axes import ROLES
-from xframe_ckpt.checkpoint.companions import mark_quantized
+from xframe_ckpt.checkpoint.companions import QUANTIZATION, mark_quantized
 from xframe_ckpt.models.adapter import Adapter, Member, adapter_of
 from xframe_ckpt.rules.sequence import RuleList
 from xframe_ckpt.tensors import LAZY, LazyTensor, LiveTensor, Sharded, Unshaped, measures
@@ -50,7 +51,9 @@ class LiveModel:
             if entry.axes is None and entry.tensor in embeddings:
                 entries[key] = entry.with_axes(KEEP, Kind.TIE)
         label, libraries = f"the {type(model).__name__} model", self.adapter.libraries(model)
-        self.parameters = Checkpoint(entries, layout=self.adapter.layout, label=label, libraries=libraries)
+        self.parameters = Checkpoint(
+            entries, layout=self.adapter.layout, label=label, libraries=libraries, sections=_quantization(model)
+        )
         self._stages: list[_Stage] = []
         self.after_rules = self.parameters
         for prefix, layer in reversed(list(self.adapter.layers(model))):
@@ -166,6 +169,13 @@ class LiveModel:
                 options = [o for o in options if measures.same_bits(LAZY.cast(o.tensor, dtype), entry.tensor)]
             found = options[0] if len(options) == 1 else None
         return replace(found, tensor=entry.tensor) if found else entry
+
+
+def _quantization(model: Any) -> dict[str, Any]:
+    """The settings of a quantized model, where transformers keeps them."""
+    settings = getattr(getattr(model, "config", None), QUANTIZATION, None)
+    settings = settings.to_dict() if settings and hasattr(settings, "to_dict") else settings
+    return {QUANTIZATION: json.loads(json.dumps(settings, default=str))} if isinstance(settings, dict) else {}
 
 
 def _turned(entry: Entry) -> Entry | None:

@@ -6,15 +6,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from xframe_ckpt.base import Fix, check_choice, some, warn
+from xframe_ckpt.base import Fix, MismatchError, check_choice, some, warn
 from xframe_ckpt.checkpoint import EXTRA_STATE, Checkpoint, Entry, tree, unwrapped
+from xframe_ckpt.checkpoint.companions import is_opaque
 from xframe_ckpt.models import writing
 from xframe_ckpt.models.fitting import KeyMatch, match_keys, without_tied_repeats
 from xframe_ckpt.models.live import LiveModel
 from xframe_ckpt.models.parts.plan import Outcome, PartPlan
 from xframe_ckpt.models.writing import Write
 from xframe_ckpt.rules import wrappers
-from xframe_ckpt.tensors import LAZY, LazyTensor, LiveTensor
+from xframe_ckpt.tensors import LAZY, LazyTensor, LiveTensor, measures
 from xframe_ckpt.tensors.arithmetic import overflow_note
 
 _WIDE_FLOATS = {"float16", "bfloat16", "float32", "float64"}
@@ -82,6 +83,7 @@ class DelegatedLoad(ModelLoad):
             if key in self.offered and adapter.device(live.members[key].tensor) == "meta":
                 adapter.allocate(live.members[key].tensor, tensor.shape or self.offered[key].shape)
         missing, unexpected = adapter.load_state(live.model, state)
+        self._check_scales_taken()
         if consumed := {
             key: self.offered[key] for key in match.unexpected if key in self.offered and key not in unexpected
         }:
@@ -97,6 +99,15 @@ class DelegatedLoad(ModelLoad):
             )
         match.check(**self.strictness._asdict())
         return replace(self, match=match, overflowed=[key for key, (_, count) in made.items() if count])
+
+    def _check_scales_taken(self) -> None:
+        """A loader that takes new codes and keeps its old scales leaves a model that runs, and is wrong."""
+        entries = self.match.source.entries
+        scales = [key for key in self.match.values if (mark := entries[key].quantized) and not mark.is_codes]
+        now = LiveModel(self.live.model).state_dict_view if scales else self.match.source
+        for key in scales:
+            if key in now and not is_opaque(key) and not measures.same_bits(now[key], self.match.values[key]):
+                raise MismatchError(f"The loader of {now.label} does not take the scales {key!r}.", keys=[key])
 
     def _state(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """What the model's own loader gets: tensors of its framework, and the plain values that it stores itself."""

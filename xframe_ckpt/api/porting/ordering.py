@@ -94,7 +94,14 @@ def pair(ours: Sequence[Layer], theirs: Sequence[Layer], known: Mapping[str, str
     is_shuffled = False
     for kind in dict.fromkeys(each.kind for each in ours):
         left, right = marks(ours, kind, known), marks(theirs, kind, {key: key for key in taken})
-        pairs = _aligned(left, right)
+        rest = [{at: mark for at, mark in side.items() if mark not in taken} for side in (left, right)]
+        if _same(*rest):  # those that names have paired may be in any order
+            places = {mark: at for at, mark in right.items()}
+            pairs = dict(
+                sorted([*zip(*rest), *((at, places[m]) for at, m in left.items() if m in taken and m in places)])
+            )
+        else:
+            pairs = _aligned(left, right)
         if built := _as_built(left, ours, right):  # an export has two orders, and either could be the model's
             pairs = {a: b for a, b in pairs.items() if built[a] == b} if _same(left, right) else built
         is_shuffled |= kind in (3, 4, 5) and list(pairs.values()) != sorted(pairs.values())

@@ -16,6 +16,7 @@ _SYNONYMS = {
     "embed": "embedding embeddings emb embedder",
     "word": "words token tokens tok wte",
     "position": "pos positions wpe",
+    "type": "types segment segments",
     "conv": "convolution",
     "shortcut": "downsample skip",
     "head": "classifier lm cls",

@@ -4,12 +4,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from xframe_ckpt.base import DiffError, Fix, LayoutError, some
-from xframe_ckpt.checkpoint import KEEP, Checkpoint, Kind, unwrapped
+from xframe_ckpt.checkpoint import KEEP, Checkpoint, Kind
 from xframe_ckpt.checkpoint.companions import check_replaced_whole
 from xframe_ckpt.checkpoint.evidence import UNKNOWN_LAYOUT
 from xframe_ckpt.rules import wrappers
 from xframe_ckpt.tensors import LAZY, measures
-from xframe_ckpt.transforms.diffs import additive, lora, recorded
+from xframe_ckpt.transforms.diffs import additive, lora, quantized_bases, recorded
 from xframe_ckpt.transforms.layouts.conversion import convert_layout
 from xframe_ckpt.transforms.library_keys import with_keys_like
 from xframe_ckpt.transforms.locating.models import Wanted, locate
@@ -43,7 +43,11 @@ def chain(
     result = check_not_diff(links[0])
     for link in links[1:]:
         result = result if lora.is_adapter(link) else with_keys_like(result, link, _keys(link))
-        result, dequantized = _with_real_values(result, link, all_diffs)
+        dequantized = False
+        if not (all_diffs or is_diff(link)):
+            result, link, dequantized = quantized_bases.for_override(result, link)
+        elif not recorded.mode_of(link):
+            result, dequantized = quantized_bases.for_sum(result, link, is_adapter=lora.is_adapter(link))
         if not any(key in result for key in _keys(link)):  # one of them may be a whole training checkpoint
             result = model_part(result)
             link = link if is_diff(link) else model_part(link, like=result)
@@ -64,19 +68,6 @@ def chain(
             result, label=f"{base.label} + {link.label}", files=(*base.files, *link.files), links=links_so_far
         )
     return result
-
-
-def _with_real_values(base: Checkpoint, link: Checkpoint, all_diffs: bool) -> tuple[Checkpoint, bool]:
-    """A sum is no longer on a scheme's grid. One config describes all the weights, so all are dequantized."""
-    if recorded.mode_of(link) or not (all_diffs or is_diff(link)):
-        return base, False
-    keys = decoding.quantized_keys(real := decoding.decoded(base))
-    if mark := next(filter(None, (entry.quantized for entry in link.entries.values())), None):
-        raise mark.error("added to another")
-    if not keys or not (lora.is_adapter(link) or {*map(unwrapped, keys)} & {*map(unwrapped, link)}):
-        return base if keys else real, False
-    decoding.check_all_decoded(real, "added to")
-    return decoding.dequantized(real), True
 
 
 def model_part(source: Checkpoint, like: Checkpoint | None = None) -> Checkpoint:
@@ -100,7 +91,7 @@ def _applied(base: Checkpoint, link: Checkpoint, all_diffs: bool, grow: bool) ->
     if not any(key in base for key in link):
         lora.check_not_lone_adapter(link, base)
     if not (all_diffs or is_diff(link)):
-        check_replaced_whole(base, link, "replaced by a weight that is not")
+        check_replaced_whole(base, link)
         return _with_doubts(base.updated(link.entries), base, link)
     additive.check_layout(base, link)
     return additive.apply(base, link, grow=grow)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from xframe_ckpt.base import DiffError, Fix, count, some
 from xframe_ckpt.base.errors import DamagedError
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Kind, tree
+from xframe_ckpt.checkpoint.companions import QUANTIZATION, mark_quantized, quantization_settings, with_quantization
 from xframe_ckpt.formats import values
 from xframe_ckpt.formats.reading import parsing
 from xframe_ckpt.tensors import LAZY, LazyTensor, dtypes, executor, measures
@@ -82,6 +83,8 @@ def make(base: Checkpoint, tuned: Checkpoint, mode: str) -> Checkpoint:
     section: dict[str, Any] = {"mode": mode, "tensors": changes, "inexact_values": lost}
     if not tree.is_flat(skeleton := tree.fitted(tuned.skeleton, tuned)):
         section["structure"] = values.to_json(values.storable(skeleton, []))
+    if (settings := quantization_settings(tuned)) != quantization_settings(base):
+        section[QUANTIZATION] = settings
     new, removed = len(tuned.keys() - base.keys()), len(base.keys() - tuned.keys())
     notes = [
         f"{len(entries) - new:,} changed, {len(tuned) - len(entries):,} unchanged, {new:,} new, {removed:,} removed."
@@ -113,7 +116,10 @@ def apply(base: Checkpoint, diff: Checkpoint) -> Checkpoint:
             known = old if old and change.operation != "set" and not says_more else stored
             entries[key] = known.replaced("changed by a diff", tensor, sources=())
     others = {key: entry for key, entry in base.entries.items() if key not in changes}
-    return base.with_entries(entries | others, skeleton=skeleton)
+    result = base.with_entries(entries | others, skeleton=skeleton)
+    if isinstance(settings := section.get(QUANTIZATION), dict):
+        result = with_quantization(result, settings)
+    return mark_quantized(result.updated({k: e.but(quantized=None) for k, e in result.entries.items() if e.quantized}))
 
 
 def _fits(change: TensorChange, old: Entry | None, stored: LazyTensor) -> bool:

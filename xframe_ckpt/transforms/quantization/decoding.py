@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from xframe_ckpt.base import count, some
 from xframe_ckpt.checkpoint import IN_OUT, Checkpoint, Entry, Kind
-from xframe_ckpt.checkpoint.companions import QUANTIZATION, layer_prefix, quantization_settings
+from xframe_ckpt.checkpoint.companions import QUANTIZATION, layer_prefix, quantization_settings, with_quantization
 from xframe_ckpt.checkpoint.entry import Quantized, QuantizedError
 from xframe_ckpt.rules.sequence import RuleList
 from xframe_ckpt.tensors import LAZY, LazyTensor, dtypes
@@ -67,7 +67,15 @@ def decoded(checkpoint: Checkpoint) -> Checkpoint:
         for key in used - layers.keys():
             del entries[key]
     entries = dict(found.get(key, (key, entry)) for key, entry in entries.items())
-    return checkpoint.with_entries(entries, is_decoded=checkpoint.is_decoded or bool(found))
+    if not found:
+        return checkpoint.with_entries(entries)
+    # A recipe may replace the config, and the settings must outlast that.
+    sections = {**checkpoint.sections, QUANTIZATION: settings}
+    result = checkpoint.with_entries(entries, is_decoded=True, sections=sections)
+    weights = (each.weight for _, entry in found.values() for each in stored_in(entry.tensor))
+    if not settings and (blocks := {each.values.block[-2:] for each in weights if "per block" in each.scheme}):
+        return result.noting(f"No config gives the block size, so it was taken to be {some(map(list, blocks))}.")
+    return result
 
 
 def decoded_for(checkpoint: Checkpoint, rules: RuleList) -> Checkpoint:
@@ -153,11 +161,7 @@ def dequantized(checkpoint: Checkpoint, keys: Collection[str] | None = None) -> 
 
 
 def without_settings(checkpoint: Checkpoint) -> Checkpoint:
-    def plain(config: Mapping[str, Any]) -> dict[str, Any]:
-        kept = {name: value for name, value in config.items() if name != QUANTIZATION}
-        return kept | {name: plain(value) for name, value in kept.items() if name == "text_config" and value}
-
-    return replace(checkpoint, config=plain(checkpoint.config), sections=plain(checkpoint.sections), is_decoded=False)
+    return replace(with_quantization(checkpoint, {}), is_decoded=False)
 
 
 def check_all_decoded(checkpoint: Checkpoint, done: str) -> None:

@@ -1,6 +1,7 @@
 """Storing decoded weights in their schemes again, after whatever moves a job has made. No value changes."""
 
 import math
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,14 +9,14 @@ from typing import Any
 
 from xframe_ckpt.base import Fix, some
 from xframe_ckpt.checkpoint import REPLICATED, Change, Checkpoint, Entry
-from xframe_ckpt.checkpoint.companions import QUANTIZATION, quantization_settings
+from xframe_ckpt.checkpoint.companions import QUANTIZATION, mark_quantized, quantization_settings, with_quantization
 from xframe_ckpt.checkpoint.entry import DEQUANTIZE, Quantized, QuantizedError
 from xframe_ckpt.tensors import LazyTensor, Shape
 from xframe_ckpt.tensors.dequantized import Dequantized
 from xframe_ckpt.tensors.moves import Permuted
 from xframe_ckpt.transforms.quantization import decoding, moving
 from xframe_ckpt.transforms.quantization.decoding import Stored
-from xframe_ckpt.transforms.quantization.moving import Moved, Spread
+from xframe_ckpt.transforms.quantization.moving import Moved
 from xframe_ckpt.transforms.quantization.weight import ALL, UnsupportedError, filled
 
 
@@ -39,8 +40,11 @@ def encoded_alike(checkpoints: Sequence[Checkpoint], keys: Collection[str] | Non
     finer = _finer_blocks(checkpoints, schemes)
     settings, notes, results = _with_blocks(quantization_settings(first), finer), dict[str, None](), []
     for old, new in finer.items():
-        notes[
+        inside = (
             f"A cut or a join falls inside blocks of {list(old)}, so all the scales are now for blocks of {list(new)}."
+        )
+        notes[
+            inside if all(old) else "Weights with one scale each were joined, so all now have one for each channel."
         ] = None
     for checkpoint, own in zip(checkpoints, schemes):
         entries = {}
@@ -53,9 +57,9 @@ def encoded_alike(checkpoints: Sequence[Checkpoint], keys: Collection[str] | Non
                 tensors = {name: each.tensor for name, each in stored.entries.items()} if stored else None
                 if tensors is None:
                     weight = _moved(entry.tensor)
-                    tensors = _tensors(weight, finer, notes)
+                    tensors = _tensors(weight, finer)
                     settings = {**settings, **weight.stored.weight.after_moves} if settings else settings
-            entries |= _entries(key, entry, tensors)
+                entries |= _checked(key, _entries(key, entry, tensors), checkpoint)
         results.append(checkpoint.with_entries(entries, is_decoded=keys is not None))
     return [_with_settings(each, settings).noting(*notes) for each in results]
 
@@ -73,7 +77,7 @@ def _explained(key: str, scheme: str, entry: Entry) -> Iterator[None]:
     try:
         yield
     except UnsupportedError as error:
-        done = " and ".join(dict.fromkeys(entry.history)) or "merged"
+        done = " and ".join(dict.fromkeys(entry.history)) or ("renamed" if entry.sources else "merged")
         fixes = [
             DEQUANTIZE,
             *[Fix("copy it as it is stored", {"layout": "same"})] * (Change.TRANSPOSED in entry.changes),
@@ -98,41 +102,31 @@ def _moved(tensor: LazyTensor) -> Moved:
     return weight
 
 
-def _is_grid(part: Spread) -> bool:
-    return all(part.block[-2:])
-
-
 def _finer_blocks(checkpoints: Sequence[Checkpoint], schemes: Sequence[Mapping[str, str]]) -> dict[Shape, Shape]:
     """For each size of block that some weight cannot keep, the largest that all can."""
     found: dict[Any, Shape] = {}
     for checkpoint, own in zip(checkpoints, schemes):
-        for key in (key for key in own if "per block" in own[key] and not _unmoved(checkpoint[key])):
+        for key in (key for key in own if re.search("per (block|tensor)", own[key]) and not _unmoved(checkpoint[key])):
             with _explained(key, own[key], checkpoint.entries[key]):
                 weight = _moved(checkpoint[key])
             for name, part in weight.parts.items():
-                if weight.stored.weight.parts[name].can_refine and _is_grid(part):
+                if weight.stored.weight.parts[name].can_refine:
                     old, last = part.block[-2:], len(part.block) - 1
                     sizes = zip(found.get(old, old), map(part.largest_block, (last - 1, last)))
-                    found[old] = tuple(math.gcd(size or ALL, other) for size, other in sizes)
+                    new = tuple(math.gcd(size or ALL, other) for size, other in sizes)
+                    found[old] = new if all(old) else tuple(min(size, 1) for size in new)  # for each channel
     return {old: new for old, new in found.items() if old != new}
 
 
-def _tensors(weight: Moved, finer: Mapping[Any, Shape], notes: dict[str, None]) -> dict[str, LazyTensor]:
+def _tensors(weight: Moved, finer: Mapping[Any, Shape]) -> dict[str, LazyTensor]:
     tensors, scheme = {}, weight.stored.weight
     for name, part in weight.parts.items():
-        can_refine = scheme.parts[name].can_refine
-        if can_refine and _is_grid(part):
+        if scheme.parts[name].can_refine:
             part = part._replace(block=(*part.block[:-2], *finer.get(part.block[-2:], part.block[-2:])))
         block = [part.largest_block(axis) for axis in range(len(part.block))]
         if changed := [axis for axis, size in enumerate(block) if size != (part.block[axis] or ALL)]:
-            if not can_refine or len(changed) > 1:
-                size = part.block[changed[0]]
-                leaf = filled(name, "weight")
-                raise UnsupportedError(
-                    f"each {leaf} is for {size} values" if size else f"its parts differ in their {leaf}"
-                )
-            block[changed[0]] = 1
-            notes["Weights that had one scale each were joined, so they now have one for each channel."] = None
+            size, leaf = part.block[changed[0]], filled(name, "weight")
+            raise UnsupportedError(f"each {leaf} is for {size} values" if size else f"its parts differ in their {leaf}")
         tensors[name] = scheme.parts[name].store(part.in_blocks(block))
     shape = tuple(len(places) for places in next(iter(weight.parts.values())).places if places is not None)
     return tensors | {name: make(shape) for name, make in scheme.derived.items()}
@@ -154,17 +148,32 @@ def _entries(key: str, weight: Entry, tensors: Mapping[str, LazyTensor]) -> dict
     return entries
 
 
+def _checked(key: str, entries: dict[str, Entry], checkpoint: Checkpoint) -> dict[str, Entry]:
+    """Under an unusual key, a reader might not see that these tensors belong together."""
+    if not key.endswith(".weight"):
+        alone = checkpoint.with_entries({name: Entry(entry.tensor) for name, entry in entries.items()})
+        if list(decoding.decoded(mark_quantized(alone))) != [key]:
+            raise UnsupportedError("its key must end in '.weight'")
+    return entries
+
+
 def _with_blocks(settings: Any, finer: Mapping[Shape, Shape]) -> Any:
     if not isinstance(settings, Mapping):
         return settings
+    if settings.get("strategy") == "tensor" and (ALL, ALL) in finer:
+        settings = {**settings, "strategy": "channel"}
     is_block = ("weight_block_size", "block_structure").__contains__
     return {
-        name: list(finer.get(tuple(value), value)) if is_block(name) and value else _with_blocks(value, finer)
+        name: list(finer.get(tuple(value), value))
+        if is_block(name) and value
+        else value
+        if name.endswith("activations")
+        else _with_blocks(value, finer)
         for name, value in settings.items()
     }
 
 
 def _with_settings(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Checkpoint:
-    """The record has them too, since a lone file has no config."""
-    config = {name: settings if name == QUANTIZATION else value for name, value in checkpoint.config.items()}
-    return replace(checkpoint, config=config, sections={**checkpoint.sections, QUANTIZATION: settings})
+    """Even if there are none, the record says that this release kept the scales with their codes."""
+    result = with_quantization(checkpoint, settings)
+    return replace(result, sections={**result.sections, QUANTIZATION: settings})

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xframe_ckpt.tensors import LAZY, Array, LazyTensor, Shape, measures
+from xframe_ckpt.tensors import LAZY, Array, Constant, LazyTensor, Shape, measures
 from xframe_ckpt.tensors.dequantized import Dequantized
 from xframe_ckpt.tensors.moves import Joined, Permuted, Reshaped, Taken, Transparent
 from xframe_ckpt.transforms.quantization.decoding import Stored
@@ -129,6 +129,8 @@ def moved(tensor: LazyTensor) -> Moved:
     ):
         inner = moved(tensor.source)
         return inner._replace(parts={name: part.with_ndim(tensor.ndim) for name, part in inner.parts.items()})
+    if isinstance(tensor, Constant):
+        raise UnsupportedError("its size would have to be padded")
     raise UnsupportedError("it can only be cut, joined and reordered")
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xframe_ckpt.checkpoint import Axes, Checkpoint
+from xframe_ckpt.checkpoint.companions import stated
 from xframe_ckpt.tensors import LAZY, Array, Constant, LazyTensor, Shape, dtypes
 from xframe_ckpt.tensors.dequantized import Dequantized
 
@@ -52,21 +53,20 @@ class Layer:
         return self.checkpoint[name]
 
     def stated(self, name: str) -> list[Any]:
-        """A setting's values. compressed-tensors has one for each group of layers."""
-        groups = self.settings.get("config_groups")
-        parts = (group.get("weights") for group in groups.values()) if isinstance(groups, dict) else ()
-        return [part[name] for part in (self.settings, *parts) if isinstance(part, dict) and part.get(name)]
+        return stated(self.settings, name)
 
     def group_size(self, size: int, groups: int) -> int:
         """Of `groups` groups that cover `size` inputs. The last may be partial, so the shapes alone may not tell."""
-        stated = [each for each in self.stated("group_size") if type(each) is int and each > 0]
-        if fitting := {each for each in stated if -(-size // each) == groups}:
+        sizes = [each for each in self.stated("group_size") if type(each) is int and each > 0]
+        if fitting := {each for each in sizes if -(-size // each) == groups}:
             return min(fitting) if len(fitting) == 1 or size % groups else size // groups
         if groups == 1:
             return ALL
         usual = 1 << (-(-size // groups) - 1).bit_length()  # blocks are powers of two
-        if -(-size // usual) != groups or (stated and not self.settings.get("dynamic")):
+        if -(-size // usual) != groups or (sizes and not self.settings.get("dynamic")):
             raise MalformedError(f"{groups} groups of scales do not fit its {size} inputs")
+        if size % groups == 0 and size // groups != usual:
+            raise UnsupportedError(f"its blocks could be of {size // groups} or {usual}, and no config.json says which")
         return usual
 
 

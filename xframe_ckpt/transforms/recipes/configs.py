@@ -6,6 +6,7 @@ from typing import Any
 
 from xframe_ckpt.base import RuleError, some
 from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.checkpoint.companions import QUANTIZATION
 from xframe_ckpt.rules import heads
 from xframe_ckpt.rules.patterns import any_ending
 from xframe_ckpt.rules.table import Table
@@ -61,7 +62,7 @@ def configured(checkpoint: Checkpoint, wanted: Mapping[str, Any], recipe: str) -
         used += [name for case in cases for name in case.get("ignore", ())]
         known = any_ending([*used, *config, *wanted.get("needs", ()), *wanted.get("ignore", ())])
         places += [name for name in old if not known.fullmatch(name)]
-    lost = [place for place in dict.fromkeys(places) if _at(old, place) not in _UNSET]
+    lost = [place for place in dict.fromkeys(places) if _at(old, place) not in _UNSET and place != QUANTIZATION]
     note = f"The other library has no counterpart for the config's {some(lost, 20)}. Set that there yourself."
     checkpoint = replace(checkpoint, config=config, config_name=wanted.get("file", "config.json"), sections=sections)
     return checkpoint.noting(*[note] * bool(lost), *(case["note"] for case in cases if "note" in case))

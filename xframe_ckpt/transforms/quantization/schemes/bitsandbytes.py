@@ -29,7 +29,7 @@ _STATE, _TABLE = "{key}.quant_state.bitsandbytes__", "{key}.quant_map"
 
 def read_4_bits(layer: Layer) -> Weight | None:
     kind = next((kind for kind in ("nf4", "fp4") if layer.has(_STATE + kind)), None)
-    if kind is None and not layer.has("{key}.absmax"):
+    if kind is None and not (layer.has("{key}.absmax") or (layer.settings and layer.take("{key}").dtype == "uint8")):
         return None
     state = _state(layer.take(_STATE + (kind or "nf4"), ndim=1))
     (outputs, inputs), size, stored = state["shape"], state["blocksize"], layer.take("{key}")

@@ -18,7 +18,7 @@ def read(layer: Layer) -> Weight | None:
     if not names and (layer.has_scales or not (layer.settings or is_float)):
         return None
     parts = {"{key}": Part(codes, (1,) * codes.ndim)}
-    name = next(iter(names), _SCALES[0])
+    name = next(iter(names), _SCALES[layer.settings.get("quant_method", "fp8") != "fp8"])
     scales = parts[name] = _grid(layer, name, codes.shape)
     if layer.has(_ZEROS):
         layer.take(_ZEROS, layer.take(name).shape)

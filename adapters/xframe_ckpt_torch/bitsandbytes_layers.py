@@ -1,0 +1,31 @@
+"""bitsandbytes' layers put their scales in the state dict, but do not always take them from one."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+
+@contextmanager
+def taking_scales(model: nn.Module, state: Any) -> Iterator[Any]:
+    """Gives `state` without what those layers would ignore, and hands that to them if the block succeeds."""
+    rest, made, moved = copy.copy(state), [], []  # a copy keeps the layers' versions
+    for name, layer in model.named_modules():
+        weight, start = layer._parameters.get("weight"), f"{name}.weight.".lstrip(".")
+        if (old := getattr(weight, "quant_state", None)) is not None:
+            if parts := {key.removeprefix(start): rest.pop(key) for key in state if key.startswith(start)}:
+                made.append((layer, type(old).from_dict(parts, weight.device)))
+        elif (
+            getattr(weight, "SCB", False) is None
+        ):  # the first forward pass moves them to where the loader does not look
+            weight.SCB = layer.state.SCB
+            moved.append(weight)
+    try:
+        yield rest
+    finally:
+        for weight in moved:
+            weight.SCB = None
+    for layer, scales in made:
+        layer.weight.quant_state = layer.quant_state = scales
