@@ -1,5 +1,6 @@
 """The docs' examples run, page by page, and the reference is true."""
 
+import importlib
 import inspect
 import re
 import shlex
@@ -57,6 +58,8 @@ def run_blocks(torch, paddle, big_tmp, monkeypatch):
 
     def run(blocks):
         names = {}
+        if any("mobilenet" in block["text"] for block in blocks):
+            importlib.import_module("tiny").import_timm()
         for block in blocks:
             if block["language"] == "python":
                 exec(block["text"], names)

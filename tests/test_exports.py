@@ -1,5 +1,6 @@
 """Paddle inference exports go back into trainable models, with no rule written by hand."""
 
+import importlib
 import shutil
 
 import numpy as np
@@ -47,7 +48,7 @@ def test_paddles_vision_models(paddle, torch, big_tmp, name, in_timm):
     assert_same(snapshot(model), snapshot(original))
     assert xc.verify(path, model, IMAGE).ok
     if in_timm:
-        port = pytest.importorskip("timm").create_model(in_timm[0], num_classes=10, **in_timm[1])
+        port = importlib.import_module("tiny").import_timm().create_model(in_timm[0], num_classes=10, **in_timm[1])
         for source in (path, model):
             assert xc.load(Framework("torch").randomized(port), source, rules=xc.match(source, port, by_order=True)).ok
             report = xc.verify(source, port, IMAGE)
