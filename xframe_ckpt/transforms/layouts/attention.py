@@ -56,9 +56,10 @@ def _convert(table: Table, target: Target, prefix: str) -> None:
     output = table.entries[prefix + "out_proj.weight"]
     have = _spelling(table, prefix, "weight")
     if target.wants_builtin("paddle", table.source.layout) and have != _LINEARS:
-        if output.round_trip.packed or prefix + "bias_k" in table.entries:  # only paddle.compat.nn has such a layer
+        if output.round_trip.packed or prefix + "bias_k" in table.entries:  # as in paddle.compat.nn and PaddleDetection
             for key in _members(table, prefix):
-                table.entries[key] = replace(table.entries[key], round_trip=RoundTrip(OUT_IN))
+                entry = table.entries[key]
+                table.entries[key] = replace(entry, round_trip=RoundTrip(entry.round_trip.axes or OUT_IN))
             wanted = {"weight": have, "bias": have}
         else:
             wanted = {"weight": _LINEARS, "bias": _LINEARS}
