@@ -26,7 +26,7 @@ lint: $(VENV)/.development
 test-huge: $(VENV)/.development
 	$(BIN)/python -m pytest -q -m huge
 
-test-ecosystem: $(VENV)/.development .venv-paddlenlp/.ready .venv-paddleformers/.ready .venv-quantizers/.ready
+test-ecosystem: $(VENV)/.development .venv-paddlenlp/.ready .venv-paddleformers/.ready .venv-quantizers/.ready .venv-suites/.ready
 	$(BIN)/python -m pytest -q -m ecosystem
 
 bench: $(VENV)/.development .venv-quantizers/.ready
@@ -52,6 +52,13 @@ $(VENV)/.development: $(VENV)/.package requirements-dev.txt
 # Only the packages themselves, to be put on the path: their dependencies would replace torch and transformers.
 .venv-quantizers/.ready: tests/ecosystem/quantizers.txt $(VENV)/.development
 	$(PIP) --no-deps --upgrade --target .venv-quantizers --requirement $<
+	touch $@
+
+# No wheel has PaddleOCR's models or RT-DETR under the names that training saves. One source archive of PaddleX does.
+.venv-suites/.ready: tests/ecosystem/suites.txt $(VENV)/.development
+	$(PIP) --no-deps --upgrade --target .venv-suites --requirement $<
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary paddlex --dest .venv-suites paddlex==3.4.3
+	tar -xf .venv-suites/paddlex-3.4.3.tar.gz -C .venv-suites paddlex-3.4.3/paddlex
 	touch $@
 
 .venv-%/.ready: tests/ecosystem/%.txt

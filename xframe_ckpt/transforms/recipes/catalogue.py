@@ -15,7 +15,7 @@ from xframe_ckpt.rules.patterns import any_ending
 from xframe_ckpt.rules.sequence import RuleList
 from xframe_ckpt.rules.toml_form import from_table
 from xframe_ckpt.tensors import LAZY
-from xframe_ckpt.transforms.recipes import trtllm
+from xframe_ckpt.transforms.recipes import by_layer, trtllm
 from xframe_ckpt.transforms.recipes.configs import configured, has_key
 from xframe_ckpt.transforms.roles.survey import needs_axes
 
@@ -37,13 +37,13 @@ class Recipe:
 
     def forward(self, checkpoint: Checkpoint) -> Checkpoint:
         tidy = _run(self.data["ours"].get("tidy", ()), checkpoint)
-        renamed = self._rules().run(tidy)
+        renamed = by_layer.to_theirs(self.data, self._rules().run(tidy))
         known = {}
         for key, entry in renamed.entries.items():
             if axes := self._axes(key, renamed):
                 # An embedding that serves as an output head is that Linear's weight, [out, in].
                 own = OUT_IN if entry.axes == KEEP != axes else entry.axes
-                known[key] = replace(entry, axes=own, round_trip=RoundTrip(axes))
+                known[key] = replace(entry, axes=own, round_trip=RoundTrip(axes, packed=entry.round_trip.packed))
         return self._configured(renamed.updated(known), "theirs")
 
     def backward(self, checkpoint: Checkpoint) -> Checkpoint:
@@ -55,7 +55,7 @@ class Recipe:
         if checkpoint.layout == self.data["layout"]:
             checkpoint = checkpoint.updated(known)
         tidy = _run(self.data["theirs"].get("tidy", ()), self._without_zeros(checkpoint))
-        renamed = RuleList(self._rules().reversed_rules()).run(tidy)
+        renamed = RuleList(self._rules().reversed_rules()).run(by_layer.to_ours(self.data, tidy))
         return self._configured(renamed, "ours")
 
     def _without_zeros(self, checkpoint: Checkpoint) -> Checkpoint:
@@ -131,10 +131,13 @@ def architectures() -> dict[str, list[str]]:
 
 def suggestions(checkpoint: Checkpoint) -> list[Fix]:
     """For keys that did not fit: the recipe for them, if they are a known library's and not Hugging Face's."""
-    names = [r.name for r in shipped() if r.fits(checkpoint, "theirs") and not r.fits(checkpoint, "ours")]
-    return [
-        Fix(f"turn {name}'s keys, which these look like, into Hugging Face's", {"recipe": name}) for name in names[:1]
-    ]
+    fixes: dict[str, Fix] = {}
+    for recipe in shipped():
+        if recipe.fits(checkpoint, "theirs") and not recipe.fits(checkpoint, "ours"):
+            ours = recipe.data["ours"].get("library", "Hugging Face")
+            advice = f"turn {recipe.name.removesuffix(f'-{ours}')}'s keys, which these look like, into {ours}'s"
+            fixes.setdefault(ours, Fix(advice, {"recipe": recipe.name}))
+    return list(fixes.values())
 
 
 def misread_note(source: Checkpoint) -> list[str]:
