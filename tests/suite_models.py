@@ -215,6 +215,12 @@ CASES = {
         transformers("RTDetrForObjectDetection", **detr(*resnet("bottleneck", [3, 4, 6, 3], [256, 512, 1024, 2048]))),
         _BOXES,
     ),
+    "rt_detr_r101": Case(
+        "paddledetection",
+        transformers("RTDetrForObjectDetection", **detr(*resnet("bottleneck", [3, 4, 23, 3], [256, 512, 1024, 2048]))),
+        _BOXES,
+        1.0,
+    ),
     "doclayout_v3": Case(
         "paddledetection", transformers("PPDocLayoutV3ForObjectDetection", **DOCLAYOUT), (*_BOXES, "order_logits")
     ),

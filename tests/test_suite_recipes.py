@@ -18,8 +18,8 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:PaddleClas multiplies", "ignore:transformers pads"),
 ]
 
-_LARGE = ("timm_hgnet", "rt_detr_r18", "rt_detr_r50")
-EVERY_CASE = [pytest.param(name, marks=[pytest.mark.slow] * (name in _LARGE)) for name in CASES]
+_QUICK = ("lcnet", "hgnet_v2", "server_rec", "rt_detr")
+EVERY_CASE = [pytest.param(name, marks=[pytest.mark.slow] * (name not in _QUICK)) for name in CASES]
 # What only the suite's model has.
 UNUSED = {
     "hgnet_v2_backbone": ("last_conv.", "fc."),
@@ -83,8 +83,17 @@ def test_a_suites_file_gives_its_outputs_and_the_way_back_gives_its_weights(torc
         assert_same(paddle.load(str(back), return_numpy=True), used(name, weights(shapes, case.gain)))
 
 
+@pytest.mark.parametrize("name", ["hgnet_v2", "rt_detr"])
+def test_a_state_dict_with_no_config_needs_no_roles(torch, paddle, saved, big_tmp, name):
+    model = CASES[name].build()
+    xc.load(model, saved(name), recipe=CASES[name].recipe)
+    torch.save(model.state_dict(), big_tmp / "a.pt")
+    xc.convert(big_tmp / "a.pt", big_tmp / "a.pdparams", recipe=CASES[name].recipe)
+    assert_same(paddle.load(str(big_tmp / "a.pdparams")), paddle.load(str(saved(name))))
+
+
 def test_every_recipe_has_a_case_and_each_file_fits_only_one():
-    recipes = [recipe for recipe in catalogue.shipped() if list(by_layer.pairs(recipe.data))]
+    recipes = [recipe for recipe in catalogue.shipped() if by_layer.lists_layers(recipe.data)]
     seen = set()
     for name, case in CASES.items():
         keys = xc.open(dict.fromkeys(recorded(name)[0], np.zeros(1)))
@@ -124,7 +133,7 @@ def test_timms_trained_head_bias_has_no_place(torch, big_tmp):
 
 
 def test_the_advice_on_dropout_gives_paddleclas_logits(saved):
-    """The record of "lcnet" has PaddleClas's default dropout. timm lacks its width, but has one to ask for."""
+    """The record of "lcnet" has PaddleClas's default dropout. timm has no name for that width."""
     from tiny import import_timm
 
     import_timm()

@@ -178,6 +178,7 @@ _MODELS = {
     "rt_detr": rt_detr,
     "rt_detr_r18": lambda: rt_detr(18, 0.5),
     "rt_detr_r50": lambda: rt_detr(50),
+    "rt_detr_r101": lambda: rt_detr(101),
 }
 
 

@@ -19,7 +19,7 @@ _CHOICES = re.compile(r"\((.*?)\)")
 
 
 def to_theirs(data: Data, checkpoint: Checkpoint) -> Checkpoint:
-    if not _lists_layers(data):
+    if not lists_layers(data):
         return checkpoint
     table = Table(checkpoint)
     _remove_zeros(data, table)
@@ -31,7 +31,7 @@ def to_theirs(data: Data, checkpoint: Checkpoint) -> Checkpoint:
 
 
 def to_ours(data: Data, checkpoint: Checkpoint) -> Checkpoint:
-    if not _lists_layers(data):
+    if not lists_layers(data):
         return checkpoint
     for group in data["theirs"].get("left_out", ()):
         checkpoint = _without(checkpoint, group)
@@ -57,7 +57,7 @@ def pairs(data: Data) -> Iterator[tuple[str, str]]:
         yield from zip(_spelled_out(ours), _spelled_out(theirs), strict=True)
 
 
-def _lists_layers(data: Data) -> bool:
+def lists_layers(data: Data) -> bool:
     return "layers" in data or "parts" in data
 
 

@@ -41,6 +41,8 @@ class Recipe:
         known = {}
         for key, entry in renamed.entries.items():
             if axes := self._axes(key, renamed):
+                if entry.is_open and checkpoint.layout == "torch" and by_layer.lists_layers(self.data):
+                    entry = entry.with_axes(KEEP if axes == KEEP else OUT_IN, Kind.RECIPE, self.name)
                 # An embedding that serves as an output head is that Linear's weight, [out, in].
                 own = OUT_IN if entry.axes == KEEP != axes else entry.axes
                 known[key] = replace(entry, axes=own, round_trip=RoundTrip(axes, packed=entry.round_trip.packed))
