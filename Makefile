@@ -26,12 +26,13 @@ lint: $(VENV)/.development
 test-huge: $(VENV)/.development
 	$(BIN)/python -m pytest -q -m huge
 
-test-ecosystem: $(VENV)/.development .venv-paddlenlp/.ready .venv-paddleformers/.ready .venv-quantizers/.ready .venv-suites/.ready
+test-ecosystem: $(VENV)/.development .venv-paddlenlp/.ready .venv-paddleformers/.ready .venv-quantizers/.ready .venv-trainers/.ready .venv-suites/.ready
 	$(BIN)/python -m pytest -q -m ecosystem
 
-bench: $(VENV)/.development .venv-quantizers/.ready
+bench: $(VENV)/.development .venv-quantizers/.ready .venv-trainers/.ready
 	$(BIN)/python benchmarks/run.py $(BENCH)
 	$(BIN)/python benchmarks/many_tensors.py
+	$(BIN)/python benchmarks/training.py
 
 sweep: $(VENV)/.development
 	HF_HUB_OFFLINE=1 $(BIN)/python tools/sweep.py
@@ -50,8 +51,8 @@ $(VENV)/.development: $(VENV)/.package requirements-dev.txt
 	touch $@
 
 # Only the packages themselves, to be put on the path: their dependencies would replace torch and transformers.
-.venv-quantizers/.ready: tests/ecosystem/quantizers.txt $(VENV)/.development
-	$(PIP) --no-deps --upgrade --target .venv-quantizers --requirement $<
+.venv-quantizers/.ready .venv-trainers/.ready: .venv-%/.ready: tests/ecosystem/%.txt $(VENV)/.development
+	$(PIP) --no-deps --upgrade --target .venv-$* --requirement $<
 	touch $@
 
 # No wheel has PaddleOCR's models or RT-DETR under the names that training saves. One source archive of PaddleX does.

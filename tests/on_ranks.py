@@ -106,6 +106,70 @@ def torch_job(ranks, rank):
     torch.distributed.destroy_process_group()
 
 
+class Loader:
+    def __init__(self, position=None):
+        self.position = position
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def stages_job(ranks, rank):
+    """Each rank has a layer of its own, a shared one, a local expert, a drifting BatchNorm and a data loader."""
+    import torch
+    import torch.distributed as dist
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def build(seed, expert):
+        fw = Framework("torch")
+        torch.manual_seed(seed)
+        model = fw.holder(shared=fw.linear(4, 4), norm=fw.batch_norm(4))
+        torch.manual_seed(seed + 1 + rank)
+        model.norm.running_mean.normal_()
+        model.add_module("expert" if expert else f"stage{rank}", fw.linear(4, 4))
+        adam = torch.optim.Adam(model.parameters())
+        for parameter in model.parameters():
+            parameter.grad = parameter.detach().clone()
+        adam.step()
+        return {
+            "model": model,
+            "optimizer": adam,
+            "loader": Loader(seed + rank),
+            "generator": torch.Generator().manual_seed(seed + rank),
+        }
+
+    def state(parts):
+        moments = {key: parts["optimizer"].state[p]["exp_avg"] for key, p in parts["model"].named_parameters()}
+        return {
+            "weights": parts["model"].state_dict(),
+            "moments": moments,
+            "drawn": torch.rand(1, generator=parts["generator"]),
+        }
+
+    dist.init_process_group("gloo")
+    for expert, wait in ((False, True), (True, False), (False, False)):
+        manager, old, new = (
+            xc.CheckpointManager(f"experts-{expert}", keep=1, distributed=True),
+            build(0, expert),
+            build(9, expert),
+        )
+        manager.save(1 + (not wait), old, wait=wait)
+        dist.all_reduce(torch.ones(1))  # training goes on
+        assert manager.restore(new).ok and new["loader"].position == rank
+        assert_same(state(new), state(old))
+    torch.save(old["model"].state_dict(), f"stage{rank}.pt")
+
+    old, new = Run(Framework("torch"), "adam"), Run(Framework("torch"), "adam")
+    for run in (old, new):
+        run.optimizer = ZeroRedundancyOptimizer(run.model.parameters(), torch.optim.Adam, lr=0.01)
+    xc.CheckpointManager("zero").save(3, old.train(3).parts)
+    new.steps = xc.CheckpointManager("zero").restore(new.parts).step
+    assert_same(new.train(3).model.state_dict(), old.train(3).model.state_dict())
+
+
 def give_each_group_its_own_store():
     """Paddle's gloo groups all publish their addresses under the same keys of one store.
 
@@ -149,6 +213,16 @@ def paddle_job(ranks, rank):
     optimizer = paddle.optimizer.AdamW(parameters=model.parameters())
     xc.restore("trained.pt", {"network": model, "optimizer": optimizer})
     xc.CheckpointManager(f"fleet{ranks}").save(1, {"network": model, "optimizer": optimizer})
+
+    head = fw.holder(weight=fw.parameter(np.full((4, 5), rank, "float32")))  # as PaddleNLP's heads are
+    head.weight.is_distributed, head.weight.split_axis = True, 1
+    manager = xc.CheckpointManager(f"head{ranks}")
+    manager.save(1, {"network": fw.holder(words=model.words, head=head)}, wait=False)
+    manager.wait()
+    assert_same(
+        xc.open(f"head{ranks}")["network/head.weight"],
+        np.arange(ranks, dtype="float32").repeat(5) * np.ones((4, 1), "f"),
+    )
 
     auto, mesh = fw.holder(a=fw.linear(4, 7), b=fw.linear(4, 4)), dist.ProcessMesh(list(range(ranks)))
     auto.a.weight = dist.shard_tensor(auto.a.weight, mesh, [dist.Shard(1)])

@@ -59,3 +59,8 @@ def test_the_gpu_benchmark_reports_agreement_and_peers_that_fail(torch, tmp_path
     assert len(targets) == 8
     for name, (*_, verdict) in targets.items():
         assert verdict in (["not measured"] if "fast loader" in name else ["met", "not met"])
+
+
+def test_the_training_benchmark_runs(torch):
+    zero, stalls = tables("training.py", paths=[ROOT, ROOT / "adapters"])
+    assert list(zero) == ["consolidate ZeRO 3"] and len(stalls) == 3

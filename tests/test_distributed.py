@@ -10,7 +10,7 @@ import pytest
 
 import xframe_ckpt as xc
 from kit import ROOT, SAMPLES, Framework, array, assert_same, cli, listing, snapshot
-from on_ranks import block
+from on_ranks import Loader, block
 from tiny_models import llama_state
 from training import Run
 
@@ -152,3 +152,23 @@ def test_a_torch_distributed_folder_converts_with_no_framework(tmp_path):
         (copy / name).unlink()
         with pytest.raises(xc.SourceError, match=words):
             xc.open(copy)
+
+
+def test_the_manager_keeps_what_each_rank_has(torch, tmp_path):
+    run_on_ranks("torch", 2, tmp_path, "stages_job")
+    assert [path.name for path in (tmp_path / "experts-False").iterdir()] == ["step-00000002"]
+    fw = Framework("torch")
+    whole = fw.holder(**{name: fw.linear(4, 4) for name in ("shared", "stage0", "stage1")}, norm=fw.batch_norm(4))
+    parts, manager = (
+        {"model": whole, "optimizer": torch.optim.Adam(whole.parameters())},
+        xc.CheckpointManager(tmp_path / "experts-False"),
+    )
+    assert manager.restore(parts).ok and len(parts["optimizer"].state) == 8
+    assert_same(whole.state_dict(), torch.load(tmp_path / "stage1.pt") | torch.load(tmp_path / "stage0.pt"))
+    with pytest.raises(xc.MismatchError, match="Each of 2 ranks saved its own 'loader'"):
+        manager.restore({**parts, "loader": Loader()})
+    with pytest.raises(xc.SourceError, match="different on each rank"):
+        xc.convert(tmp_path / "experts-True", tmp_path / "a.pt", select="model")
+    resumed = Run(fw, "adam")
+    resumed.steps = xc.CheckpointManager(tmp_path / "zero").restore(resumed.parts).step
+    assert_same(snapshot(resumed.train(3).model), snapshot(Run(fw, "adam").train(6).model))

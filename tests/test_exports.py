@@ -1,5 +1,6 @@
 """Paddle inference exports go back into trainable models, with no rule written by hand."""
 
+import copy
 import importlib
 import shutil
 
@@ -25,6 +26,9 @@ def trained(model):
     for seed, (key, tensor) in enumerate(model.state_dict().items()):
         if tensor.ndim == 1:
             tensor.set_value(values(tensor.shape, seed=seed) * 0.1 + key.endswith(("weight", "_variance")))
+    for layer in model.sublayers():
+        layer._momentum = 0.0  # statistics that fit the data, or the output would ignore the input
+    model(importlib.import_module("paddle").to_tensor(values((4, 3, 64, 64), seed=1)))
     model.eval()
     return model
 
@@ -36,7 +40,7 @@ def trained(model):
         ("mobilenet_v1", ("mobilenetv1_100", {"act_layer": "relu"})),
         ("mobilenet_v2", ("mobilenetv2_100", {})),
         ("densenet121", ("densenet121", {})),
-        ("resnet50", ("resnet50", {})),  # whose shortcuts are built first, and run last
+        ("resnet18", ("resnet18", {})),  # whose shortcuts are built first, and run last
         ("shufflenet_v2_x0_25", None),
         ("squeezenet1_1", None),
     ],
@@ -52,7 +56,7 @@ def test_paddles_vision_models(paddle, torch, big_tmp, name, in_timm):
         for source in (path, model):
             assert xc.load(Framework("torch").randomized(port), source, rules=xc.match(source, port, by_order=True)).ok
             report = xc.verify(source, port, IMAGE)
-            assert report.ok, report
+            assert report.ok and "hardly depends" not in str(report), report
 
 
 def odd_net(paddle):
@@ -103,7 +107,7 @@ def test_two_orders_that_both_fit_are_a_question(paddle, torch, tmp_path):
             return self.b(self.a(x))
 
     port = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
-    with pytest.raises(xc.MismatchError, match="order"):
+    with pytest.raises(xc.MismatchError, match="several orders"):
         xc.match(export(Net(), tmp_path / "net", [1, 4]), port, by_order=True)
 
 
@@ -148,3 +152,19 @@ def test_inspect_groups_layers_whose_sizes_differ(tmp_path):
     xc.save(state, tmp_path / "a.pdparams")
     shown = cli("inspect", tmp_path / "a").stdout
     assert "blocks*.conv2d_*.weight (x81)" in shown and "[1..9, 1..9, 3, 3]" in shown and "--all" in shown
+
+
+def test_deep_copies_keep_the_order_in_which_they_were_made(paddle, tmp_path):
+    class Net(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            layer = paddle.nn.Linear(4, 4)
+            self.clones = paddle.nn.LayerList(copy.deepcopy(layer) for _ in range(3))
+
+        def forward(self, x):
+            return self.clones[0](self.clones[1](self.clones[2](x)))
+
+    original, model = Framework("paddle").randomized(Net()), Net()
+    path = export(original, tmp_path / "net", [1, 4])
+    xc.load(model, path, rules=xc.match(path, model, by_order=True))
+    assert_same(snapshot(model), snapshot(original))

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import threading
 import time
 import tracemalloc
 
@@ -10,8 +11,10 @@ import numpy as np
 import pytest
 
 import xframe_ckpt as xc
-from kit import array, assert_same, listing, run_python, snapshot
+from kit import Framework, array, assert_same, listing, run_python, snapshot
+from late_queue import pretend_device
 from training import Run
+from xframe_ckpt.formats import writing
 
 
 def test_steps_and_what_is_kept(fw, tmp_path):
@@ -86,7 +89,7 @@ class Counter:
         self.state = state
 
 
-def kill_saves(folder, times):
+def kill_saves(folder, times, wait):
     manager, rng = xc.CheckpointManager(folder, keep=1), random.Random(0)
     manager.save(0, {"counter": Counter()})
     for _ in range(times):
@@ -94,8 +97,10 @@ def kill_saves(folder, times):
         child = os.fork()
         if not child:
             for step in range(before * 2, before * 2 + 10_000):  # each step twice, so that some saves replace one
-                manager.save(step // 2, {"counter": Counter(step // 2)})
+                manager.save(step // 2, {"counter": Counter(step // 2)}, wait=wait)
             os._exit(0)
+        while not manager.latest():  # so that on a slow machine, too, some saves finish
+            time.sleep(0.01)
         time.sleep(rng.uniform(0, 0.08))
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
@@ -108,8 +113,9 @@ def kill_saves(folder, times):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_killed_save_leaves_the_last_good_step(tmp_path):
-    result = run_python("-c", f"import test_manager; test_manager.kill_saves({str(tmp_path)!r}, 50)")
+@pytest.mark.parametrize("wait", [True, False])
+def test_a_killed_save_leaves_the_last_good_step(tmp_path, wait):
+    result = run_python("-c", f"import test_manager; test_manager.kill_saves({str(tmp_path)!r}, 50, {wait})")
     assert result.returncode == 0, result.stderr
     step, hidden = result.stdout.split(maxsplit=1)
     assert int(step) > 0 and hidden.strip() == "[]"
@@ -118,3 +124,148 @@ def test_a_killed_save_leaves_the_last_good_step(tmp_path):
 def test_a_distributed_manager_needs_a_process_group(tmp_path):
     with pytest.raises(xc.CheckpointError, match="torchrun"):
         xc.CheckpointManager(tmp_path, distributed=True).save(1, {"counter": Counter()})
+
+
+@pytest.mark.parametrize("through_a_queue", [False, True])
+def test_a_background_save_has_the_values_of_its_call(fw, tmp_path, monkeypatch, through_a_queue):
+    run, manager, go_on, write = (
+        Run(fw, "adam").train(2),
+        xc.CheckpointManager(tmp_path),
+        threading.Event(),
+        writing.write,
+    )
+    xc.CheckpointManager(tmp_path / "blocking").save(1, run.parts)
+    monkeypatch.setattr(writing, "write", lambda *arguments: go_on.wait() and write(*arguments))
+    with monkeypatch.context() as patch:
+        if through_a_queue and fw.device == "cpu":
+            pretend_device(fw, patch)
+        manager.save(1, run.parts, wait=False)
+    run.train(2)
+    assert manager.latest() is None
+    go_on.set()
+    manager.save(2, run.parts, wait=False)
+    manager.wait()
+    assert manager.steps() == [1, 2]
+    assert_same(xc.open(tmp_path / "step-00000001"), xc.open(tmp_path / "blocking"))
+    assert_same(xc.open(tmp_path).select("network"), snapshot(run.model))
+
+
+@pytest.mark.parametrize("then", ["manager.wait()", "manager.save(2, {})", ""])
+def test_a_background_saves_error_is_not_lost(tmp_path, then):
+    (tmp_path / "file").touch()
+    program = "import xframe_ckpt as xc; manager = xc.CheckpointManager('file/run')\n"
+    program += f"manager.save(1, {{'a': 1}}, wait=False); {then}"
+    result = run_python("-c", program, cwd=tmp_path)
+    assert result.stderr.count("The background save of step 1 failed") == 1 and result.returncode == bool(then)
+
+
+def test_the_interpreter_waits_for_a_background_save(tmp_path):
+    program = (
+        "import numpy, xframe_ckpt as xc; xc.CheckpointManager('.').save(1, {'a': numpy.ones(9 << 20)}, wait=False)"
+    )
+    assert run_python("-c", program, cwd=tmp_path).stderr == ""
+    assert xc.open(tmp_path)["a"].numpy().all()
+
+
+@pytest.mark.parametrize("damage", ["a value", "the epoch", "truncated", "zeros", "gone"])
+def test_a_damaged_step_is_passed_over_unless_it_is_asked_for(other, tmp_path, damage):
+    manager, run = xc.CheckpointManager(tmp_path), Run(other, "adam")
+    manager.save(1, {**run.train(1).parts, "epoch": 1111})
+    first = snapshot(run.model)
+    path = manager.save(2, {**run.train(1).parts, "epoch": 2222}) / "state.safetensors"
+    data, before = path.read_bytes(), snapshot(run.train(1).model)
+    changes = {"a value": data[:-1] + bytes([data[-1] ^ 1]), "the epoch": data.replace(b"2222]", b"2223]")}
+    path.write_bytes((changes | {"truncated": data[:-4]}).get(damage, bytes(len(data))))
+    if damage == "gone":
+        path.unlink()
+    for job in (
+        lambda: manager.restore(run.parts, step=2),
+        lambda: xc.load(run.model, path.parent),
+        lambda: xc.restore(tmp_path, run.parts),
+    ):
+        with pytest.raises(xc.SourceError):
+            job()
+    assert_same(snapshot(run.model), before)
+    with pytest.warns(UserWarning, match="Passed over step 2"):
+        assert manager.restore(run.parts).step == 1
+    assert_same(snapshot(run.model), first)
+
+
+@pytest.mark.parametrize(("mode", "kept", "best"), [("min", [2, 4, 5, 8, 9], 2), ("max", [3, 4, 6, 8, 9], 6)])
+def test_the_best_steps_and_every_nth_are_kept(tmp_path, mode, kept, best):
+    for step, metric in enumerate([5, 1, 8, None, 2, np.float32(9), float("nan"), 5, 6], 1):
+        manager = xc.CheckpointManager(tmp_path, keep=1, keep_every=4, keep_best=2, mode=mode)
+        manager.save(step, {"counter": Counter(step)}, metric=metric)
+    assert (manager.steps(), manager.best()) == (kept, best)
+
+
+def test_generators_are_parts(torch, tmp_path):
+    parts = {
+        "torch": torch.Generator(),
+        "numpy": np.random.default_rng(),
+        "old": np.random.RandomState(),
+        "python": random.Random(),
+    }
+
+    def draws():
+        return [torch.rand(1, generator=parts["torch"]).item(), *(parts[name].random() for name in list(parts)[1:])]
+
+    xc.CheckpointManager(tmp_path).save(1, parts)
+    expected = draws()
+    xc.CheckpointManager(tmp_path).restore(parts)
+    assert draws() == expected
+
+
+def test_float32_state_beside_bfloat16_weights_keeps_its_bits(torch, tmp_path):
+    old, new = (torch.nn.Linear(4, 4).bfloat16() for _ in range(2))
+    optimizers = [torch.optim.Optimizer(model.parameters(), {}) for model in (old, new)]
+    optimizers[0].state[old.weight] = {
+        "master": torch.rand(4, 4),
+        "codes": torch.ones(4, 4).byte(),
+        "row": torch.rand(4),
+    }
+    xc.CheckpointManager(tmp_path).save(1, {"model": old, "optimizer": optimizers[0]})
+    xc.CheckpointManager(tmp_path).restore({"model": new, "optimizer": optimizers[1]})
+    assert_same(optimizers[1].state[new.weight], optimizers[0].state[old.weight])
+
+
+@pytest.mark.parametrize("kind", ["Adam", "Momentum"])
+def test_paddles_multi_tensor_optimizers_go_back(paddle, tmp_path, kind):
+    run, manager = Run(Framework("paddle"), "adam"), xc.CheckpointManager(tmp_path)
+    run.optimizer = getattr(paddle.optimizer, kind)(0.05, parameters=run.model.parameters(), use_multi_tensor=True)
+    manager.save(3, run.train(3).parts)
+    expected, run.steps = snapshot(run.train(3).model), 3
+    manager.restore(run.parts)
+    assert_same(snapshot(run.train(3).model), expected)
+
+
+class WarmUp:
+    """As many are written: its state dict holds the inner scheduler itself."""
+
+    def __init__(self, then):
+        self.then, self.count = then, 0
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+    def step(self):
+        self.count += 1
+        self.count > 2 and self.then.step()
+
+
+@pytest.mark.parametrize("ours", [False, True])
+def test_a_scheduler_inside_another_stays_one(torch, tmp_path, ours):
+    old, new = (Run(Framework("torch"), "cosine") for _ in range(2))
+    for run in (old, new):
+        inner = run.scheduler
+        run.scheduler = WarmUp(inner)
+    old.train(5)
+    saved = {name: part.state_dict() for name, part in old.parts.items()}
+    xc.save(old.parts, tmp_path / "a.pt") if ours else torch.save(saved, tmp_path / "a.pt")
+    xc.restore(tmp_path / "a.pt", new.parts)
+    new.steps = 5
+    assert new.scheduler.then is inner and inner.optimizer is new.optimizer
+    assert_same(snapshot(new.train(5).model), snapshot(old.train(5).model))

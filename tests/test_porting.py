@@ -5,6 +5,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import xframe_ckpt as xc
 from kit import TOKENS, Framework, array, assert_close, assert_same, cli, needs_transformers, snapshot, values
@@ -363,3 +364,56 @@ def test_a_layer_that_holds_its_activation_is_not_blamed(torch, paddle):
     xc.load(port, Framework("paddle").randomized(original))
     report = xc.verify(original, port, values((1, 3, 4, 4)))
     assert report.layer == "2" and "pooling" in report.cause
+
+
+def test_positions_in_a_sequential_are_no_names(other):
+    def mlp(gap):
+        layers = [layer for _ in range(4) for layer in (other.linear(4, 4), *(other.nn.ReLU() for _ in range(gap)))]
+        return other.randomized(other.nn.Sequential(*layers))
+
+    source, model = mlp(1), mlp(2)
+    assert xc.match(source, model).questions
+    xc.load(model, source, rules=xc.match(source, model, by_order=True))
+    assert_same(other.run(model, values((2, 4))), other.run(source, values((2, 4))))
+
+
+def test_order_yields_to_names_and_is_not_taken_from_a_sorted_file(tmp_path):
+    def state(*names):
+        return {f"{name}.weight": values((4,)) for name in names}
+
+    assert xc.match(state("cls_a", "reg_a"), state("box", "cls_b", "spare"), by_order=True).questions
+    assert xc.match(state("down.a", "x"), state("ups.b", "y"), by_order=True).questions
+    save_file(state("stem", "body"), tmp_path / "a.safetensors")
+    with pytest.raises(xc.MismatchError, match="lost its layers' order"):
+        xc.match(tmp_path / "a.safetensors", state("a", "b"), by_order=True)
+
+
+@pytest.mark.parametrize(("extra", "asks"), [("block.gamma", True), ("bn.running_var", True), ("aux.weight", False)])
+def test_only_a_head_is_dropped_without_a_question(other, extra, asks):
+    model = other.holder(block=other.holder(fc=other.linear(4, 6)), last=other.linear(6, 2))
+    source = {**model.state_dict(), extra: other.tensor(values((6,) if asks else (3, 3)))}
+    assert bool(xc.match(source, model).questions) == asks
+
+
+@pytest.mark.parametrize("fault", ["zeros", "activation"])
+def test_an_output_that_ignores_its_input_hides_nothing(other, fault):
+    def deaf(activation):
+        return other.nn.Sequential(other.linear(4, 4), activation, other.linear(4, 4), other.linear(4, 4))
+
+    original, port = (
+        other.randomized(deaf(other.nn.ReLU())),
+        deaf(other.nn.ReLU() if fault == "zeros" else other.nn.Tanh()),
+    )
+    other.assign(original[2].weight, values((4, 4)) * 1e-9)
+    xc.load(port, original)
+    if fault == "zeros":
+        other.assign(port[0].weight, np.zeros((4, 4), "float32"))
+    report = xc.verify(original, port, values((2, 4)))
+    assert (report.ok, report.layer) == (False, "0" if fault == "zeros" else "2") and "hardly depends" in str(report)
+
+
+def test_labels_must_be_equal_and_a_callable_cannot_change_the_input():
+    x = values((2,))
+    assert not xc.verify(lambda x: ("cat", x), lambda x: ("dog", x), x).ok
+    assert not xc.verify(lambda x: np.array([10**6]), lambda x: np.array([10**6 + 1]), x).ok
+    assert not xc.verify(lambda x: np.multiply(x, 2, out=x), lambda x: x, x).ok

@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,25 @@ import paddle.distributed as dist
 from xframe_ckpt.adapter import Block, CheckpointError, ProcessGroup, blocks
 
 
-def block_of(tensor: Any, layer: Any) -> Block | None:
+def tensor_parallel_group(layers: Iterable[Any]) -> Any:
+    """A plain layer may have a split parameter too, as PaddleNLP's heads do. It is split as the model's others are."""
+    found = (vars(layer).get("model_parallel_group") for layer in layers)
+    if group := next((group for group in found if group is not None), None):
+        return group
+    hybrid = getattr(getattr(sys.modules.get("paddle.distributed.fleet"), "fleet", None), "_hcg", None)
+    return hybrid and hybrid.get_model_parallel_group()
+
+
+def block_of(tensor: Any, group: Any) -> Block | None:
     if tensor.is_dist():
         return _auto_parallel_block(tensor)
-    group, axis = getattr(layer, "model_parallel_group", None), getattr(tensor, "split_axis", None)
-    if group is None or axis is None or not tensor.is_distributed or group.nranks < 2:
+    if (axis := getattr(tensor, "split_axis", None)) is None or not tensor.is_distributed:
+        return None
+    if group is None and dist.is_initialized() and dist.get_world_size() > 1:
+        raise CheckpointError(
+            f"{tensor.name} has a split_axis, but no layer has a model_parallel_group to say among whom."
+        )
+    if group is None or group.nranks < 2:
         return None
     size, box = tensor.shape[axis], blocks.whole(tuple(tensor.shape))
     shape = (*tensor.shape[:axis], size * group.nranks, *tensor.shape[axis + 1 :])

@@ -116,6 +116,7 @@ class PaddleAdapter(PaddleBackend):
     def members(self, model: nn.Layer) -> Iterator[Member]:
         layers = dict(self.layers(model))
         linked.flush()
+        shared = distributed.tensor_parallel_group(layers.values())
         for prefix, layer in layers.items():
             buffers = [(n, b) for n, b in layer._buffers.items() if n not in layer._non_persistable_buffer_names_set]
             kind = _kind(layer)
@@ -123,7 +124,14 @@ class PaddleAdapter(PaddleBackend):
             for name, tensor in (*layer._parameters.items(), *buffers):
                 if tensor is not None:
                     facts = outer_kind, _axes(layer, kind, name), _full_shape(layer, kind, name), tensor.name
-                    yield Member(prefix + name, tensor, layer, *facts, cut=parallel_cut(layer, name))
+                    yield Member(
+                        prefix + name,
+                        tensor,
+                        layer,
+                        *facts,
+                        cut=parallel_cut(layer, name),
+                        group=vars(layer).get("model_parallel_group") or shared,
+                    )
 
     def _attention_kind(self, layers: Mapping[str, nn.Layer], prefix: str) -> str | None:
         prefix = _parent(prefix) if prefix.endswith("_proj.") else prefix
@@ -167,7 +175,7 @@ class PaddleAdapter(PaddleBackend):
         tensor._bump_inplace_version()
 
     def block_of(self, member: Member) -> Block | None:
-        return distributed.block_of(member.tensor, member.owner)
+        return distributed.block_of(member.tensor, member.group)
 
     def local(self, tensor: Any) -> Any:
         return tensor._local_value() if tensor.is_dist() and tensor._is_initialized() else tensor

@@ -60,12 +60,17 @@ class PaddleTraining:
     def is_scheduler(self, value: object) -> bool:
         return isinstance(value, optimizers.lr.LRScheduler)
 
+    def is_sharded(self, value: object) -> bool:
+        inner = getattr(value, "__dict__", {}).get("_inner_opt")
+        return inner is not None and ("Sharding" in type(value).__name__ or self.is_sharded(inner))
+
     def is_trainable(self, tensor: Any) -> bool | None:
         return not tensor.stop_gradient if isinstance(tensor, paddle.base.framework.EagerParamBase) else None
 
     def facts(self, optimizer: Any) -> OptimizerFacts:
         optimizer = _inner(optimizer)
-        if type(optimizer).state_dict is not optimizers.Optimizer.state_dict:  # LBFGS, for one
+        # As LBFGS and LookAhead do.
+        if type(optimizer).state_dict is not optimizers.Optimizer.state_dict or "inner_optimizer" in vars(optimizer):
             raise CheckpointError(
                 f"{type(optimizer).__name__} keeps state of its own making, which xframe_ckpt cannot carry. "
                 "Leave it out of the parts."
@@ -97,6 +102,10 @@ class PaddleTraining:
         optimizer, wanted = _inner(optimizer), {id(parameter) for parameter, _ in state}
         for table in ("_accumulators", "_accumulators_holder", "_master_weights", "_already_create_accumulator"):
             getattr(optimizer, table).clear()
+        for table in vars(optimizer).values():  # with use_multi_tensor, it lists the slots again at its next step
+            if isinstance(table, dict) and any(str(name).startswith("FP32_") for name in table):
+                for lists in filter(None, table.values()):
+                    lists[:] = [[] for _ in lists]
         optimizer.helper = paddle.base.layer_helper.LayerHelper(type(optimizer).__name__)
         block = paddle.base.framework.default_main_program().global_block()
         with paddle.no_grad():

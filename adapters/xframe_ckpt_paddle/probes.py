@@ -38,4 +38,6 @@ class PaddleProbe:
             found["momentum"] = round(1 - own["_momentum"], 9)  # Paddle's is the old value's share
         if isinstance(layer, paddle.nn.MultiHeadAttention):
             found |= {"heads": layer.num_heads, "batch_first": True}
+        if "time_major" in own:
+            found["batch_first"] = not own["time_major"]
         return {**found, "dropout": layer.p} if isinstance(layer, paddle.nn.Dropout) else found

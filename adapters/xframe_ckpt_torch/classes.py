@@ -14,7 +14,7 @@ _UNSAFE_WORDS = ("implementation", "pretrained", "checkpoint_path", "cache_dir")
 
 
 def describe(config: Mapping[str, Any], keys: Iterable[str]) -> tuple[str, dict[str, Entry]] | None:
-    """The class's name, and its tensors for those of these saved keys that it has."""
+    """The class's name, and its tensors for those of these saved keys that it has, in its own order."""
     try:
         with torch.device("meta"):
             model = _build(config)
@@ -25,7 +25,9 @@ def describe(config: Mapping[str, Any], keys: Iterable[str]) -> tuple[str, dict[
     saved = {key: entry for key, entry in saved.items() if entry.axes or not entry.history}  # or the axes were lost
     known, prefix = {**saved, **own.entries}, f"{getattr(model, 'base_model_prefix', '')}."
     found = {key: known.get(key) or known.get(prefix + key) or known.get(key.removeprefix(prefix)) for key in keys}
-    return type(model).__name__, {key: entry for key, entry in found.items() if entry}
+    places = {key: at for at, key in enumerate(own)}
+    in_order = sorted(found, key=lambda key: places.get(key, -1))
+    return type(model).__name__, {key: entry for key in in_order if (entry := found[key])}
 
 
 def _inert(config: Any) -> Any:

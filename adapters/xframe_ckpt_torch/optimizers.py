@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from xframe_ckpt.adapter import Fill, Group, LazyTensor, OptimizerFacts, Slots, tree
+from xframe_ckpt.adapter import CheckpointError, Fill, Group, LazyTensor, OptimizerFacts, Slots, tree
 
 _PARAMETERS = ("params", "param_names")
 
 
-def _real(value: Any) -> Any:
-    return tree.mapped(value, lambda node: node.to("torch") if isinstance(node, LazyTensor) else node)
+def _real(value: Any, device: str | None = None) -> Any:
+    return tree.mapped(value, lambda node: node.to("torch", device) if isinstance(node, LazyTensor) else node)
 
 
 def _slots_after_a_step(optimizer: Any, settings: Mapping[str, Any], shape: tuple[int, ...]) -> set[str]:
@@ -30,6 +30,19 @@ def _slots_after_a_step(optimizer: Any, settings: Mapping[str, Any], shape: tupl
     return set()
 
 
+def _inner(optimizer: Any) -> Any:
+    """The optimizer that holds the state: accelerate, Lightning, ZeroRedundancyOptimizer and others wrap it."""
+    held = (each for each in vars(optimizer).values() if isinstance(each, torch.optim.Optimizer))
+    if (inner := next((each for each in held if each is not optimizer), None)) is None:
+        return optimizer
+    if (own := getattr(optimizer, "state", None)) and own is not inner.state:
+        raise CheckpointError(
+            f"{type(optimizer).__name__} keeps state of its own around another optimizer's, which xframe_ckpt cannot "
+            "carry. Leave it out of the parts."
+        )
+    return _inner(inner)
+
+
 class TorchTraining:
     has_master_weights, saves_settings = False, True
 
@@ -39,23 +52,28 @@ class TorchTraining:
     def is_scheduler(self, value: object) -> bool:
         return isinstance(value, torch.optim.lr_scheduler.LRScheduler)
 
+    def is_sharded(self, value: object) -> bool:
+        return any(base.__name__ == "ZeroRedundancyOptimizer" for base in type(value).__mro__)
+
     def is_trainable(self, tensor: Any) -> bool | None:
         return bool(tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else None
 
     def facts(self, optimizer: Any) -> OptimizerFacts:
-        is_adam = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
-        kind = "adam" if is_adam else "sgd" if isinstance(optimizer, torch.optim.SGD) else None
+        inner = _inner(optimizer)
+        is_adam = isinstance(inner, torch.optim.Adam | torch.optim.AdamW)
+        kind = "adam" if is_adam else "sgd" if isinstance(inner, torch.optim.SGD) else None
         groups = [
             Group(group["params"], {name: value for name, value in group.items() if name not in _PARAMETERS})
             for group in optimizer.param_groups
         ]
-        return OptimizerFacts(type(optimizer).__name__, kind, groups)
+        return OptimizerFacts(type(inner).__name__, kind, groups)
 
     def slots(self, optimizer: Any, parameter: Any) -> Slots:
-        return dict(optimizer.state.get(parameter, {}))
+        return dict(_inner(optimizer).state.get(parameter, {}))
 
     def takes_slots(self, optimizer: Any, settings: Mapping[str, Any], names: Set[str]) -> bool:
         """torch's classes do not list their slots, so a copy takes a step. Another's `step` might do anything."""
+        optimizer = _inner(optimizer)
         if not type(optimizer).__module__.startswith("torch.optim."):
             return True
         kept = [slots for shape in ((2, 2), (2,)) if (slots := _slots_after_a_step(optimizer, settings, shape))]
@@ -72,11 +90,12 @@ class TorchTraining:
 
         def tensor_for(parameter: Any, name: str, value: Any) -> Any:
             if name == "step" or not isinstance(value, LazyTensor) or value.shape != tuple(parameter.shape):
-                return _real(value)
-            tensor = torch.empty_like(parameter, requires_grad=False).detach()
+                return _real(value, None if name == "step" else str(parameter.device))
+            tensor = torch.empty_like(parameter, dtype=getattr(torch, value.dtype), requires_grad=False).detach()
             slots_to_fill.append((parameter, tensor, value))
             return tensor
 
+        outer, optimizer = optimizer, _inner(optimizer)
         optimizer.state.clear()  # first, so that the old slots and the new are never both in memory
         groups = optimizer.state_dict()["param_groups"]
         index = {
@@ -84,10 +103,27 @@ class TorchTraining:
             for live, group in zip(optimizer.param_groups, groups)
             for p, i in zip(live["params"], group["params"])
         }
-        new = {index[id(p)]: {name: tensor_for(p, name, value) for name, value in slots.items()} for p, slots in state}
+        state = [
+            (p, {name: tensor_for(p, name, value) for name, value in own.items()}) for p, own in state if id(p) in index
+        ]
         fill(slots_to_fill)
-        groups = [{**group, **_real(saved)} for group, saved in zip(groups, settings or [{}] * len(groups))]
-        optimizer.load_state_dict({"state": new, "param_groups": groups})
+        shares_groups, changes = (
+            outer.param_groups is optimizer.param_groups,
+            list(map(_real, settings or [{}] * len(groups))),
+        )
+        small = {index[id(p)]: {name: v for name, v in own.items() if not getattr(v, "ndim", 0)} for p, own in state}
+        optimizer.load_state_dict(
+            {
+                "state": {i: own for i, own in small.items() if own},
+                "param_groups": list(map(dict.__or__, groups, changes)),
+            }
+        )
+        for parameter, own in state:  # torch's loader would cast these to the parameter's dtype
+            optimizer.state[parameter].update((name, value) for name, value in own.items() if name != "step")
+        if shares_groups and outer.param_groups is not optimizer.param_groups:
+            outer.param_groups = optimizer.param_groups
+        for group, saved in zip(outer.param_groups, changes):
+            group.update(saved)
 
     def move_to(self, scheduler: Any, epoch: int, undo: ExitStack) -> float:
         for group in scheduler.optimizer.param_groups:

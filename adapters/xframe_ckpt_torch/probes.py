@@ -25,4 +25,6 @@ class TorchProbe:
         }
         if isinstance(layer, torch.nn.MultiheadAttention):
             found |= {"heads": layer.num_heads, "batch_first": layer.batch_first}
+        if isinstance(layer, torch.nn.RNNBase):
+            found["batch_first"] = layer.batch_first
         return {**found, "dropout": layer.p} if isinstance(layer, torch.nn.Dropout) else found

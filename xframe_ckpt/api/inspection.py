@@ -173,7 +173,7 @@ def _faults(checkpoint: Checkpoint) -> dict[str, str]:
     readable = {key: tensor for key, tensor in checkpoint.items() if not isinstance(tensor, Unreadable)}
     found = executor.each(_fault, readable.values())
     faults = {key: fault for key, fault in zip(readable, found) if fault}
-    return faults | {member: "fails its CRC" for check in checkpoint.checksums if (member := check())}
+    return faults | {member: "fails its checksum" for check in checkpoint.checksums if (member := check())}
 
 
 def _fault(tensor: LazyTensor) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any, cast
 from xframe_ckpt.api.boundary import public
 from xframe_ckpt.api.planning import plan_restore
 from xframe_ckpt.api.processes import process_group_for
-from xframe_ckpt.api.sources import Source, open_weights
+from xframe_ckpt.api.sources import Source, open_weights, verified
 from xframe_ckpt.base import LayoutError, some, warn
 from xframe_ckpt.checkpoint import Checkpoint, Kind, tree
 from xframe_ckpt.checkpoint.entry import ROLE_LABEL
@@ -52,15 +52,16 @@ def load(
     If the model is sharded across processes, all of them must make the call, and each reads its own blocks.
     """
     strictness, is_shard = Strictness.of(strict, on_mismatch), tp_size is not None or tp_rank is not None
-    part = ModelPart(model, whole=not is_shard)
+    part, group = ModelPart(model, whole=not is_shard), process_group_for(None if is_shard else model)
 
     def make_plan() -> PartPlan:
         cuts = ShardingPlan.of(plan, part.live.state_dict_view)
         rank = (cuts, *check_rank(tp_size, tp_rank)) if is_shard else None
         options = Options(layout, roles, RuleList(rules), recipe, select, guess, rank=rank)
-        return plan_restore({"": part}, {"": options}, Restoring(open_weights(source, cuts), strictness)).plans[""]
+        weights = verified(open_weights(source, cuts), group)
+        return plan_restore({"": part}, {"": options}, Restoring(weights, strictness)).plans[""]
 
-    return run_load(process_group_for(None if is_shard else model).run_on_all(make_plan))
+    return run_load(group.run_on_all(make_plan))
 
 
 def run_load(plan: PartPlan) -> LoadResult:

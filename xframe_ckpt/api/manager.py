@@ -1,13 +1,16 @@
 """A folder of training steps that either framework can resume from."""
 
+import math
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from xframe_ckpt.api.boundary import public
 from xframe_ckpt.api.destination import PathLike
@@ -15,13 +18,32 @@ from xframe_ckpt.api.paths import mark_special
 from xframe_ckpt.api.processes import process_group_for
 from xframe_ckpt.api.restore import Request, restore_parts
 from xframe_ckpt.api.restore_report import RestoreReport
-from xframe_ckpt.api.sources import open_source
-from xframe_ckpt.base import CheckpointError, OutputError, SourceError, some, staging
-from xframe_ckpt.formats import folders, safetensors_file, storing, values, writing
-from xframe_ckpt.formats.plan import FilePlan
+from xframe_ckpt.api.sources import verified
+from xframe_ckpt.api.steps.background import Background, through_files
+from xframe_ckpt.api.steps.gathering import gathered
+from xframe_ckpt.api.steps.snapshot import Snapshots
+from xframe_ckpt.base import (
+    CheckpointError,
+    Fix,
+    MismatchError,
+    OutputError,
+    ProcessGroup,
+    SourceError,
+    SourceFile,
+    a_type,
+    about,
+    check_choice,
+    some,
+    staging,
+    warn,
+)
+from xframe_ckpt.base.errors import DamagedError
+from xframe_ckpt.checkpoint import Checkpoint, tree
+from xframe_ckpt.formats import folders, safetensors_file, steps, storing, values, writing
+from xframe_ckpt.formats.detect import read_file
 from xframe_ckpt.formats.reading import parsing, read_json
 from xframe_ckpt.models.parts import randomness
-from xframe_ckpt.models.parts.kinds import adapters_of, collect, handlers_for
+from xframe_ckpt.models.parts.kinds import ModelPart, OptimizerPart, Part, adapters_of, collect, handlers_for
 from xframe_ckpt.models.parts.randomness import RandomLoad
 from xframe_ckpt.rules.sequence import RuleSource
 from xframe_ckpt.tensors.shards import whole_number
@@ -29,21 +51,38 @@ from xframe_ckpt.tensors.shards import whole_number
 VERSION = 1
 
 _STATE, _MARKER, _RANDOM = "state.safetensors", "xframe_step.json", "xframe_random"
+_METRIC = "xframe_metric"
 _GENERATORS = "random generators"
 _STEP = re.compile(r"step-(\d{8,})")
 _ABANDONED = re.compile(rf"\.step-\d+\.[0-9a-f]+{re.escape(staging.STAGING_SUFFIX)}")
 
 
 class CheckpointManager:
-    """Saves and restores named parts by step, keeping the last `keep` steps.
+    """Saves and restores named parts by step, in `folder`.
 
-    With a model that is sharded across processes, or with `distributed`, all of them must make each call.
+    It keeps the last `keep` steps, each step that is a multiple of `keep_every`, and the `keep_best` steps with the
+    best metric: the lowest if `mode` is "min", and the highest if it is "max". With none of these it keeps all.
+    If a part is sharded across processes, or with `distributed`, all of them must make each call.
     """
 
-    def __init__(self, folder: PathLike, *, keep: int | None = None, distributed: bool = False) -> None:
+    def __init__(
+        self,
+        folder: PathLike,
+        *,
+        keep: int | None = None,
+        keep_every: int | None = None,
+        keep_best: int | None = None,
+        mode: str = "min",
+        distributed: bool = False,
+    ) -> None:
         self.folder = staging.local_path(folder)
-        self.keep = None if keep is None else whole_number("keep", keep, 1)
-        self._distributed = distributed
+        limits = {"keep": keep, "keep_every": keep_every, "keep_best": keep_best}
+        self.keep, self.keep_every, self.keep_best = (
+            None if value is None else whole_number(name, value, 1) for name, value in limits.items()
+        )
+        check_choice("mode", mode, ("min", "max"))
+        self._mode, self._distributed = mode, distributed
+        self._snapshots, self._saving = Snapshots(), cast(Background | None, None)
 
     def steps(self) -> list[int]:
         """The whole steps that a manager wrote here, oldest first."""
@@ -55,31 +94,55 @@ class CheckpointManager:
         return max(self.steps(), default=None)
 
     @public
-    def save(self, step: int, parts: Mapping[str, Any]) -> Path:
+    def best(self) -> int | None:
+        """The step with the best metric, of those that were saved with one."""
+        return next(iter(self._by_metric()), None)
+
+    @public
+    def save(self, step: int, parts: Mapping[str, Any], *, wait: bool = True, metric: float | None = None) -> Path:
         """Save models, optimizers, schedulers and plain values, and the random generators. Returns the step's folder.
 
-        The step appears whole and synced, or not at all, and only then do old steps go.
+        The step appears whole and synced, or not at all, and only then do old steps go. With `wait=False` this returns
+        once the parts are copied to host memory, and a thread writes them. `metric` is for `keep_best` and `best`.
         """
         path, handlers = self._path(whole_number("step", step, 0)), handlers_for(parts)
         group = process_group_for(parts, self._distributed)
-        generators = group.gather(lambda: values.to_json(values.storable(randomness.state(adapters_of(handlers)), [])))
+        group.run_on_all(self.wait)
+        checkpoint = _collected(handlers, metric, group)
+        is_ours, meeting = group.run_on_rank0(
+            lambda: (self._is_ours(path), self._meeting_place(path, not wait and group.size > 1))
+        )
+        checkpoint = checkpoint if wait else group.run_on_all(lambda: self._snapshots.take(checkpoint))
+        plan = safetensors_file.plan(checkpoint, structure=checkpoint.skeleton, with_checksums=True)
 
-        def planned() -> FilePlan:
-            checkpoint = storing.with_tie_labels(mark_special(collect(handlers)))
-            checkpoint.check()
-            return safetensors_file.plan(
-                replace(storing.storable(checkpoint, share=False), sections={_RANDOM: generators})
-            )
+        def write(group: ProcessGroup) -> None:
+            plans = {_STATE: plan}
+            if is_ours:  # one file to replace, so that too is all or nothing
+                stage = staging.file_stage(path / _STATE, overwrite=True)
+            else:
+                plans[_MARKER] = folders.json_file({"version": VERSION, "step": int(step)})
+                stage = staging.folder_stage(path, list(plans), list, overwrite=False, sync=True)
+            writing.write(plans, stage, path, group)
+            group.run_on_rank0(lambda: self._prune(step, meeting))
 
-        plans = {_STATE: group.run_on_all(planned)}
-        if group.run_on_rank0(lambda: self._is_ours(path)):  # one file to replace, so that too is all or nothing
-            stage = staging.file_stage(path / _STATE, overwrite=True)
+        def write_in_background() -> None:
+            with (
+                about(f"The background save of step {step} failed"),
+                through_files(self.folder / meeting, group) as own,
+            ):
+                write(own)
+
+        if wait:
+            write(group)
         else:
-            plans[_MARKER] = folders.json_file({"version": VERSION, "step": int(step)})
-            stage = staging.folder_stage(path, list(plans), list, overwrite=False, sync=True)
-        writing.write(plans, stage, path, group)
-        group.run_on_rank0(lambda: self._prune(step))
+            self._saving = Background(write_in_background)
         return path
+
+    @public
+    def wait(self) -> None:
+        """Wait for the background save, if there is one, and raise its error."""
+        if self._saving:
+            self._saving.wait()
 
     @public
     def restore(
@@ -96,11 +159,15 @@ class CheckpointManager:
         optimizer_step: int | None = None,
         optimizer_order: str | None = None,
     ) -> RestoreReport:
-        """`xc.restore` from the latest step, or from `step`, and the random generators too."""
+        """`xc.restore` from the latest step, or from `step`, and the random generators too.
+
+        If the latest step is damaged, this warns and takes the one before.
+        """
         request = Request(strict, on_mismatch, layout, rules, roles, select, optimizer_step, optimizer_order)
         handlers, group = handlers_for(parts), process_group_for(parts, self._distributed)
-        chosen = group.run_on_rank0(lambda: self._chosen(step))
-        source = group.run_on_all(lambda: open_source(self._path(chosen) / _STATE))
+        group.run_on_all(self.wait)
+        chosen, stored, notes = self._first_sound(group.run_on_rank0(lambda: self._candidates(step)), group)
+        source = _for_this_rank(stored, handlers, group, strict=strict).noting(*warn(notes))
         with parsing(source.label):
             saved = [values.from_json(each) for each in source.sections.get(_RANDOM, [])]
         generators = (
@@ -120,24 +187,102 @@ class CheckpointManager:
             raise OutputError(f"{path} is in the way, and no CheckpointManager wrote it. Move it.")
         return is_ours
 
-    def _chosen(self, step: int | None) -> int:
+    def _meeting_place(self, path: Path, is_needed: bool) -> str:
+        """A hidden folder, for the ranks of a background save."""
+        name = f".{path.name}.{secrets.token_hex(4)}{staging.STAGING_SUFFIX}"
+        if is_needed:
+            with staging.explained(path):
+                (self.folder / name).mkdir(parents=True)
+        return name
+
+    def _candidates(self, step: int | None) -> list[int]:
         steps = self.steps()
         if not steps or (step is not None and step not in steps):
             wanted = "steps" if step is None else f"step {step}"
             raise SourceError(
                 f"{self.folder} has no {wanted}. " + (f"It has {some(steps, 10)}." if steps else "Ask latest() first.")
             )
-        step = steps[-1] if step is None else step
-        if read_json(self._path(step) / _MARKER).get("version") != VERSION:
-            raise CheckpointError(f"{self._path(step)} is of a later version. Upgrade xframe_ckpt to read it.")
-        return step
+        return steps[::-1] if step is None else [step]
 
-    def _prune(self, newest: int) -> None:
+    def _first_sound(self, candidates: list[int], group: ProcessGroup) -> tuple[int, Checkpoint, list[str]]:
+        notes: list[str] = []
+        for step in candidates[:-1]:
+            try:
+                return step, group.run_on_all(partial(self._verified, step, group)), notes
+            except DamagedError as error:
+                notes.append(f"Passed over step {step}. {error.problem}")
+        return candidates[-1], group.run_on_all(partial(self._verified, candidates[-1], group)), notes
+
+    def _verified(self, step: int, group: ProcessGroup) -> Checkpoint:
+        path = self._path(step)
+        with suppress(SourceError):  # the marker says nothing else that is needed
+            if read_json(path / _MARKER).get("version") != VERSION:
+                raise CheckpointError(f"{path} is of a later version. Upgrade xframe_ckpt to read it.")
+        if not os.path.isfile(path / _STATE) or not safetensors_file.looks_like(
+            (file := SourceFile(path / _STATE)).read(0, min(file.size, 9))
+        ):
+            raise DamagedError(f"{path} is damaged: its {_STATE} is gone or overwritten.")
+        with parsing(file.path):
+            return verified(safetensors_file.read(file), group)
+
+    def _by_metric(self) -> list[int]:
+        """The best first. Of equal ones, the latest."""
+        found = {}
+        for step in reversed(self.steps()):
+            with suppress(SourceError):
+                metric = values.from_json(read_file(self._path(step) / _STATE).sections.get(_METRIC))
+                if isinstance(metric, float) and not math.isnan(metric):
+                    found[step] = metric if self._mode == "min" else -metric
+        return sorted(found, key=found.__getitem__)
+
+    def _prune(self, newest: int, in_use: str) -> None:
         older = [step for step in self.steps() if step < newest]
-        for step in older[: max(0, len(older) + 1 - self.keep)] if self.keep else ():
+        kept = {step for step in older if self.keep_every and step % self.keep_every == 0}
+        kept.update(self._by_metric()[: self.keep_best] if self.keep_best else ())
+        recent = self.keep or (1 if self.keep_every or self.keep_best else len(older) + 1)
+        for step in set(older[: max(0, len(older) + 1 - recent)]) - kept:
             with suppress(OSError):  # a user's own file in it keeps the folder
                 (self._path(step) / _MARKER).unlink()
                 (self._path(step) / _STATE).unlink()
                 self._path(step).rmdir()
-        for name in filter(_ABANDONED.fullmatch, os.listdir(self.folder)):  # by saves that were killed
+        for name in set(filter(_ABANDONED.fullmatch, os.listdir(self.folder))) - {in_use}:  # by saves that were killed
             shutil.rmtree(self.folder / name, ignore_errors=True)
+
+
+def _collected(parts: Mapping[str, Part], metric: float | None, group: ProcessGroup) -> Checkpoint:
+    def own() -> tuple[Checkpoint, dict[str, Any]]:
+        checkpoint = storing.with_tie_labels(mark_special(collect(parts)))
+        checkpoint.check()
+        return storing.storable(checkpoint, share=False), {} if metric is None else {
+            _METRIC: values.to_json(_number(metric))
+        }
+
+    checkpoint, sections = group.run_on_all(own)
+    if group.size > 1:
+        checkpoint, sections = gathered(checkpoint, parts, group), group.run_on_rank0(lambda: sections)
+    generators = group.gather(lambda: values.to_json(values.storable(randomness.state(adapters_of(parts)), [])))
+    return replace(checkpoint, sections={**checkpoint.sections, **sections, _RANDOM: generators})
+
+
+def _number(metric: Any) -> float:
+    try:
+        return float(metric)
+    except (TypeError, ValueError, RuntimeError):
+        raise CheckpointError(f"metric must be one number, not {a_type(metric)}.") from None
+
+
+def _for_this_rank(step: Checkpoint, parts: Mapping[str, Part], group: ProcessGroup, *, strict: bool) -> Checkpoint:
+    """With this rank's own state, and without the layers of other ranks' pipeline stages."""
+    by_key = [name for name, part in parts.items() if isinstance(part, ModelPart | OptimizerPart)]
+    source = mark_special(steps.for_rank(step, group.rank, group.size, by_key))
+    models = {name: part.live.state_dict_view for name, part in parts.items() if isinstance(part, ModelPart)}
+    keys = group.gather(lambda: {f"{name}/{key}" for name, model in models.items() for key in model})
+    size = step.sections.get(steps.SECTION, {}).get("size")
+    if strict and size != group.size and (lost := [name for name in steps.parts_of_ranks(step) if name in parts]):
+        raise MismatchError(
+            f"Each of {size} ranks saved its own {some(lost)}, and now there are {group.size}.",
+            Fix("go on without that", {"strict": False}),
+        )
+    others = set().union(*keys) - keys[group.rank]
+    kept = source.only(key for key in source if key not in others)
+    return replace(kept, skeleton=tree.fitted(kept.skeleton, kept)) if others else source

@@ -2,20 +2,24 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from xframe_ckpt.base import SourceError, did_you_mean
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.checkpoint.companions import mark_quantized
 from xframe_ckpt.checkpoint.keys import WEIGHT
-from xframe_ckpt.formats import distributed, folders, hub, paddle_program
+from xframe_ckpt.formats import distributed, folders, hub, paddle_program, steps
 from xframe_ckpt.formats.detect import read_file
 from xframe_ckpt.formats.reading import read_json
 from xframe_ckpt.tensors import Unreadable
+from xframe_ckpt.transforms import trainers
 from xframe_ckpt.transforms.casting import with_known_dtypes
 from xframe_ckpt.transforms.parallel import rank_folders
 from xframe_ckpt.transforms.parallel.plans import ShardingPlan
+from xframe_ckpt.transforms.trainers import paddlenlp, runs
 
 
 def open_address(address: str | os.PathLike[str], plan: ShardingPlan, replicas: str) -> Checkpoint:
@@ -23,7 +27,7 @@ def open_address(address: str | os.PathLike[str], plan: ShardingPlan, replicas: 
         return replace(open_address(hub.download(address, rank_folders.is_rank_file), plan, replicas), label=address)
     if isinstance(address, str) and re.match(r"[a-z][a-z0-9]+://", address):
         raise SourceError(f"Download {address} first. For a model on Hugging Face, write {hub.SCHEME}owner/name.")
-    return mark_special(with_known_dtypes(_open_path(Path(address).expanduser(), plan, replicas)))
+    return mark_special(with_known_dtypes(steps.as_whole(_open_path(Path(address).expanduser(), plan, replicas))))
 
 
 def mark_special(checkpoint: Checkpoint) -> Checkpoint:
@@ -63,10 +67,18 @@ def _with_paddles_suffix(path: Path) -> Path:
 
 def _open_folder(folder: Path, plan: ShardingPlan, replicas: str) -> Checkpoint:
     names = folders.file_names(folder)
-    found = distributed.read_folder(folder, names)
-    if found is None:
-        found = rank_folders.read(folder, names, plan, replicas)
-    return folders.read_folder(folder) if found is None else found
+    readers: list[Callable[[Path, list[str]], Checkpoint | None]] = [
+        *trainers.READERS,
+        partial(paddlenlp.read, plan=plan),
+        distributed.read_folder,
+        partial(rank_folders.read, plan=plan, replicas=replicas),
+    ]
+    for read in readers:
+        if (found := read(folder, names)) is not None:
+            return found
+    if step := runs.step_to_open(folder, names):
+        return _open_path(step, plan, replicas).noting(f"Took the run's latest step, {step.name}.")
+    return folders.read_folder(folder)
 
 
 def _as_adapter(checkpoint: Checkpoint, folder: Path) -> Checkpoint:

@@ -6,16 +6,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from xframe_ckpt.base import SINGLE_PROCESS, CheckpointError, ProcessGroup
-from xframe_ckpt.models.adapter import adapter_named, find_adapter
+from xframe_ckpt.models.adapter import adapter_named, find_adapter, framework_adapter
 
 # A variable that each framework's launcher sets.
 _LAUNCHERS = {"paddle": "PADDLE_TRAINERS_NUM", "torch": "MASTER_ADDR"}
 
 
 def process_group_for(source: Any, distributed: bool = False) -> ProcessGroup:
-    """All the processes if the caller asks for them, or if `source` is or holds a model that is sharded across them."""
+    """All the processes if the caller asks for them, or if `source` is or holds a part that is sharded across them."""
     for part in source.values() if isinstance(source, Mapping) else [source]:
         if (adapter := find_adapter(part)) and any(map(adapter.block_of, adapter.members(part))):
+            return adapter.process_group() or SINGLE_PROCESS
+        if (adapter := framework_adapter(part)) and adapter.training and adapter.training.is_sharded(part):
             return adapter.process_group() or SINGLE_PROCESS
     if not distributed:
         return SINGLE_PROCESS

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,14 +10,18 @@ from xframe_ckpt.api.boundary import public
 from xframe_ckpt.api.planning import about_part, plan_restore
 from xframe_ckpt.api.processes import process_group_for
 from xframe_ckpt.api.restore_report import RestoreReport, leftovers
-from xframe_ckpt.api.sources import Source, open_source, open_weights
+from xframe_ckpt.api.sources import Source, open_weights, verified
 from xframe_ckpt.base import CheckpointError, ProcessGroup, check_choice, some
-from xframe_ckpt.checkpoint import Checkpoint, Format, tree
+from xframe_ckpt.checkpoint import Checkpoint, tree
 from xframe_ckpt.models.loading import Strictness
 from xframe_ckpt.models.parts.kinds import OptimizerPart, Part, Restoring, adapters_of, handlers_for
 from xframe_ckpt.models.parts.plan import PartPlan, run_plans
 from xframe_ckpt.rules.sequence import RuleList, RuleSource
+from xframe_ckpt.transforms import trainers
 from xframe_ckpt.transforms.pipeline import Options
+from xframe_ckpt.transforms.roles import classes
+from xframe_ckpt.transforms.trainers import runs
+from xframe_ckpt.transforms.trainers.state import for_restore
 
 
 @public
@@ -32,6 +37,7 @@ def restore(
     roles: Mapping[str, Mapping[str, str]] | None = None,
     optimizer_step: int | None = None,
     optimizer_order: str | None = None,
+    recipe: str | None = None,
 ) -> RestoreReport:
     """Restore `parts` (models, optimizers, schedulers, scalers) from either framework's checkpoint.
 
@@ -39,11 +45,13 @@ def restore(
     `rules` and `roles` are by part too. Either all the parts change, or none does. `optimizer_step` is for an Adam from
     Paddle whose step count cannot be recovered, or a parameter made of several with different counts.
     `optimizer_order` is for a torch optimizer that only numbers its parameters: "file" if it had them in the order of
-    the file's keys, and "model" if in the live model's.
+    the file's keys, and "model" if in the live model's. `recipe` is for a trainer with its own keys, like "megatron".
     """
-    request = Request(strict, on_mismatch, layout, rules, roles, select, optimizer_step, optimizer_order)
+    request = Request(strict, on_mismatch, layout, rules, roles, select, optimizer_step, optimizer_order, recipe)
     handlers, group = handlers_for(parts), process_group_for(parts)
-    return restore_parts(group.run_on_all(lambda: _open(source, handlers)), handlers, request, group)
+    opened = group.run_on_all(lambda: _open(source, handlers, group))
+    report, step = restore_parts(opened, handlers, request, group), dict(tree.children(opened.skeleton)).get("step")
+    return replace(report, step=step) if type(step) is int else report
 
 
 class Request(NamedTuple):
@@ -57,6 +65,7 @@ class Request(NamedTuple):
     select: Mapping[str, str] | None
     optimizer_step: int | None
     optimizer_order: str | None
+    recipe: str | None = None
 
     def by_part(self, names: Collection[str]) -> dict[str, Options]:
         for option, mapping in (("rules", self.rules), ("roles", self.roles), ("select", self.select)):
@@ -70,7 +79,9 @@ class Request(NamedTuple):
             check_choice("optimizer_order", self.optimizer_order, ("file", "model"))
         rules, roles, select = self.rules or {}, self.roles or {}, self.select or {}
         return {
-            name: Options(self.layout, roles.get(name), RuleList(rules.get(name, ())), select=select.get(name))
+            name: Options(
+                self.layout, roles.get(name), RuleList(rules.get(name, ())), self.recipe, select=select.get(name)
+            )
             for name in names
         }
 
@@ -90,26 +101,29 @@ def restore_parts(
     values, unused = leftovers(source, plan.prefixes.values())
     outcomes = run_plans({**plan.plans, **more}, about_part)
     notes = {name: [*plan.notes.get(name, ()), *outcome.notes] for name, outcome in outcomes.items()}
-    notes["the checkpoint"] = [f"No part took {some(unused)}."] * bool(unused)
+    notes["the checkpoint"] = [*source.notes, *[f"No part took {some(unused)}."] * bool(unused)]
     results = {name: outcome.result for name, outcome in outcomes.items() if outcome.result is not None}
     notes = {name: found for name, found in notes.items() if found}
     unusable = [name for name, outcome in outcomes.items() if outcome.has_lost_values]
     return RestoreReport(plan.origins, results, notes, plan.skipped, values, unusable=unusable)
 
 
-def _open(source: Source, parts: Mapping[str, Part]) -> Checkpoint:
-    """Paddle keeps an optimizer in a .pdopt beside the .pdparams. Either name gives both."""
+def _open(source: Source, parts: Mapping[str, Part], group: ProcessGroup) -> Checkpoint:
+    """With the state that a trainer keeps beside the weights."""
+    has_optimizer = any(isinstance(part, OptimizerPart) for part in parts.values())
     path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
     if path and path.suffix == ".pdopt":
         source = path.with_suffix(".pdparams")
-    weights, has_optimizer = open_weights(source), any(isinstance(part, OptimizerPart) for part in parts.values())
-    if not (has_optimizer and weights.origin.format is Format.PDPARAMS and not weights.origin.ranks and path):
-        return weights
-    beside = [weights.files[0].with_suffix(".pdopt"), *([path / "optimizer.pdopt"] if weights.folder else [])]
-    found = next(filter(os.path.isfile, beside), None)
-    if found is None or "optimizer" in weights.skeleton:
-        return weights
-    state = open_source(found)
-    skeleton = tree.with_slots(state.skeleton, lambda key: tree.Slot(f"optimizer/{key}"))
-    entries = {**weights.entries, **{f"optimizer/{key}": entry for key, entry in state.entries.items()}}
-    return weights.with_entries(entries, skeleton={**weights.skeleton, "optimizer": skeleton})
+    elif path and os.path.isdir(path):  # a finished run has its last weights at the top, and its state in its steps
+        source = (runs.latest_step(path) if has_optimizer else None) or source
+        source = (runs.named_step(Path(source)) if has_optimizer and os.path.isdir(source) else None) or source
+    weights = verified(open_weights(source), group)
+    for beside in trainers.SIDE_FILES if path or isinstance(source, Checkpoint) else ():
+        weights = beside(weights)
+    if has_optimizer and "trainer_state" in weights.origin.training_state and "torch" not in _frameworks(parts):
+        weights = classes.in_class_order(weights)
+    return for_restore(weights, with_optimizer=has_optimizer)
+
+
+def _frameworks(parts: Mapping[str, Part]) -> list[str]:
+    return [adapter.name for adapter in adapters_of(parts)]

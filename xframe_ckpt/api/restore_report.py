@@ -29,7 +29,7 @@ class RestoreReport:
     notes: dict[str, list[str]] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
-    step: int | None = None  # from a CheckpointManager
+    step: int | None = None  # where the checkpoint says
     unusable: list[str] = field(default_factory=list)
 
     @property

@@ -7,12 +7,14 @@ from typing import Any
 
 from xframe_ckpt.api.boundary import public
 from xframe_ckpt.api.paths import mark_special, open_address
-from xframe_ckpt.base import SourceError, a_type, check_choice
+from xframe_ckpt.base import SINGLE_PROCESS, ProcessGroup, SourceError, a_type, check_choice, some
+from xframe_ckpt.base.errors import DamagedError
 from xframe_ckpt.base.storage import files_read
-from xframe_ckpt.checkpoint import Checkpoint, in_memory
+from xframe_ckpt.checkpoint import Checkpoint, Format, in_memory
 from xframe_ckpt.models.adapter import find_adapter
 from xframe_ckpt.models.live import LiveModel
 from xframe_ckpt.models.parts.kinds import StatefulPart, collect, handlers_for
+from xframe_ckpt.tensors import threads
 from xframe_ckpt.transforms.diffs.chain import chain, check_not_diff
 from xframe_ckpt.transforms.parallel import ranks
 from xframe_ckpt.transforms.parallel.plans import PlanSource, ShardingPlan
@@ -52,6 +54,15 @@ def open_source(source: Source, plan: ShardingPlan = ShardingPlan(), replicas: s
 def open_weights(source: Source, plan: ShardingPlan = ShardingPlan(), replicas: str = "error") -> Checkpoint:  # noqa: B008
     """A source that must hold a model, and not a diff."""
     return check_not_diff(open_source(source, plan, replicas))
+
+
+def verified(checkpoint: Checkpoint, group: ProcessGroup = SINGLE_PROCESS) -> Checkpoint:
+    """Check a training step's checksums, or this rank's share of them. Reading a zip's CRCs would slow every load."""
+    checks = checkpoint.checksums if checkpoint.origin.format is Format.SAFETENSORS else ()
+    size = checkpoint.nbytes // max(len(checks), 1)
+    if damaged := list(filter(None, threads.results([(check, size) for check in checks[group.rank :: group.size]]))):
+        raise DamagedError(f"{checkpoint.label} is damaged: the checksum of {some(damaged, 3)} is wrong.", keys=damaged)
+    return checkpoint
 
 
 def open_target(like: Source) -> Checkpoint | None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from xframe_ckpt.api.destination import FORMATS, Destination
+from xframe_ckpt.api.sources import verified
 from xframe_ckpt.api.write_report import WriteReport
 from xframe_ckpt.base import ProcessGroup, some, warn
 from xframe_ckpt.checkpoint import Checkpoint
@@ -59,6 +60,8 @@ class WriteJob:
         return cls(out, source, shown, list(ready.values()), plans, dry_run, summary)
 
     def write(self, group: ProcessGroup) -> WriteReport:
+        if not self.dry_run:
+            group.run_on_all(lambda: verified(self.source, group))
         deleted, lost = self.out.write(self.plans, self.source, dry_run=self.dry_run, group=group)
         by_rank = group.gather(lambda: [key for part in self.written if lost for key in part if part[key] in lost])
         overflows = warn(overflow_note(dict.fromkeys(key for keys in by_rank for key in keys)))

@@ -1,7 +1,7 @@
 """What kind of source a checkpoint came from."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
@@ -27,7 +27,10 @@ class Origin:
     is_diff: bool = False  # its file names say that it is an additive diff
     has_record: bool = False  # xframe_ckpt wrote it
     adapter_config: Mapping[str, Any] | None = None  # for a PEFT adapter
+    trainer: str | None = None  # whose folder it is
+    # What that folder holds besides the weights, by name. Each is read only for a restore.
+    training_state: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
     unnamed_layers: Sequence[Mapping[str, str]] = ()  # of an export with generated keys: each one's keys, by their use
 
     def __str__(self) -> str:
-        return f"{self.ranks} ranks" if self.ranks else self.format.value
+        return self.trainer or (f"{self.ranks} ranks" if self.ranks else self.format.value)

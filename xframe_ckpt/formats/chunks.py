@@ -2,15 +2,24 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from xframe_ckpt.base.errors import ContentsError
-from xframe_ckpt.tensors import LAZY, Constant, LazyTensor, Shape
+from xframe_ckpt.tensors import LAZY, Constant, LazyTensor, Shape, Unreadable
 
 
 class Chunk(NamedTuple):
     offset: Shape
     tensor: LazyTensor
+
+
+@dataclass(frozen=True, repr=False)
+class Chunks(Unreadable):
+    """What one rank's file has of a sharded tensor."""
+
+    chunks: tuple[Chunk, ...] = ()
+    places: tuple[tuple[int, Shape], ...] = ()  # the rank and the offset of every chunk that is not empty
 
 
 def assembled(key: str, chunks: Sequence[Chunk], shape: Shape | None = None) -> LazyTensor:

@@ -28,7 +28,7 @@ def read_file(path: Path) -> Checkpoint:
     file = SourceFile(path)
     head = file.read(0, min(file.size, _HEAD_BYTES))
     with parsing(path), collector_paused():
-        if head[8:9] == b"{" and not any(head[4:8]):
+        if safetensors_file.looks_like(head):
             return safetensors_file.read(file)
         if head.startswith(zip_archive.MAGIC):
             return _read_zip(file)

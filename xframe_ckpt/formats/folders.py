@@ -43,11 +43,15 @@ def _whole_name(name: str) -> str:
     return shard["stem"] + shard["suffix"] if shard else name.removesuffix(INDEX_SUFFIX)
 
 
+def has_weights_suffix(name: str) -> bool:
+    return _whole_name(name).endswith(WEIGHT_SUFFIXES)
+
+
 def weight_files(names: Sequence[str], where: object) -> list[str]:
     """Of a folder's files, those of its one checkpoint: a single file, or shards with or without an index."""
     groups: dict[str, list[str]] = {}
     for name in names:
-        if _whole_name(name).endswith(WEIGHT_SUFFIXES):
+        if has_weights_suffix(name):
             groups.setdefault(_whole_name(name), []).append(name)
     usual = next((name for name in (*_MODEL_NAMES, *_ADAPTER_NAMES) if name in groups), None)
     indexed = [whole for whole, files in groups.items() if whole + INDEX_SUFFIX in files]
@@ -64,9 +68,9 @@ def weight_files(names: Sequence[str], where: object) -> list[str]:
 
 def read_folder(folder: Path) -> Checkpoint:
     names = file_names(folder)
-    if not any(_whole_name(name).endswith(WEIGHT_SUFFIXES) for name in names):
+    if not any(map(has_weights_suffix, names)):
         inner = sorted(path.name for path in folder.iterdir() if os.path.isdir(path) and not path.name.startswith("."))
-        if inner:  # training steps, or a pipeline's models
+        if inner:  # a pipeline's models
             raise SourceError(f"{folder} holds no checkpoint itself. Name one of its folders: {some(inner[::-1], 8)}.")
     files = weight_files(names, folder)
     index = next((name for name in files if name.endswith(INDEX_SUFFIX)), None)

@@ -17,6 +17,7 @@ class FilePlan:
     literals: list[tuple[int, bytes]] = field(default_factory=list)
     tensors: list[tuple[int, LazyTensor]] = field(default_factory=list)
     finish: Callable[[Sink], None] | None = None  # runs once the tensors are in place
+    has_checksums: bool = False  # its first literal has room for them
 
     def add(self, contents: bytes | bytearray | LazyTensor) -> int:
         """Append `contents`, and return its offset."""

@@ -4,12 +4,13 @@ import json
 import math
 import os
 import struct
+from dataclasses import replace
 from typing import Any
 
 from xframe_ckpt.base import OutputError, SourceError, SourceFile
 from xframe_ckpt.base.errors import ContentsError, DamagedError
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
-from xframe_ckpt.formats import record
+from xframe_ckpt.formats import checksums, record
 from xframe_ckpt.formats.plan import ALIGNMENT, FilePlan, check_dtypes
 from xframe_ckpt.formats.reading import ByteRange, whole_numbers
 from xframe_ckpt.tensors import FileTensor, LazyTensor, Unreadable, dtypes
@@ -37,10 +38,14 @@ _LAYOUT_OF_FORMAT = {"pt": "torch", "pd": "paddle", "paddle": "paddle"}
 _json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 
 
+def looks_like(head: bytes) -> bool:
+    return head[8:9] == b"{" and not any(head[4:8])
+
+
 def read(file: SourceFile) -> Checkpoint:
     from safetensors import SafetensorError, safe_open
 
-    position = 8 + struct.unpack("<Q", file.read(0, 8))[0]
+    data_start = position = 8 + struct.unpack("<Q", file.read(0, 8))[0]
     if position - 8 > MOST_HEADER_BYTES:
         raise ContentsError(f"it has a header of over {MOST_HEADER_BYTES:,} bytes.")
     file.check_extent(0, position)
@@ -77,10 +82,13 @@ def read(file: SourceFile) -> Checkpoint:
     file.check_extent(0, position)
     layout = _LAYOUT_OF_FORMAT.get(metadata.get("format", ""))
     checkpoint = Checkpoint(entries, {}, layout, str(file.path), Origin(Format.SAFETENSORS), (file.path,))
+    if text := metadata.get(checksums.NAME):
+        checks = checksums.checks(file.read(0, data_start), text, checkpoint)
+        checkpoint = replace(checkpoint, checksums=checks)
     return record.apply(checkpoint, metadata.get(record.NAME))
 
 
-def plan(checkpoint: Checkpoint, *, structure: Any = None) -> FilePlan:
+def plan(checkpoint: Checkpoint, *, structure: Any = None, with_checksums: bool = False) -> FilePlan:
     check_dtypes(checkpoint, _CODES, ".safetensors", ".pt")
     if "__metadata__" in checkpoint:
         raise OutputError("safetensors reserves the key '__metadata__'. Rename that tensor.")
@@ -93,6 +101,8 @@ def plan(checkpoint: Checkpoint, *, structure: Any = None) -> FilePlan:
     metadata = {"format": _FORMAT_OF_LAYOUT[checkpoint.layout]} if checkpoint.layout else {}
     metadata[record.NAME] = record.encode(checkpoint, structure)
 
+    if with_checksums:
+        metadata[checksums.NAME] = checksums.blank(sum(bool(tensor.nbytes) for tensor in tensors.values()))
     header, offsets, end = [f'"__metadata__":{_json(metadata)}'], [], 0
     described: dict[object, tuple[str, int]] = {}  # by dtype and shape, of which a model has few
     for key in keys:
@@ -110,5 +120,5 @@ def plan(checkpoint: Checkpoint, *, structure: Any = None) -> FilePlan:
         raise OutputError("The keys and plain values are too many for a safetensors header. Write a .pt file.")
     file = FilePlan.of(struct.pack("<Q", len(encoded)) + encoded)
     file.tensors = [(file.size + offset, tensors[key]) for key, offset in zip(keys, offsets)]
-    file.size += end
+    file.size, file.has_checksums = file.size + end, with_checksums
     return file

@@ -11,12 +11,13 @@ from xframe_ckpt.base import SourceFile
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
 from xframe_ckpt.checkpoint.entry import ROLE_LABEL, WithRole
 from xframe_ckpt.formats import record, zip_archive
+from xframe_ckpt.formats.chunks import Chunk, Chunks
 from xframe_ckpt.formats.pickles import resolver
 from xframe_ckpt.formats.pickles.pickler import Pickler
 from xframe_ckpt.formats.pickles.unpickler import Unpickler, hashable
 from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.formats.reading import ByteRange, whole_numbers
-from xframe_ckpt.tensors import LazyTensor, Unreadable, blocks, dtypes
+from xframe_ckpt.tensors import LazyTensor, Shape, Unreadable, blocks, dtypes
 from xframe_ckpt.tensors.arithmetic import Adjusted
 
 LEGACY_MAGIC = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
@@ -93,8 +94,23 @@ def _subclass(cls: Any, dtype: Any, shape: Any, *rest: Any) -> Unreadable:
 
 def _with_attributes(tensor: Any, attributes: Any) -> Any:
     """Of a tensor's Python attributes, only the role that attached rules gave it matters."""
+    if isinstance(tensor, Unreadable) and "ShardedTensor" in tensor.cause:
+        return _sharded(tensor, *attributes[:2])
     role = attributes.get(ROLE_LABEL) if isinstance(attributes, dict) else None
     return WithRole.of(tensor, role, "which has attached rules")
+
+
+def _sharded(whole: Unreadable, shards: Any, metadata: Any) -> Chunks:
+    def field(value: Any, name: str) -> Any:
+        return (value.state[1] if type(value.state) is tuple else value.state)[name]  # with or without __slots__
+
+    def offset(shard: Any) -> Shape:
+        return whole_numbers(field(shard, "shard_offsets"))
+
+    chunks = tuple(Chunk(offset(field(shard, "metadata")), field(shard, "tensor")) for shard in shards)
+    listed = (each for each in field(metadata, "shards_metadata") if 0 not in field(each, "shard_sizes"))
+    places = tuple((int(field(field(each, "placement"), "_rank") or 0), offset(each)) for each in listed)
+    return Chunks(whole.shape, whole.dtype, "one rank's part of a tensor (its folder is the whole)", chunks, places)
 
 
 def _first(value: Any, *rest: Any) -> Any:

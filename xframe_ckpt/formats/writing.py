@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-from xframe_ckpt.base import SINGLE_PROCESS, OutputError, ProcessGroup
+from xframe_ckpt.base import SINGLE_PROCESS, OutputError, ProcessGroup, SourceFile
 from xframe_ckpt.base.sink import Sink
 from xframe_ckpt.base.staging import Stage, explained
+from xframe_ckpt.formats import checksums
 from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.tensors import Box, FileTensor, LazyTensor, LiveTensor, executor
 from xframe_ckpt.tensors.blocks import whole
@@ -32,7 +34,7 @@ def write(
     with ExitStack() as stack:
         stages: list[Stage] = []
 
-        def begin() -> tuple[Path, bool, _Places]:
+        def begin() -> tuple[str, bool, _Places]:
             with explained(target):
                 stage = stack.enter_context(staging)
                 stages.append(stage)
@@ -40,7 +42,7 @@ def write(
                     (stage.folder / name).parent.mkdir(parents=True, exist_ok=True)
                     with _opened(stage.folder / name, "xb+") as sink:
                         sink.reserve(plan.size)
-            return stage.folder.absolute(), stage.sync, _places(plans)
+            return str(stage.folder.absolute()), stage.sync, _places(plans)
 
         def finish() -> None:
             with explained(target):
@@ -53,10 +55,22 @@ def write(
             with explained(target):
                 return _write_share(plans, folder, places, group, sync=sync or group.size > 1)
 
-        folder, sync, places = group.run_on_rank0(begin)
+        where, sync, places = group.run_on_rank0(begin)
+        folder = Path(where)
         overflowed = group.run_on_all(fill)
+        plans = {
+            name: _sealed(plan, folder / name, group) if plan.has_checksums else plan for name, plan in plans.items()
+        }
         group.run_on_rank0(finish)
         return overflowed
+
+
+def _sealed(plan: FilePlan, path: Path, group: ProcessGroup) -> FilePlan:
+    """The ranks read the tensors back, since each may have written only a block of one."""
+    ranges = [(offset, tensor.nbytes) for offset, tensor in plan.tensors if tensor.nbytes]
+    by_rank = group.gather(lambda: checksums.of_ranges(SourceFile(path), ranges[group.rank :: group.size]))
+    found = [by_rank[at % group.size][at // group.size] for at in range(len(ranges))]
+    return replace(plan, literals=[(0, checksums.filled_in(plan.literals[0][1], found)), *plan.literals[1:]])
 
 
 @contextmanager

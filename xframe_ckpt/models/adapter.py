@@ -47,6 +47,7 @@ class Member(NamedTuple):
     name: str | None = None
     has_shape: bool = True
     cut: ShardSpec | None = None  # if it is a tensor-parallel layer's shard
+    group: Any = None  # the processes among which it may be split, for the adapter's own `block_of`
 
 
 class ProbeAdapter(Protocol):

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple, Protocol
 
 from xframe_ckpt.tensors import LazyTensor
 
-MASTER = "master"  # the slot for a half-precision parameter's float32 copy
-
 Slots = Mapping[str, Any]
 Fill = Callable[[Sequence[tuple[Any, Any, LazyTensor]]], None]  # writes each (parameter, slot's tensor, value)
 
@@ -31,6 +29,9 @@ class TrainingAdapter(Protocol):
     def is_optimizer(self, value: object) -> bool: ...
 
     def is_scheduler(self, value: object) -> bool: ...
+
+    def is_sharded(self, value: object) -> bool:
+        """Whether it is an optimizer that has the state of only this process's share of the parameters."""
 
     def is_trainable(self, tensor: Any) -> bool | None:
         """None for what is no parameter at all."""

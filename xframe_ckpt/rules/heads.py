@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 _HEADS = ("num_attention_heads", "n_heads", "n_head", "num_heads", "attention_heads", "encoder_attention_heads")
-_KV_HEADS = ("num_key_value_heads", "n_kv_heads", "num_kv_heads")
+_KV_HEADS = ("num_key_value_heads", "n_kv_heads", "num_kv_heads", "num_query_groups")
 _LANGUAGE_MODEL = ("text_config", "llm_config", "language_config")
-_HEAD_SIZE = ("head_dim", "d_kv")
+_HEAD_SIZE = ("head_dim", "d_kv", "kv_channels")
 LINEAR_ATTENTION = "linear_attn"
 _MOST_DEPTH = 2  # a tower inside one of a model's models
 _WIDTH = ("hidden_size", "dim", "n_embd", "d_model")

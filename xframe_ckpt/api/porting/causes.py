@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xframe_ckpt.api.porting.errors import differ, one_is_activated
+from xframe_ckpt.api.porting.errors import differ, error, one_is_activated
 from xframe_ckpt.api.porting.watching import Call
 
 _FUSED = "a fused order: the two take Q, K and V (or gate and up) from different rows"
 _ROTARY = "the rotary convention of Q and K (halves or pairs), or else the attention's mask or scale"
 _ABSENT = "the other model has no layer with these weights: they were not loaded, or were rounded"
+_OTHER_VALUES = "its weights have other values in the other model: they were not loaded, or were rounded"
 TRANSPOSED = "a square weight that is transposed in one and not in the other"
 _FUSED_NAME = re.compile(r"qkv|c_attn|in_proj|query_key_value|gate_up|up_gate", re.I)
 _QUERY_NAME = re.compile(r"(^|\.)(q|wq|query|q_proj)$")
@@ -33,8 +34,10 @@ class Pair(NamedTuple):
         return self.has_inputs and differ(self.a[0].input, self.b[0].input, tolerance)
 
     def outputs_differ(self, tolerance: float) -> bool:
-        if not len(self.a) == len(self.b) == 1 or (self.a[0].weight.layer == "embedding" and not self.has_inputs):
+        if not len(self.a) == len(self.b) == 1:
             return False
+        if not self.has_inputs and self.a[0].input is not None and self.b[0].input is not None:
+            return False  # one ran on a part of what the other did, such as the last token
         a, b = self.a[0].output, self.b[0].output
         return differ(a, b, tolerance) and not one_is_activated(a, b, tolerance)
 
@@ -69,6 +72,19 @@ def _total(calls: Sequence[Call]) -> tuple[int, ...]:
     return calls[0].mark if len(calls) == 1 else tuple(map(sum, zip(*(call.mark for call in calls))))
 
 
+def with_other_values(pairs: Sequence[Pair], second: Sequence[Call]) -> Culprit | None:
+    """The first layer that both models have, with weights that no folded BatchNorm or moved scale explains."""
+    used = {call for pair in pairs for call in pair.b}
+    ours, theirs = [pair.a[0] for pair in pairs if not pair.b], [call for call in second if call not in used]
+    if [sorted(call.weight.shape) for call in ours] != [sorted(call.weight.shape) for call in theirs]:
+        return None
+    for a, b in zip(ours, theirs):
+        x, y = (np.sort(call.matrix(), axis=None).astype(np.float64) for call in (a, b))
+        if a.has_run and not (x.any() and y.any() and error(x / np.abs(x).max(), y / np.abs(y).max()) < 1e-5):
+            return Culprit(Pair([a], [b]), _OTHER_VALUES, is_within=True)
+    return None
+
+
 def first_culprit(pairs: Sequence[Pair], tolerance: float) -> Culprit | None:
     for index, pair in enumerate(pairs):
         if not pair.a[0].has_run:
@@ -100,13 +116,13 @@ def _cause_before(earlier: Sequence[Pair], pair: Pair) -> Culprit:
 
 
 def _of_attention(pair: Pair) -> str | None:
-    if not pair.a[0].name.endswith("out_proj"):
+    if not pair.a[0].name.endswith("out_proj") and pair.a[0].weight.layer != "recurrent":
         return None
     settings, (a, b) = pair.settings_that_differ(), (side[0].output for side in pair)
     if "heads" in settings:
         return "the number of attention heads: {} and {}".format(*settings["heads"])
     if "batch_first" in settings and a is not None and b is not None and a.shape == b.shape:
-        return "batch_first: {} and {}, so one attends across the batch".format(*settings["batch_first"])
+        return "batch_first: {} and {}, so one takes the batch for the sequence".format(*settings["batch_first"])
     return None
 
 

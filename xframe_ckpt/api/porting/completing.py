@@ -1,8 +1,9 @@
 """Trying proposed rules as a load would, and accounting for all that they leave."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from xframe_ckpt.api.porting.pairing import common_prefix
 from xframe_ckpt.api.rules import Rules
 from xframe_ckpt.base import CheckpointError, Fix, MismatchError, folded, some
 from xframe_ckpt.checkpoint import Change, Checkpoint, Format, Kind, parent
@@ -81,7 +82,22 @@ def completed(source: Checkpoint, target: Checkpoint, rules: list[Rule], questio
     if not missing:
         unused = [key for key in fit.unexpected if key in renamed and key not in strays]
         rules += map(Drop, patterns(unused, renamed.keys() - set(unused)))
+        if inner := _within_the_model(unused, renamed):
+            questions.append(
+                f"The model has no place for {some(patterns(inner, fit.values))}. Is it right to drop them?"
+            )
     return Rules(rules, questions=questions)
+
+
+def _within_the_model(unused: Sequence[str], renamed: Checkpoint) -> list[str]:
+    """A head or a pooler may go without a word. A norm, or a part of a block that is used, changes the results."""
+    old = {key: (entry.sources or (key,))[0] for key, entry in renamed.entries.items()}
+    used = [old[key] for key in renamed.keys() - set(unused)]
+    start = len(common_prefix(used))
+    blocks = {key[: key.find(".", start) + 1] for key in used}
+    heads = {key.partition(".")[0] for key in unused if renamed[key].ndim > 1}
+    floats = (key for key in unused if "float" in renamed[key].dtype)
+    return [key for key in floats if key[: key.find(".", start) + 1] in blocks or key.partition(".")[0] not in heads]
 
 
 def _squares(values: Mapping[str, object], target: Checkpoint) -> list[str]:

@@ -33,6 +33,8 @@ def error(a: Array | None, b: Array | None, *, any_order: bool = False) -> float
     if a.size != b.size:
         return math.inf
     a, b = (np.sort(each, axis=None) if any_order else each.reshape(-1) for each in (a, b))
+    if not {a.dtype.kind, b.dtype.kind} & {"f", "c"} or "U" in (a.dtype.kind, b.dtype.kind):  # labels have no near miss
+        return 0.0 if a.tolist() == b.tolist() else 1.0
     with np.errstate(all="ignore"):
         gap = np.where(a == b, 0, np.abs(a.astype(np.result_type(a, b, np.float32)) - b)).max()
         is_mask = (a == b) & (np.abs(a) >= _SMALLEST_MASK)  # would make any difference look small

@@ -7,7 +7,7 @@ from xframe_ckpt.api.boundary import public
 from xframe_ckpt.api.porting import fusions, ordering, pairing
 from xframe_ckpt.api.porting.completing import BY_ORDER, completed, patterns
 from xframe_ckpt.api.porting.pairing import Layers, Series
-from xframe_ckpt.api.porting.vocabulary import leaf_word
+from xframe_ckpt.api.porting.vocabulary import contradict, leaf_word, plain_words, telling
 from xframe_ckpt.api.rules import Rules
 from xframe_ckpt.api.sources import Source, open_source, open_target
 from xframe_ckpt.base import MismatchError, SourceError, some
@@ -38,6 +38,9 @@ def match(source: Source, model: Source, *, by_order: bool = False, select: str 
     if (target := open_target(model)) is None:
         raise SourceError("match needs a model, or a checkpoint of one, to match the source with.")
     opened, selecting = _one_model(open_source(source), target, select)
+    for side in (opened, target) if by_order else ():
+        if not ordering.has_order(side):
+            raise MismatchError(f"{side.label} has lost its layers' order. Load it into its own model, and match that.")
     if opened.origin.unnamed_layers:
         renames, ordered = _for_export(opened, target, by_order)
         proposed, questions = renames, list[str]()
@@ -73,9 +76,13 @@ def _for_export(export: Checkpoint, target: Checkpoint, by_order: bool) -> tuple
         pairs = ordering.pair(ordering.layers_of(export), ordering.layers_of(target), keys)
         for a, b in pairs:
             # A bias that the model lacks still goes to its layer, where it will be asked about.
-            keys |= {key: b.keys.get(leaf) or f"{parent(b.weight)}{leaf}" for leaf, key in a.keys.items()}
+            spare = {"bias": f"{parent(b.weight)}bias"} if b.weight.endswith(".weight") else {}
+            keys |= {key: new for leaf, key in a.keys.items() if (new := b.keys.get(leaf, spare.get(leaf)))}
         if not keys:
-            raise MismatchError(f"The order and the shapes of {export.label}'s layers pair none with {target.label}'s.")
+            raise MismatchError(
+                f"The layers of {export.label} fit those of {target.label} in several orders, or in none. Load it into "
+                "the Paddle model that it was exported from, and match that, or write a Rename for each key."
+            )
     elif len(keys) < max(len(export), len(ordering.distinct_keys(target))):
         raise MismatchError(f"{export.label} is an inference export, whose keys tell only the layers' order.", BY_ORDER)
     renames: list[Rule] = [Rename(escape(key), escape(keys[key])) for key in export if keys.get(key, key) != key]
@@ -132,7 +139,16 @@ def _names_by_order(opened: Checkpoint, target: Checkpoint, known: Mapping[str, 
     keys = {layer.weight: weights[known[name(layer)]] for layer in ours if known.get(name(layer)) in weights}
     found = {(name(a), name(b)): None for a, b in ordering.pair(ours, theirs, keys)}
     uses = Counter((side, each) for both in found for side, each in enumerate(both))
-    return {a: b for a, b in found if uses[0, a] == uses[1, b] == 1}
+    shapes = {name(layer): layer.shape for layer in theirs}
+    said = {each: telling(plain_words(each)) for both in found for each in both}
+
+    def is_against_names(a: str, b: str) -> bool:
+        rivals = (other for _, other in found if shapes[other] == shapes[b])
+        return contradict(said[a], said[b]) or (
+            not said[a] & said[b] and any(said[a] & said[other] for other in rivals)
+        )
+
+    return {a: b for a, b in found if uses[0, a] == uses[1, b] == 1 and not is_against_names(a, b)}
 
 
 def _open(doubted: Iterable[Series], paired: Collection[str]) -> list[Series]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from xframe_ckpt.api.porting.vocabulary import leaf_word
-from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.checkpoint import Checkpoint, Format
 from xframe_ckpt.tensors import Array
 from xframe_ckpt.transforms.layouts.builtin_layers import COUNTER
 
@@ -51,6 +51,18 @@ def layers_of(checkpoint: Checkpoint) -> list[Layer]:
     return layers
 
 
+def _as_copied(name: str) -> tuple[int, list[int]]:
+    """A deep copy keeps its original's name, with a number that counts the process's copies."""
+    numbers = list(map(int, re.findall(r"_deepcopy_(\d{1,9})", name)))
+    return len(numbers), numbers
+
+
+def has_order(checkpoint: Checkpoint) -> bool:
+    """safetensors' own writer sorts the keys, and distributed folders keep no order at all."""
+    sorting = (Format.SAFETENSORS, Format.TORCH_DISTRIBUTED, Format.PADDLE_DISTRIBUTED)
+    return checkpoint.origin.has_record or checkpoint.origin.format not in sorting
+
+
 def by_generated_names(export: Checkpoint, model: Checkpoint, *, any_start: bool) -> dict[str, str]:
     """An export's keys in a Paddle model that the same code built.
 
@@ -60,7 +72,7 @@ def by_generated_names(export: Checkpoint, model: Checkpoint, *, any_start: bool
 
     def by_class(names: Iterable[tuple[str, str]]) -> dict[str, dict[tuple[int, str], list[str]]]:
         found: dict[str, dict[tuple[int, str], list[str]]] = {}
-        for key, name in names:
+        for key, name in sorted(names, key=lambda pair: _as_copied(pair[1])):
             parts = _GENERATED.fullmatch(name)
             place = (int(parts["number"]), parts["rest"] or "") if parts else (0, "")
             found.setdefault(parts["class"] if parts else name.partition("_deepcopy_")[0], {}).setdefault(
@@ -76,8 +88,8 @@ def by_generated_names(export: Checkpoint, model: Checkpoint, *, any_start: bool
         fitting = []
         for shift in {number - min(own)[0] for number, _ in other} if any_start else {0}:
             found = [(keys, other.get((number + shift, rest), [])) for (number, rest), keys in own.items()]
-            if all(len(a) == len(b) == 1 and export[a[0]].shape == model[b[0]].shape for a, b in found):
-                fitting.append({a[0]: b[0] for a, b in found})
+            if all([export[key].shape for key in a] == [model[key].shape for key in b] for a, b in found):
+                fitting.append({key: other for a, b in found for key, other in zip(a, b)})
         pairs |= fitting[0] if len(fitting) == 1 else {}
     return pairs
 
@@ -92,8 +104,10 @@ def pair(ours: Sequence[Layer], theirs: Sequence[Layer], known: Mapping[str, str
 
     found: dict[int, int] = {}
     is_shuffled = False
-    for kind in dict.fromkeys(each.kind for each in ours):
-        left, right = marks(ours, kind, known), marks(theirs, kind, {key: key for key in taken})
+    kinds = dict.fromkeys(each.kind for each in ours)
+    sides = {kind: (marks(ours, kind, known), marks(theirs, kind, {key: key for key in taken})) for kind in kinds}
+    as_built = {kind: _as_built(left, ours, right) for kind, (left, right) in sides.items()}
+    for kind, (left, right) in sides.items():
         rest = [{at: mark for at, mark in side.items() if mark not in taken} for side in (left, right)]
         if _same(*rest):  # those that names have paired may be in any order
             places = {mark: at for at, mark in right.items()}
@@ -102,7 +116,8 @@ def pair(ours: Sequence[Layer], theirs: Sequence[Layer], known: Mapping[str, str
             )
         else:
             pairs = _aligned(left, right)
-        if built := _as_built(left, ours, right):  # an export has two orders, and either could be the model's
+        # An export has two orders, and either could be the model's, unless some kind of layer rules it out.
+        if (built := as_built[kind]) and {} not in as_built.values():
             pairs = {a: b for a, b in pairs.items() if built[a] == b} if _same(left, right) else built
         is_shuffled |= kind in (3, 4, 5) and list(pairs.values()) != sorted(pairs.values())
         found |= pairs
@@ -116,12 +131,14 @@ def _same(left: Mapping[int, Hashable], right: Mapping[int, Hashable]) -> bool:
     return list(left.values()) == list(right.values())
 
 
-def _as_built(left: Mapping[int, Hashable], layers: Sequence[Layer], right: Mapping[int, Hashable]) -> dict[int, int]:
-    """The pairs by the order of an export's generated numbers, if all of them fit."""
+def _as_built(
+    left: Mapping[int, Hashable], layers: Sequence[Layer], right: Mapping[int, Hashable]
+) -> dict[int, int] | None:
+    """The pairs by the order of an export's generated numbers, if all of them fit. None if it has no such numbers."""
     names = {at: found for at in left if (found := _GENERATED.fullmatch(layers[at].weight))}
     if len(names) < len(left) or len({name["class"] for name in names.values()}) != 1:
-        return {}
-    built = {at: left[at] for at in sorted(left, key=lambda at: int(names[at]["number"]))}
+        return None
+    built = {at: left[at] for at in sorted(left, key=lambda at: (int(names[at]["number"]), _as_copied(names[at][0])))}
     return dict(sorted(zip(built, right))) if _same(built, right) else {}
 
 

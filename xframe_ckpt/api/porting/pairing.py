@@ -79,8 +79,24 @@ def common_prefix(names: Iterable[str]) -> str:
     return "".join(f"{column[0]}." for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
 
 
+def _may_have_moved(ours: Layers, theirs: Layers) -> set[str]:
+    """A position in a Sequential is no name, once a layer without weights has been put in or taken out."""
+
+    def positions(layers: Layers) -> dict[str, set[int]]:
+        found: dict[str, set[int]] = {}
+        for parent, _, last in (name.rpartition(".") for name in layers):
+            found.setdefault(parent, set()).update([int(last)] if last.isdecimal() else [])
+        return found
+
+    a, b = positions(ours), positions(theirs)
+    changed = (parent for parent in a.keys() & b.keys() if not (a[parent] <= b[parent] or b[parent] <= a[parent]))
+    return {f"{parent}.{at}".lstrip(".") for parent in changed for at in a[parent] & b[parent]}
+
+
 def with_same_names(ours: Layers, theirs: Layers) -> dict[str, str]:
     """The layers whose names differ only by a prefix, where no other name ends in the same way."""
+
+    moved = _may_have_moved(ours, theirs)
 
     def ending(short: Layers, long: Layers) -> dict[str, str]:
         endings: dict[str, list[str]] = {}
@@ -90,7 +106,11 @@ def with_same_names(ours: Layers, theirs: Layers) -> dict[str, str]:
         start = len(common_prefix(short))
         found = {name: endings.get(name) or endings.get(name[start:], []) for name in short}
         found = {name: [name] if name in long else others for name, others in found.items()}
-        return {a: b[0] for a, b in found.items() if len(b) == 1 and _shapes(a, short) == _shapes(b[0], long)}
+        return {
+            a: b[0]
+            for a, b in found.items()
+            if len(b) == 1 and a not in moved and _shapes(a, short) == _shapes(b[0], long)
+        }
 
     pairs = {*ending(ours, theirs).items(), *((a, b) for b, a in ending(theirs, ours).items())}
     uses = Counter((side, name) for each in pairs for side, name in enumerate(each))
@@ -103,7 +123,7 @@ def pair(ours: Layers, theirs: Layers) -> tuple[list[tuple[Series, Series]], lis
     for side, layers in enumerate((ours, theirs)):
         for series in all_series(layers):
             buckets.setdefault(_outline(series, layers), ([], []))[side].append(series)
-    pairs, doubts = [], []
+    pairs, doubts, moved = [], [], _may_have_moved(ours, theirs)
     everywhere = [plain_words(common_prefix(layers)) | _in_most(layers) for layers in (ours, theirs)]
     taken: tuple[set[str], set[str]] = (set(), set())
     for bucket in sorted(filter(all, buckets.values()), key=lambda bucket: -len(bucket[0][0].members)):
@@ -112,7 +132,7 @@ def pair(ours: Layers, theirs: Layers) -> tuple[list[tuple[Series, Series]], lis
         )
         if not (left and right):
             continue
-        claimed = [*_by_names(left, right, everywhere)]
+        claimed = [*_by_names(left, right, everywhere, moved)]
         pairs += claimed
         doubts += [(left, right)] if left and right else []
         for side, rest in enumerate((left, right)):
@@ -128,7 +148,7 @@ def _in_most(layers: Layers) -> set[str]:
 
 
 def _by_names(
-    left: list[Series], right: list[Series], everywhere: Sequence[Set[str]]
+    left: list[Series], right: list[Series], everywhere: Sequence[Set[str]], moved: Set[str]
 ) -> Iterator[tuple[Series, Series]]:
     """Takes out, one by one, the pairs in which each is strictly the other's nearest, and whose names agree."""
     common = [frozenset.intersection(*(series.words for series in side)) for side in (left, right)]
@@ -139,7 +159,9 @@ def _by_names(
         return others[shared.index(max(shared))] if shared.count(max(shared)) == 1 else None
 
     def agree(a: Series, b: Series) -> bool:
-        if a.members == b.members or (a.words == b.words and not any(has_rivals)):
+        if a.members == b.members and any(has_rivals) and not moved.isdisjoint(a.members.values()):
+            return False
+        if a.members == b.members or (a.words and a.words == b.words and not any(has_rivals)):
             return True
         shared, ours, theirs = a.words & b.words, *(telling(s.words) - own for s, own in zip((a, b), everywhere))
         if contradict(a.words, b.words) or not (_numbers_agree(a, b) and shared):

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,11 @@ from xframe_ckpt.api.porting import causes, errors
 from xframe_ckpt.api.porting.causes import Culprit, Pair
 from xframe_ckpt.api.porting.watching import Pass, forward_pass
 from xframe_ckpt.api.sources import open_source
-from xframe_ckpt.base import SourceError, printable, some, table
+from xframe_ckpt.base import CheckpointError, SourceError, printable, some, table
 from xframe_ckpt.base.errors import check_tolerance
-from xframe_ckpt.tensors import Array
+from xframe_ckpt.tensors import Array, as_lazy, find_backend
 
+_BLIND = "The output hardly depends on the input, so it cannot show a difference in the early layers."
 _UNSEEN = "not known, because one side does not show its layers' values"
 _INNER = 10  # values inside a model are noisier than its outputs, so they get this many times the tolerance
 
@@ -48,6 +50,7 @@ class Verification:
 def verify(model_a: Any, model_b: Any, *inputs: Any, tolerance: float = 1e-5) -> Verification:
     """Run two models on the same inputs, and compare their outputs and the layers that have the same weights.
 
+    The first model is run once more, on another input, to see that its output depends on that.
     Either side may also be the path of a Paddle inference export, or a callable, which gets the inputs as they are.
     An input is numpy's or either framework's tensor, or the path of an .npy or .npz file. Compare in float32: half
     precision differs by far more than any sensible tolerance.
@@ -62,11 +65,17 @@ def verify(model_a: Any, model_b: Any, *inputs: Any, tolerance: float = 1e-5) ->
     if misshapen := [(a.shape, b.shape) for a, b in outputs if a.squeeze().shape != b.squeeze().shape]:
         cause = "the outputs' shapes are {} and {}".format(*map(list, misshapen[0]))
         return Verification(False, math.inf, paired, None, None, cause, warnings)
+    if not any(a.size for a, _ in outputs):
+        raise CheckpointError("The outputs are empty, so there is nothing to compare.")
     error, culprit = max(errors.error(a, b) for a, b in outputs), causes.first_culprit(pairs, _INNER * tolerance)
-    is_saturated = any(errors.is_saturated(a) for a, _ in outputs)
-    warnings += _about_coverage(pairs, first, second, is_saturated)
     agree = error <= tolerance and max(errors.log_error(a, b) for a, b in outputs) <= _INNER * tolerance
-    if agree and not (culprit and _is_hidden_fault(culprit, pairs, is_saturated, _INNER * tolerance)):
+    is_saturated = any(errors.is_saturated(a) for a, _ in outputs)
+    is_blind = agree and _ignores_input(model_a, given, first, _INNER * tolerance)
+    warnings += _about_coverage(pairs, first, second, is_saturated)
+    warnings += [_BLIND] * (is_blind and not is_saturated)
+    if (changed := causes.with_other_values(pairs, second.calls)) and (agree or (culprit and not culprit.pair.b)):
+        culprit = changed
+    elif agree and not (culprit and (is_blind or _is_hidden_fault(culprit, pairs, is_saturated, _INNER * tolerance))):
         if culprit and culprit.pair.b:
             warnings.append(f"The outputs agree, but {culprit.pair.a[0].name} differs: {culprit.cause}.")
         return Verification(True, error, paired, None, None, None, warnings)
@@ -87,6 +96,19 @@ def _read(value: Any) -> list[Any]:
         return [np.load(value)]
     except (OSError, ValueError, EOFError) as error:
         raise SourceError(f"Cannot read {value} as an array: {error}") from None
+
+
+def _ignores_input(model: Any, inputs: Sequence[Any], seen: Pass, tolerance: float) -> bool:
+    """As an untrained network in eval mode often does. Only the first float input changes: others may be masks."""
+    floats = (at for at, value in enumerate(inputs) if find_backend(value) and "float" in as_lazy(value).dtype)
+    if (at := next(floats, None)) is None:
+        return False
+    with suppress(CheckpointError):
+        other = forward_pass(model, [*inputs[:at], 0.5 - inputs[at], *inputs[at + 1 :]]).outputs
+        return all(
+            path in other and errors.error(output, other[path]) <= tolerance for path, output in seen.outputs.items()
+        )
+    return False
 
 
 def _is_hidden_fault(culprit: Culprit, pairs: Sequence[Pair], is_saturated: bool, tolerance: float) -> bool:

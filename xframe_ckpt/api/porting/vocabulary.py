@@ -21,6 +21,8 @@ _SYNONYMS = {
     "shortcut": "downsample skip",
     "head": "classifier lm cls",
     "layer": "layers block blocks h",
+    "up": "ups",
+    "down": "downs",
     "pre": "before",
     "post": "after",
 }

@@ -1,5 +1,6 @@
 """One forward pass of a model, with what went into and came out of each layer that has weights."""
 
+import copy
 import importlib.util
 import os
 from collections import Counter
@@ -72,7 +73,7 @@ def _first_tensor(value: Any) -> Array | None:
 def _outputs(value: Any, path: str) -> Iterator[tuple[str, Array]]:
     if find_backend(value):
         yield path, _copy(value)
-    elif isinstance(value, float):
+    elif isinstance(value, float | int | str):
         yield path, np.array(value)
     elif path.count("/") < _DEEPEST_OUTPUT:
         is_record = is_dataclass(value) and not isinstance(value, Mapping)
@@ -87,10 +88,13 @@ def forward_pass(side: Any, inputs: Sequence[Any]) -> Pass:
     if find_adapter(side):
         return _of_model(side, inputs)
     if isinstance(side, str | os.PathLike):
-        return _of_export(open_source(side), inputs)
+        has_suffix = os.path.isfile(f"{side}.pdiparams")  # which comes before a .pdparams here
+        return _of_export(open_source(f"{side}.pdiparams" if has_suffix else side), inputs)
     if not callable(side):
         raise CheckpointError(f"verify takes a model, a callable or an inference export's path, not {a_type(side)}.")
-    return Pass([], _run(getattr(side, "__name__", "the callable"), partial(side, *inputs)), shows_weights=False)
+    return Pass(
+        [], _run(getattr(side, "__name__", "the callable"), partial(side, *copy.deepcopy(inputs))), shows_weights=False
+    )
 
 
 def _run(label: str, forward: Callable[[], Any]) -> dict[str, Array]:

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from xframe_ckpt.base import CheckpointError, MismatchError, some
+from xframe_ckpt.checkpoint.optimizer_state import MASTER, POWERS
 from xframe_ckpt.models.optimizers.live import LiveOptimizer
-from xframe_ckpt.models.optimizers.saved import POWERS, SavedOptimizer
+from xframe_ckpt.models.optimizers.saved import SavedOptimizer
 from xframe_ckpt.models.optimizers.translating import number
-from xframe_ckpt.models.training_adapter import MASTER, OptimizerFacts
+from xframe_ckpt.models.training_adapter import OptimizerFacts
 
 Settings = Mapping[str, Any]
 

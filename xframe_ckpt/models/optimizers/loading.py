@@ -5,13 +5,14 @@ those, and the same expression over the saved moments gives the parameter's mome
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from xframe_ckpt.base import Fix, MismatchError, some, warn
 from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.checkpoint.optimizer_state import MASTER
 from xframe_ckpt.models import writing
 from xframe_ckpt.models.loading import ModelLoad
 from xframe_ckpt.models.optimizers import comparing, saved as saved_optimizers
@@ -20,7 +21,6 @@ from xframe_ckpt.models.optimizers.orders import possible_orders
 from xframe_ckpt.models.optimizers.saved import Part, SavedOptimizer, scalars
 from xframe_ckpt.models.optimizers.translating import TRANSLATIONS, adam_counters, number
 from xframe_ckpt.models.parts.plan import Outcome, PartPlan
-from xframe_ckpt.models.training_adapter import MASTER
 from xframe_ckpt.models.writing import Write
 from xframe_ckpt.tensors import LAZY, Constant, LazyTensor, dtypes, tracing
 from xframe_ckpt.tensors.arithmetic import overflow_note
@@ -70,6 +70,8 @@ def plan_optimizer(
     by_weight = {identity(source, key): slots for key, slots in saved.slots.items() if key in source}
     parts = {identity(source, key): found for key, found in saved.parts.items() if key in source}
     state, masters, is_adam = {}, [], saved.kind == live.facts.kind == "adam"
+    crosses, is_stock = saved.framework != live.adapter.name, saved_optimizers.is_stock_torch(node)
+    is_anothers = crosses or (not is_stock and saved.name is None and not live.training.has_master_weights)
     for group, weight in ((group, weight) for group, weights in zip(live.facts.groups, groups) for weight in weights):
         stored = {key: by_weight.get(identity(source, key), {}) for key in weight.sources}
         own = [part for key in stored for part in _parts_of(weight, key, stored[key], parts.get(identity(source, key)))]
@@ -77,12 +79,19 @@ def plan_optimizer(
             continue
         given = adam_counters(saved.framework, group.settings, step) if is_adam and step is not None else None
         slots = _follow_weight(weight, stored, _shared_scalars(weight, own, given, is_adam), source, live)
-        if slots and saved.framework != live.adapter.name:
-            if MASTER in slots and weight.own.dtype == "float32" and not live.training.has_master_weights:
+        # Another optimizer's master copy is the true value of a float32 parameter.
+        if MASTER in slots:
+            if weight.own.dtype == "float32" and (is_anothers or live.training.has_master_weights):
                 masters.append(Write.into(weight.parameter, weight.own, LAZY.cast(slots[MASTER], "float32")))
+            if is_anothers and not live.training.has_master_weights:
+                slots = {name: value for name, value in slots.items() if name != MASTER}
+        if slots and crosses:
             slots = TRANSLATIONS[live.adapter.name](slots, group.settings, step)
-        if slots:
-            state[weight] = _with_master(slots, weight) if live.training.has_master_weights else slots
+        if slots and live.training.has_master_weights:
+            state[weight] = _with_master(slots, weight)
+        elif slots:
+            is_own = saved.name == live.facts.name or live.facts.kind is None
+            state[weight] = _in_live_dtypes(slots, weight, {source[key].dtype for key in stored}, is_own=is_own)
     for value in (value for slots in state.values() for value in slots.values() if isinstance(value, LazyTensor)):
         value.check()
     if saved.has_state and not state:
@@ -93,6 +102,18 @@ def plan_optimizer(
         notes.append(f"The file has no state for {some(fresh)}, which start afresh.")
     settings, more = _settings(live, saved, groups, source)
     return OptimizerLoad(live, state, settings, masters, [*notes, *more])
+
+
+def _in_live_dtypes(slots: Slots, weight: Weight, saved_dtypes: Collection[str], *, is_own: bool) -> Slots:
+    """State that had its weight's dtype follows the weight. An optimizer's own state in another dtype keeps that."""
+
+    def follows(name: str, value: Any) -> bool:
+        is_float = isinstance(value, LazyTensor) and name != "step" and dtypes.kind(value.dtype) == "float"
+        return is_float and dtypes.kind(weight.own.dtype) == "float" and (not is_own or value.dtype in saved_dtypes)
+
+    return {
+        name: LAZY.cast(value, weight.own.dtype) if follows(name, value) else value for name, value in slots.items()
+    }
 
 
 def _with_master(slots: Slots, weight: Weight) -> Slots:

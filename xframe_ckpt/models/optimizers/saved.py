@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 
 from xframe_ckpt.base import Fix, MismatchError, SourceError
 from xframe_ckpt.checkpoint import LINEAR_AXES, Checkpoint, unwrapped
-from xframe_ckpt.models.training_adapter import MASTER
+from xframe_ckpt.checkpoint.optimizer_state import MARK, MASTER, PADDLE_SLOT, POWERS, VERSION, paddle_kind, torch_kind
 from xframe_ckpt.tensors import LazyTensor, Shape
 
-MARK, VERSION = "xframe_optimizer", 1
-POWERS = ("beta1_pow_acc", "beta2_pow_acc")
 SCALAR_SLOTS = ("step", *POWERS)
 
-_PADDLE_SLOT = re.compile(r"(_fp32_master_\d+)?_(?P<slot>_?[a-z][a-z0-9_]*)_\d+")
+_PADDLE_SLOT = re.compile(rf"(_fp32_master_\d+)?_{PADDLE_SLOT}")
 
 
 class Part(NamedTuple):
@@ -142,9 +140,7 @@ def _from_paddle(node: Mapping[Any, Any], weights: Checkpoint, groups: Groups) -
     for name, value in node.get("master_weights", {}).items():
         if name in keys:
             slots.setdefault(keys[name], {})[MASTER] = value
-    names = {slot for state in slots.values() for slot in state} - {MASTER, "moment2_max"}
-    kind = "sgd" if names <= {"velocity"} else "adam" if names == {"moment1", "moment2", *POWERS} else None
-    return SavedOptimizer("paddle", None, kind, slots, [], "the names in the weights' file", bool(slots))
+    return SavedOptimizer("paddle", None, paddle_kind(slots), slots, [], "the names in the weights' file", bool(slots))
 
 
 def _from_torch(
@@ -173,9 +169,9 @@ def _from_torch(
         )
         for group in saved
     ]
-    kind = "adam" if "amsgrad" in saved[0] else "sgd" if "nesterov" in saved[0] and "dampening" in saved[0] else None
+
     found = {keys[index]: slots for index, slots in state.items() if index in keys}
-    return SavedOptimizer("torch", None, kind, found, listed, matched_by, any(state.values()))
+    return SavedOptimizer("torch", None, torch_kind(saved[0]), found, listed, matched_by, any(state.values()))
 
 
 def _by_order(

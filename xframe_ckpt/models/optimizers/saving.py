@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from xframe_ckpt.base import CheckpointError
+from xframe_ckpt.checkpoint.optimizer_state import MARK, MASTER, VERSION
 from xframe_ckpt.models.adapter import Adapter
 from xframe_ckpt.models.live import LiveModel
 from xframe_ckpt.models.optimizers.live import LiveOptimizer
-from xframe_ckpt.models.optimizers.saved import MARK, SCALAR_SLOTS, VERSION, Part, scalars
-from xframe_ckpt.models.training_adapter import MASTER
+from xframe_ckpt.models.optimizers.saved import SCALAR_SLOTS, Part, scalars
 from xframe_ckpt.tensors import LAZY, Constant, LazyTensor, LiveTensor, Sharded, tracing
 from xframe_ckpt.tensors.sharded import sharded_like
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from xframe_ckpt.base import CheckpointError, Fix, MismatchError
-from xframe_ckpt.models.optimizers.saved import POWERS
+from xframe_ckpt.checkpoint.optimizer_state import POWERS
 from xframe_ckpt.tensors import LAZY, Array, LazyTensor
 
 _PADDLE_NAMES = {

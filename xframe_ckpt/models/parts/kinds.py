@@ -15,7 +15,7 @@ from xframe_ckpt.models.optimizers import saved as saved_optimizers
 from xframe_ckpt.models.optimizers.live import LiveOptimizer
 from xframe_ckpt.models.optimizers.loading import plan_optimizer
 from xframe_ckpt.models.optimizers.saving import optimizer_state
-from xframe_ckpt.models.parts import stateful
+from xframe_ckpt.models.parts import generators, stateful
 from xframe_ckpt.models.parts.plan import Outcome, PartPlan
 from xframe_ckpt.models.writing import Write
 from xframe_ckpt.tensors import LAZY, LazyTensor, as_lazy, dtypes
@@ -112,11 +112,14 @@ class OptimizerPart(Part):
 
 
 class StatefulPart(Part):
-    """A scheduler, a scaler or any other object with a state dict."""
+    """A scheduler, a scaler, a random generator or any other object with a state dict."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(generators.Generator(value) if generators.is_generator(value) else value)
 
     @staticmethod
     def accepts(value: Any) -> bool:
-        return callable(getattr(value, "state_dict", None))
+        return stateful.has_state(value) or generators.is_generator(value)
 
     def collect(self, parts: Mapping[str, Part]) -> Any:
         return stateful.state_of(self.value)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,32 @@ from xframe_ckpt.tensors.lookup import framework_of
 _GOOD_STEPS = ("_growth_tracker", "incr_count")  # a scaler's count, in torch and in Paddle
 
 
+def has_state(value: Any) -> bool:
+    return callable(getattr(value, "state_dict", None))
+
+
 def state_of(part: Any) -> Mapping[Any, Any]:
+    """With the state of any object in its state dict, such as an inner scheduler, in that object's place."""
+    state: Mapping[Any, Any] = tree.mapped(_own_state(part), lambda node: state_of(node) if has_state(node) else node)
+    return state
+
+
+def _load(part: Any, state: Mapping[Any, Any]) -> None:
+    """The objects in its state dict stay, and take their own state."""
+
+    def with_objects(own: Any, saved: Any) -> Any:
+        if has_state(own):
+            _load(own, saved)
+            return own
+        if not (isinstance(own, Mapping | list | tuple) and isinstance(saved, Mapping | list | tuple)):
+            return saved
+        held = dict(tree.children(own))
+        return tree.rebuilt(saved, [(name, with_objects(held.get(name), node)) for name, node in tree.children(saved)])
+
+    (getattr(part, "load_state_dict", None) or part.set_state_dict)(with_objects(_own_state(part), state))
+
+
+def _own_state(part: Any) -> Mapping[Any, Any]:
     state = part.state_dict()
     if not isinstance(state, Mapping):
         raise CheckpointError(f"The state_dict() of {a_type(part)} gives {a_type(state)}. Have it give a dict.")
@@ -57,17 +83,17 @@ class StateLoad(PartPlan):
     notes: tuple[str, ...] = ()
 
     def attempt(self, undo: ExitStack) -> PartPlan:
-        load = getattr(self.part, "load_state_dict", None) or self.part.set_state_dict
+        load = partial(_load, self.part)
         undo.callback(load, copy.deepcopy(state_of(self.part)))
         (epoch, theirs), training = self.position, training_of(self.part)
         try:
             if self.state is not None or training is None:
-                load(self.state)
+                load(self.state or {})
                 return self
             rate = training.move_to(self.part, epoch, undo)
         except Exception as error:  # the object's own code
             raise MismatchError(f"{type(self.part).__name__} rejects its state in the file: {error}") from error
-        note = f"Only its position, {epoch}, changed frameworks."
+        note = f"Only its position, {epoch}, was carried over."
         if theirs is not None and not math.isclose(rate, theirs, rel_tol=1e-5):
             note += f" Its learning rate there is {rate:g}, and the file's {theirs:g}."
         return replace(self, notes=(note,))
@@ -89,7 +115,7 @@ def plan_state(
             "Give a model as this part, and copy from that."
         )
     own, training = state_of(part), training_of(part)
-    if training and training.is_scheduler(part) and _scheduler_framework(saved) != framework_of(part):
+    if training and training.is_scheduler(part) and _is_anothers(saved, own, part):
         return StateLoad(part, None, _position(part, own, saved))
     theirs, ours = _scaler_count(saved), _scaler_count(own)
     if theirs and ours and theirs != ours:
@@ -108,9 +134,16 @@ def plan_state(
     )
 
 
+def _is_anothers(saved: Mapping[Any, Any], own: Mapping[Any, Any], scheduler: Any) -> bool:
+    """Whether it is the other framework's, a trainer's own, or for other groups of parameters."""
+    has_only_position = "last_epoch" in saved and saved.keys() <= {"last_epoch", "last_batch_iteration"}
+    has_other_groups = "base_lrs" in own and len(saved.get("base_lrs", own["base_lrs"])) != len(own["base_lrs"])
+    return _scheduler_framework(saved) != framework_of(scheduler) or has_only_position or has_other_groups
+
+
 def _position(part: Any, own: Mapping[Any, Any], saved: Mapping[Any, Any]) -> tuple[int, float | None]:
     if any("last_epoch" not in state or "num_bad_epochs" in state for state in (saved, own)):
-        raise CheckpointError(f"{type(part).__name__} has no position that could change frameworks. Leave it out.")
+        raise CheckpointError(f"{type(part).__name__} has no position that could be carried over. Leave it out.")
     epoch, rates = int(number(saved["last_epoch"])), saved.get("_last_lr") or [saved.get("last_lr")]
     if own["last_epoch"] > epoch:
         raise MismatchError("It is past the file's position, and can only be stepped forward. Build a new one.")
@@ -119,6 +152,11 @@ def _position(part: Any, own: Mapping[Any, Any], saved: Mapping[Any, Any]) -> tu
 
 def _like(own: Any, saved: Any, framework: str) -> Any:
     """`saved` with real tensors: numpy's where the object keeps numpy's, and otherwise its framework's."""
+
+    if isinstance(saved, tree.Placeholder):  # torch.save pickled an object, of which we have only the attributes
+        saved = saved.attributes if isinstance(own, Mapping) else own
+    if isinstance(own, Mapping) and isinstance(saved, Mapping) and "last_epoch" in own:  # a scheduler inside this one
+        return {name: _like(node, saved.get(name, node), framework) for name, node in own.items()}
 
     def real(node: Any) -> Any:
         if not isinstance(node, LazyTensor):

@@ -16,7 +16,7 @@ _NOT_AVERAGE = {"online", "non", "no", "without"}  # ema-pytorch keeps the raw w
 _GENERIC = re.compile(
     r"(state|dict|model|module|net|network|weight|param|opt|optim|optimi[sz]er|lr|sched|schedule|scheduler|scaler)s?|adamw?|sgd"
 )
-_DISTILLED = re.compile(r"((?:[^./]*/)*(?:teacher|student)\w*)[./]", re.I)
+_DISTILLED = re.compile(r"((?:[^./]*/)*(?:(?:teacher|student)\w*|model_list\.\d+))[./]", re.I)
 _GLUED = re.compile(r"(optimizer|optim|scheduler|network|net|model)")
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])|(?=EMA|SWA)|(?<=\d)(?=\D)|(?<=\D)(?=\d)")
 
@@ -123,7 +123,7 @@ def distilled_models(checkpoint: Checkpoint) -> list[str]:
 def ambiguous(source: Checkpoint, what: str, prefixes: Sequence[str], why: str = "") -> AmbiguousError:
     places = " and ".join(f"under {prefix!r}" if prefix else "at the top" for prefix in prefixes[:6])
     fixes = [Fix(f"take {prefix!r}" if prefix else "take the top", {"select": prefix}) for prefix in prefixes[:6]]
-    if students := [prefix for prefix in prefixes if re.search(r"(?<![^./])student[./]", prefix, re.I)]:
+    if students := [prefix for prefix in prefixes if re.search(r"(?<![^./])student[a-z_]*[./]", prefix, re.I)]:
         why += f" The student, which is the one that is usually deployed, is under {students[0]!r}."
     return AmbiguousError(
         f"Cannot tell where {what} is in {source.label}. It could be {places}.{why}", *fixes, places=list(prefixes)

@@ -45,7 +45,6 @@ NAMINGS = {
         r"model_state\.tp(?P<rank>\d{2,5})\.pdparams", "model_state.tp{rank:02}.pdparams", "pdparams", "paddle"
     ),
 }
-_PIPELINE_STAGE = re.compile(r"model_state\.(tp\d+_)?pp\d+\.pdparams")
 
 
 def is_rank_file(name: str) -> bool:
@@ -70,10 +69,7 @@ def file_name(format: str, tp_size: int, tp_rank: int) -> str:
 
 def read(folder: Path, names: Sequence[str], plan: ShardingPlan, replicas: str) -> Checkpoint | None:
     """The ranks merged, or None if the folder has no rank files."""
-    if stage := next(filter(_PIPELINE_STAGE.fullmatch, names), None):
-        raise SourceError(
-            f"{folder} holds pipeline stages ({stage}), which xframe_ckpt cannot merge. Merge them with PaddleNLP."
-        )
+
     found = {
         format: [m for name in names if (m := re.fullmatch(naming.regex, name))] for format, naming in NAMINGS.items()
     }

@@ -43,3 +43,15 @@ def with_class_axes(checkpoint: Checkpoint) -> Checkpoint:
                 found[key] = entry.with_axes(stored[key].axes or KEEP, Kind.CLASS, name) if entry.is_open else entry
             return checkpoint.updated(found, layout=layout)
     return checkpoint
+
+
+def in_class_order(checkpoint: Checkpoint) -> Checkpoint:
+    """safetensors sorts its keys, but torch's optimizer files go by the order of the model's parameters."""
+    if checkpoint.layout != "torch" or not checkpoint.config or not importlib.util.find_spec("torch"):
+        return checkpoint
+    _, own = cast(KnowsClasses, backend_named("torch")).describe_class(checkpoint.config, checkpoint) or ("", {})
+    return (
+        checkpoint.only(own)
+        if own.keys() == checkpoint.keys() and not any(e.history for e in own.values())
+        else checkpoint
+    )

@@ -1,0 +1,1 @@
+"""What `CheckpointManager` needs to save a step."""

@@ -1,0 +1,26 @@
+"""Lightning. Its one file holds everything, but with weight averaging `state_dict` is the average."""
+
+import os
+from functools import partial
+
+from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, tree
+from xframe_ckpt.transforms.trainers.state import contents, with_state
+
+_AS_TRAINED = {"state_dict": "ema", "current_model_state": "state_dict"}
+
+
+def beside(weights: Checkpoint) -> Checkpoint:
+    folder, top = weights.folder, dict(tree.children(weights.skeleton))
+    if folder and weights.origin.format is Format.TORCH_DISTRIBUTED and os.path.isfile(folder / "meta.pt"):
+        values = contents(folder / "meta.pt")
+        weights = with_state(weights, {name: partial(values.get, name) for name, _ in tree.children(values)})
+    if _AS_TRAINED.keys() <= top.keys() and "ema" not in top:
+        skeleton = {_AS_TRAINED.get(name, name): node for name, node in top.items()}
+        skeleton, entries = tree.flatten(tree.with_slots(skeleton, weights.entries.__getitem__), _as_entry)
+        note = "Lightning's state_dict is the average here, so the network's weights are those in current_model_state."
+        weights = weights.with_entries(entries, skeleton=skeleton).noting(note)
+    return with_state(weights, {"step": partial(top.get, "global_step")}) if "loops" in top else weights
+
+
+def _as_entry(node: object) -> Entry | None:
+    return node if isinstance(node, Entry) else None

@@ -1,0 +1,73 @@
+"""What the trainers' readers share."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xframe_ckpt.base import SourceError, some
+from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
+from xframe_ckpt.formats import folders
+from xframe_ckpt.formats.detect import read_file
+from xframe_ckpt.tensors import LAZY, LazyTensor
+
+State = Mapping[str, Callable[[], Any]]
+
+
+def nested(checkpoint: Checkpoint) -> Any:
+    """Its dicts and lists as they were saved, with lazy tensors."""
+    return tree.filled(checkpoint.skeleton, checkpoint)
+
+
+def contents(path: Path) -> Any:
+    return nested(read_file(path))
+
+
+def with_state(weights: Checkpoint, state: State) -> Checkpoint:
+    """What it has already comes first."""
+    return replace(weights, origin=replace(weights.origin, training_state={**state, **weights.origin.training_state}))
+
+
+def from_torch_files(
+    trainer: str, tensors: Mapping[str, LazyTensor], folder: Path, files: Collection[Path], state: State
+) -> Checkpoint:
+    entries = {key: Entry.of(tensor) for key, tensor in tensors.items()}
+    origin = Origin(Format.TORCH, trainer=trainer, training_state=state)
+    return folders.with_companions(Checkpoint(entries, {}, "torch", str(folder), origin, tuple(files)), folder)
+
+
+def check_present(folder: Path, names: Collection[str], what: str) -> None:
+    if absent := [name for name in names if not (folder / name).exists()]:
+        raise SourceError(f"{folder} is a checkpoint of {what}, but lacks {some(absent)}. Copy all of it.")
+
+
+def step_slot(step: Any) -> Any:
+    """torch's Adam keeps its count in a tensor, and the fused ones keep a number."""
+    return step if isinstance(step, LazyTensor) else LAZY.from_host(np.array(step, np.float32), "float32")
+
+
+def unreadable(message: str) -> Callable[[], Any]:
+    """State that we cannot read stops only a restore that needs it."""
+
+    def refuse() -> Any:
+        raise SourceError(f"{message} Leave the optimizer out of the parts.")
+
+    return refuse
+
+
+def for_restore(weights: Checkpoint, *, with_optimizer: bool) -> Checkpoint:
+    """The weights, and each piece of their training state under its name."""
+    taken = {name for name, _ in tree.children(weights.skeleton)} | weights.keys()
+    wanted = (name for name in weights.origin.training_state if with_optimizer or not name.startswith("optimizer"))
+    state = {name: weights.origin.training_state[name]() for name in wanted if name not in taken}
+    return with_parts(weights, {name: value for name, value in state.items() if value is not None})
+
+
+def with_parts(checkpoint: Checkpoint, parts: Mapping[str, Any]) -> Checkpoint:
+    if not parts:
+        return checkpoint
+    skeleton, entries = tree.flatten(parts, lambda node: node if isinstance(node, Entry) else Entry.if_tensor(node))
+    items = [*tree.children(checkpoint.skeleton), *skeleton.items()]
+    return checkpoint.updated(entries, skeleton=tree.rebuilt(checkpoint.skeleton, items))
