@@ -66,7 +66,7 @@ def on_rank(torch, block, shares, ranks):
     local = copy.deepcopy(block)
     for key, tensor in local.state_dict(keep_vars=True).items():
         tensor.data = torch.tensor(shares[key])
-    for module in local.modules():
+    for module in (each for path, each in local.named_modules() if path != "indexer"):  # which every rank has whole
         module._forward_hooks.clear()
         for name in filter(lambda name, module=module: name in vars(module), SHARED):
             setattr(module, name, getattr(module, name) // ranks)
