@@ -114,6 +114,8 @@ def outcomes(name):
                 found[job] = ("wrong", wrong[:3]) if wrong else ("right", "")
             except xc.CheckpointError as error:
                 found[job] = "refused", " ".join(str(error).split())[:400]
+            except Exception as error:  # one crash must not end the sweep
+                found[job] = "wrong", repr(error)[:400]
     return found
 
 

@@ -112,7 +112,10 @@ class TransformersKeys:
 
     def ignored(self, keys: Collection[str]) -> set[str]:
         found = SimpleNamespace(missing_keys=set(), unexpected_keys=set(keys))
-        self._model._adjust_missing_and_unexpected_keys(found)
+        model = copy.copy(self._model)
+        for name in ("_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected"):
+            setattr(model, name, set(getattr(model, name, None) or ()))  # a few classes leave a list there
+        model._adjust_missing_and_unexpected_keys(found)
         return {key for key in keys if key not in found.unexpected_keys}
 
 
