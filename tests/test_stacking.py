@@ -124,3 +124,14 @@ def test_a_role_does_not_say_where_the_experts_of_a_cube_are(paddle):
     model = mixture(Framework("paddle"), stack_along(1), 4)
     with pytest.raises(xc.LayoutError, match="along axis 0, or"):
         xc.load(model, {"experts.weight": values((4, 4, 4))}, layout="torch", roles={"*": "linear_out_in"})
+
+
+@pytest.mark.parametrize("count", [3, 4])
+@pytest.mark.parametrize("name", ATTACHED)
+def test_an_attached_stack_tells_its_axes_in_the_frameworks_own_file(fw, other, tmp_path, name, count):
+    source, model = mixture(other, ATTACHED[name], count), mixture(fw, ATTACHED[name], count)
+    path = other.save(source.state_dict(), tmp_path / ("a.pt" if other.is_torch else "a.pdparams"))
+    assert xc.load(model, path).ok
+    assert_same(matrices(fw, model), matrices(other, source))
+    xc.load(model := mixture(fw, STACK, count), path)
+    assert_same(matrices(fw, model), matrices(other, source))

@@ -144,6 +144,8 @@ class Entry:
             name, _, role = parts
         if isinstance(role, str) and role in ROLES and len(tensor.shape) == 2:
             return cls(tensor, ROLES[role], Evidence(Kind.LAYER, layer), name=name)
+        if isinstance(role, str) and len(tensor.shape) == 3 and sorted(role.split("_")) == [EXPERT, "in", "out"]:
+            return cls(tensor, tuple(role.split("_")), Evidence(Kind.LAYER, layer), name=name)
         return cls.of(tensor).but(name=name)
 
     @property
