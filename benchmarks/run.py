@@ -26,6 +26,9 @@ OURS, PEER = [sys.executable, "-m", "xframe_ckpt"], [sys.executable, HERE / "pee
 LOAD = [sys.executable, HERE / "load_call.py"]
 
 
+HEADER = "| Job | Ours | Memory | Peer | Memory | Speed-up | Floor | Times the floor |\n|---" + "|--:" * 7 + "|"
+
+
 class Job(NamedTuple):
     inputs: list
     floor: list
@@ -181,8 +184,7 @@ def benchmark(data, scratch, options):
     size = llama.parameters(options.layers) * (4 if options.dtype == "float32" else 2)
     peers = "" if options.without_peers else f" Runs of each peer, except for loads into torch: {options.peer_runs}."
     print(f"{size / 1e9:.1f} GB of {options.dtype}. Runs of each job and its floor: {options.runs}.{peers}\n")
-    print("| Job | Ours | Memory | Peer | Memory | Speed-up | Floor | Times the floor |")
-    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    print(HEADER)
     for name, job in jobs(data, options).items():
         if any(word in name for word in options.only):
             prepare(job.inputs, data, options)

@@ -23,7 +23,7 @@ convert(*sys.argv[1:], safe_serialization=True)
 
 
 def write_zero3(folder, layers):
-    """With the fields that both readers need. The moments are left out: zero_to_fp32 maps them, and neither reads them."""
+    """With the fields that both readers need. The moments are left out, since neither reads them."""
     import torch
 
     shapes, step = (
@@ -49,9 +49,7 @@ def consolidate(folder, scratch, options):
     ours = [*run.OURS, "convert", folder, "OUT", "--to", "torch"]
     job = run.Job(inputs, floor, ours, [sys.executable, "-c", ZERO_TO_FP32, folder, "OUT"], "-whole")
     settings = types.SimpleNamespace(runs=options.runs, peer_runs=1, cold=False, without_peers=not TRAINERS.exists())
-    print(
-        "| Job | Ours | Memory | Peer | Memory | Speed-up | Floor | Times the floor |\n|---|--:|--:|--:|--:|--:|--:|--:|"
-    )
+    print(run.HEADER)
     print(f"| consolidate ZeRO 3 | {' | '.join(run.cells(**run.medians('zero', job, scratch, settings)))} |\n")
 
 

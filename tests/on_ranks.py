@@ -48,6 +48,12 @@ def check_loads(model, local, ranks, rank):
     xc.load(model, "block.pt")
     xc.load_diff_checkpoint(model, {key: np.ones_like(value) for key, value in whole.items()}, whole, layout="torch")
     check(np.float32(1))
+    for name in ("diff.safetensors", "compact.safetensors"):
+        xc.load(model, "block.pt")
+        assert xc.load_diff_checkpoint(model, name, ()).ok
+        check(np.float32(1))
+        with pytest.raises(xc.DiffError, match="already been applied"):
+            xc.load_diff_checkpoint(model, name, ())
     for name in ("saved.safetensors", "saved.pt"):
         xc.save(model, name)
     xc.convert(model, "saved.pdparams", dtype="float64")

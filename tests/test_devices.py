@@ -83,6 +83,13 @@ def test_a_diff_is_added_where_the_model_is(fw, log):
     assert_same(snapshot(model), {key: before[key] + delta[key] for key in before})
 
 
+def test_a_compact_diff_is_applied_where_the_model_is(fw, log):
+    pytest.importorskip("zstandard")
+    model, tuned = squares(fw), fw.randomized(squares(fw))
+    assert xc.load_diff_checkpoint(model, xc.make_diff(model, tuned, mode="compact"), ()).ok
+    assert_same(snapshot(model), snapshot(tuned))
+
+
 @pytest.mark.parametrize("fault", [KeyboardInterrupt, ZeroDivisionError])
 def test_a_save_that_is_stopped_leaves_no_copy_running(fw, log, tmp_path, fault):
     stop = (lambda: signal.raise_signal(signal.SIGINT)) if fault is KeyboardInterrupt else (lambda: 1 / 0)

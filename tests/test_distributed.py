@@ -35,6 +35,7 @@ def whole(torch, tmp_path):
     xc.convert(model, tmp_path / "block.pdparams")
     plus_one = {key: value + 1 for key, value in model.state_dict().items()}
     xc.save(xc.make_diff(model, plus_one), tmp_path / "diff.safetensors")
+    xc.save(xc.make_diff(model, plus_one, mode="compact"), tmp_path / "compact.safetensors")
     model.load_state_dict(plus_one)
     return model
 

@@ -55,7 +55,7 @@ def test_paddles_vision_models(paddle, torch, big_tmp, name, in_timm):
         port = importlib.import_module("tiny").import_timm().create_model(in_timm[0], num_classes=10, **in_timm[1])
         for source in (path, model):
             assert xc.load(Framework("torch").randomized(port), source, rules=xc.match(source, port, by_order=True)).ok
-            report = xc.verify(source, port, IMAGE)
+            report = xc.verify(source, port, IMAGE, tolerance=1e-4)  # float32's rounding, after 50 layers or more
             assert report.ok and "hardly depends" not in str(report), report
 
 

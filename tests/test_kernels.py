@@ -9,7 +9,7 @@ from ml_dtypes import bfloat16
 import xframe_ckpt as xc
 from kit import Framework, array, assert_same, cli, noise, numpy_dtype, run_python, values
 from xframe_ckpt.base import compiled
-from xframe_ckpt.tensors import LAZY, dtypes, kernels
+from xframe_ckpt.tensors import LAZY, dtypes, frames, kernels
 from xframe_ckpt.tensors.numpy_backend import NUMPY
 
 BUILT = compiled.kernels
@@ -239,3 +239,27 @@ def test_nibbles_are_unpacked_in_each_order(path, order, nibbles):
     words, out = noise((3, 701), "uint32"), np.empty((3, 701 * 8), "uint8")
     kernels.unpack(out, words, 4, order)
     assert_same(out, (words[..., None] >> 4 * np.array(nibbles) & 15).astype("uint8").reshape(3, -1))
+
+
+@pytest.mark.parametrize(("dtype", "mantissa"), [("float8_e4m3fn", 3), ("bfloat16", 7), ("float32", 23), ("int64", 63)])
+@pytest.mark.parametrize("count", [1, 3, 515, 2050])
+def test_differences_agree_with_the_documented_format(path, dtype, mantissa, count):
+    width = dtypes.itemsize(dtype)
+    memory = [noise((count * width + 1,), "uint8", seed) for seed in (1, 2)]
+    base, tuned = (np.frombuffer(own[1:].data, f"u{width}") for own in memory)  # unaligned
+    sign, size = 1 << 8 * width - 1, 1 << 8 * width
+
+    def rank(bits):
+        return bits if bits < sign else sign - 1 - bits
+
+    def code(at):
+        steps = (rank(int(tuned[at])) - rank(int(base[at])) + sign) % size - sign
+        return 2 * steps if steps >= 0 else -2 * steps - 1
+
+    order = sorted(range(count), key=lambda at: ((int(base[at]) % sign >> mantissa) % 256, at % 4))
+    expected = np.uint8([[code(at) >> 8 * byte & 255 for at in order] for byte in range(width)])
+    counts = frames.differences(planes := np.empty_like(expected), tuned, base, mantissa)
+    assert_same(planes, expected)
+    assert counts.sum() == count
+    frames.add_differences(base, expected, mantissa)
+    assert_same(base, tuned)

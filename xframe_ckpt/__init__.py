@@ -11,7 +11,7 @@ _PUBLIC = {
     "base.errors": "CheckpointError DiffError LayoutError MismatchError OutputError RuleError SourceError",
     "api.compare": "compare",
     "api.convert": "convert save",
-    "api.diffs": "apply_diff load_diff_checkpoint make_diff",
+    "api.diffs": "apply_diff average load_diff_checkpoint make_diff",
     "api.load": "load set_state_dict state_dict",
     "api.manager": "CheckpointManager",
     "api.porting.match": "match",
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from xframe_ckpt.api.convert import convert as convert, save as save
     from xframe_ckpt.api.diffs import (
         apply_diff as apply_diff,
+        average as average,
         load_diff_checkpoint as load_diff_checkpoint,
         make_diff as make_diff,
     )

@@ -88,9 +88,9 @@ class Destination:
     def plan(self, checkpoint: Checkpoint, default_format: str = "safetensors") -> dict[str, FilePlan]:
         """The files by name, the one that readers start from last."""
         format = self.format or default_format
-        if recorded.mode_of(checkpoint) == "exact" and format != "safetensors":
+        if recorded.mode_of(checkpoint) in ("exact", "compact") and format != "safetensors":
             raise OutputError(
-                "An exact diff goes in a .safetensors file.",
+                "An exact or compact diff goes in a .safetensors file.",
                 Fix("make one for other formats", {"mode": "add"}, "make_diff"),
             )
         if not self.is_folder:

@@ -1,24 +1,31 @@
-"""Making, applying and loading diffs."""
+"""Making, applying and loading diffs, and averaging checkpoints."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 from xframe_ckpt.api.boundary import public
 from xframe_ckpt.api.convert import convert
 from xframe_ckpt.api.destination import Destination, PathLike
 from xframe_ckpt.api.load import load, run_load
+from xframe_ckpt.api.planning import plan_restore
 from xframe_ckpt.api.processes import process_group_for
-from xframe_ckpt.api.sources import Source, open_source, open_weights
+from xframe_ckpt.api.sources import Source, open_source, open_weights, verified
 from xframe_ckpt.api.write_report import WriteReport
 from xframe_ckpt.base import DiffError, check_choice, some
 from xframe_ckpt.checkpoint import Checkpoint, unwrapped
 from xframe_ckpt.checkpoint.companions import mark_quantized
 from xframe_ckpt.models.live import LiveModel
-from xframe_ckpt.models.loading import ModelLoad, Strictness, plan_load
+from xframe_ckpt.models.loading import DirectLoad, ModelLoad, Strictness, plan_load
+from xframe_ckpt.models.parts.kinds import ModelPart, Restoring
+from xframe_ckpt.models.parts.plan import PartPlan
 from xframe_ckpt.models.result import LoadResult
-from xframe_ckpt.tensors import Constant
-from xframe_ckpt.transforms.diffs import additive, chain, lora, recorded
+from xframe_ckpt.models.writing import Write
+from xframe_ckpt.tensors import LAZY, Constant
+from xframe_ckpt.tensors.gathered import Gatherer
+from xframe_ckpt.transforms.diffs import additive, averaging, chain, lora, recorded
 from xframe_ckpt.transforms.library_keys import comparable
 from xframe_ckpt.transforms.locating.places import Location
 from xframe_ckpt.transforms.pipeline import Options, transform
@@ -30,8 +37,9 @@ from xframe_ckpt.transforms.target import Target
 def make_diff(base: Source, tuned: Source, *, mode: str = "exact") -> Checkpoint:
     """What turns `base` into `tuned`, to be written with `save`. Unchanged tensors are left out.
 
-    "exact" stores the XOR of the bits and restores every one. "add" stores `tuned - base`, for other tools,
-    and says in its notes how many values that will not restore.
+    "compact" restores every bit, from a file that is usually less than half the model's size. It is compressed now,
+    into a temporary file. "exact" restores every bit too, from the XOR, which is as large as the tensors. "add" stores
+    `tuned - base`, for other tools, and says in its notes how many values that will not restore.
     """
     check_choice("mode", mode, recorded.MODES)
     before, after = comparable(open_weights(base), open_weights(tuned))
@@ -46,17 +54,45 @@ def make_diff(base: Source, tuned: Source, *, mode: str = "exact") -> Checkpoint
 
 
 @public
-def apply_diff(base: Source, *diffs: Source, grow: bool = False, untie: bool = False) -> Checkpoint:
+def apply_diff(
+    base: Source, *diffs: Source, scale: float | Sequence[float] = 1.0, grow: bool = False, untie: bool = False
+) -> Checkpoint:
     """`base` with the diffs applied in turn, lazily. A file that does not say what it is counts as additive.
 
+    `scale` multiplies additive diffs and adapters: one number for all, or one for each. Several additive diffs of one
+    base are summed in float32 and rounded once.
     `grow` extends a base tensor with zeros where an additive diff is longer, as after tokens were added.
     `untie` lets a LoRA change one of two tied tensors.
     """
-    return chain.chain([open_source(link) for link in (base, *diffs)], all_diffs=True, grow=grow, untie=untie)
+    scales = _numbers("scale", [scale] * len(diffs) if isinstance(scale, Real) else scale, len(diffs), "diff")
+    links = [open_source(link) for link in (base, *diffs)]
+    return chain.chain(links, all_diffs=True, scales=scales, grow=grow, untie=untie)
+
+
+@public
+def average(sources: Sequence[Source], *, weights: Sequence[float] | None = None) -> Checkpoint:
+    """The mean of several checkpoints of one model, lazily. They may differ in format, framework and dtype.
+
+    `weights` has one number for each source, and is divided by its sum. The values are summed in float32 and rounded
+    once. The result has the first source's keys, dtypes, layout and config, and its integer tensors.
+    """
+    if not isinstance(sources, list | tuple) or not sources:
+        raise DiffError("Give the checkpoints to average as a list.")
+    weights = _numbers("weights", [1] * len(sources) if weights is None else weights, len(sources), "source")
+    if abs(sum(weights)) <= 1e-9 * max(map(abs, weights)):
+        raise DiffError("The weights add up to zero, so they have no mean.")
+    return averaging.average([verified(open_weights(source)) for source in sources], weights)
+
+
+def _numbers(name: str, given: Any, wanted: int, each: str) -> list[float]:
+    numbers = list(given) if isinstance(given, Iterable) else []
+    if len(numbers) != wanted or not all(isinstance(number, Real) and math.isfinite(number) for number in numbers):
+        raise DiffError(f"{name} needs a finite number for each {each}, which makes {wanted}, but it is {given!r:.80}.")
+    return list(map(float, numbers))
 
 
 def write_applied(result: Checkpoint, path: PathLike, **options: Any) -> WriteReport:
-    """Write all that `apply_diff` gave, in its own layout unless the options or the path ask for another."""
+    """Write all that `apply_diff` or `average` gave, in its own layout unless the options or the path ask for another."""
     reader = Destination.of(path, overwrite=False, format=options["format"]).only_reader
     crosses = reader == "paddle" or (reader == "torch" and result.layout == "paddle")
     if not (crosses or options["to"] or options["like"] or options["layout"]):
@@ -83,9 +119,28 @@ def load_diff_checkpoint(
         raise DiffError(f"existing_keys must be a collection of keys, not {existing_keys!r}.")
     live, group = LiveModel(model, whole=True), process_group_for(model)
     diff = group.run_on_all(lambda: open_source(state_dict))
+    if recorded.mode_of(diff) and group.size > 1:
+        return run_load(_plan_sharded(model, diff, Gatherer(group)))
     if recorded.mode_of(diff) or lora.is_adapter(diff):
         return load(model, [model, diff], strict=False)
     return run_load(group.run_on_all(lambda: _plan_addition(live, diff, existing_keys, Options(layout, roles))))
+
+
+def _plan_sharded(model: Any, diff: Checkpoint, gatherer: Gatherer) -> PartPlan:
+    """A fingerprint, and a frame, need more than this process's block. So the tensors are gathered one at a time."""
+    base = open_weights(model)
+    base = base.with_entries({key: own.but(tensor=gatherer.whole(own.tensor)) for key, own in base.entries.items()})
+
+    def make_plan() -> PartPlan:
+        restoring = Restoring(chain.chain([base, diff], gatherer=gatherer), Strictness(False))
+        return plan_restore({"": ModelPart(model, whole=True)}, {"": Options()}, restoring).plans[""]
+
+    def computed(write: Write) -> Write:
+        with gatherer.holding(write.value):
+            return write._replace(value=LAZY.from_host(gatherer.group.run_on_all(write.value.bits), write.value.dtype))
+
+    plan = gatherer.group.run_on_all(make_plan)
+    return replace(plan, assignments=list(map(computed, plan.writes()))) if isinstance(plan, DirectLoad) else plan
 
 
 def _plan_addition(live: LiveModel, diff: Checkpoint, existing_keys: Iterable[str], options: Options) -> ModelLoad:
@@ -105,7 +160,6 @@ def _plan_addition(live: LiveModel, diff: Checkpoint, existing_keys: Iterable[st
     if mixed := [key for key in added if model[key] not in existing and False in listed[key]]:
         raise DiffError(f"existing_keys has only some of the tensors that make up {some(mixed, 3)}. List all or none.")
     additive.check_not_quantized(mark_quantized(model), added)
-    entries |= {
-        key: entries[key].after("added", additive.summed(key, model[key], entries[key].tensor)) for key in added
-    }
+    totals = additive.Sums()
+    entries |= {key: entries[key].after("added", totals.add(key, model[key], entries[key].tensor)) for key in added}
     return plan_load(live, diff.with_entries(entries), Strictness(False, not_empty=False), offer_unexpected=False)

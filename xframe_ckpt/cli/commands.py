@@ -102,14 +102,15 @@ def compare(a: str, b: str, tolerance: float | None) -> object:
 @option(
     "--mode",
     default="exact",
-    metavar="exact|add",
-    help="exact, the default, restores every bit; add suits other tools.",
+    metavar="compact|exact|add",
+    help="compact and exact (the default) restore every bit, and compact is far smaller; add suits other tools.",
 )
 @shared.writing
 def diff(base: str, tuned: str, output: str, mode: str, **options: Any) -> object:
     """Write what turns one checkpoint into another.
 
-    OUTPUT holds fingerprints of BASE and TUNED, so `apply` refuses any other base. An exact diff is in safetensors.
+    OUTPUT holds fingerprints of BASE and TUNED, so `apply` refuses any other base. Only --mode add can write
+    another format than safetensors.
     """
     return xc.save(xc.make_diff(base, tuned, mode=mode), output, **options)
 
@@ -118,6 +119,7 @@ def diff(base: str, tuned: str, output: str, mode: str, **options: Any) -> objec
 @argument("base")
 @argument("diffs", nargs=-1, required=True, metavar="DIFF...")
 @argument("output")
+@option("--scale", type=float, multiple=True, help="Multiply additive diffs and LoRAs. Give one, or one for each DIFF.")
 @option("--grow", is_flag=True, help="Extend the base with zeros where a delta has more tokens.")
 @option("--untie", is_flag=True, help="Let a LoRA change one of two tied tensors.")
 @shared.layouts
@@ -126,7 +128,9 @@ def diff(base: str, tuned: str, output: str, mode: str, **options: Any) -> objec
 @shared.dtype
 @shared.folders
 @shared.writing
-def apply(base: str, diffs: tuple[str, ...], output: str, grow: bool, untie: bool, **options: Any) -> object:
+def apply(
+    base: str, diffs: tuple[str, ...], output: str, scale: tuple[float, ...], grow: bool, untie: bool, **options: Any
+) -> object:
     """Apply diffs to a checkpoint, in turn.
 
     A DIFF is one of ours, another tool's additive delta, or a PEFT LoRA folder. The layout stays, unless --to, --like
@@ -134,7 +138,33 @@ def apply(base: str, diffs: tuple[str, ...], output: str, grow: bool, untie: boo
     """
     from xframe_ckpt.api.diffs import write_applied
 
-    return write_applied(xc.apply_diff(base, *diffs, grow=grow, untie=untie), output, **shared.as_arguments(options))
+    result = xc.apply_diff(base, *diffs, scale=scale if len(scale) > 1 else (*scale, 1)[0], grow=grow, untie=untie)
+    return write_applied(result, output, **shared.as_arguments(options))
+
+
+@app.command()
+@argument("sources", nargs=-1, required=True, metavar="SOURCE...")
+@argument("output")
+@option("--weight", "weights", type=float, multiple=True, help="One for each SOURCE. They are equal by default.")
+@shared.layouts
+@shared.like
+@shared.select
+@shared.dtype
+@shared.folders
+@shared.writing
+def average(sources: tuple[str, ...], output: str, weights: tuple[float, ...], **options: Any) -> object:
+    """Write the mean of several checkpoints of one model.
+
+    The sources may differ in format, framework and dtype. The result has the first one's keys, dtypes and config.
+
+    \b
+    xframe-ckpt average step-100 step-200 mean --weight 1 --weight 3
+    """
+    from xframe_ckpt.api.diffs import write_applied
+
+    if len(sources) < 2:
+        raise click.UsageError("Give at least two sources, and then the output.")
+    return write_applied(xc.average(sources, weights=weights or None), output, **shared.as_arguments(options))
 
 
 @app.command()

@@ -25,6 +25,7 @@ from xframe_ckpt.tensors import (
 from xframe_ckpt.tensors.arithmetic import Combined, can_overflow
 from xframe_ckpt.tensors.destinations import ToArray, ToDevice
 from xframe_ckpt.tensors.leaves import check_files_unchanged
+from xframe_ckpt.tensors.patched import has_frames
 
 _Copy = tuple[LiveTensor, LazyTensor]  # a destination in this process's memory, and its new value
 
@@ -45,6 +46,8 @@ def write(writes: Sequence[Write]) -> list[bool]:
 
     Ctrl-C takes effect afterwards: there is no old copy to go back to, and half a load is worse than either.
     """
+    # A frame of a compact diff may turn out not to inflate, and that must show before anything changes.
+    executor.each(measures.fingerprint, [write.value for write in writes if has_frames(write.value)])
     with uninterrupted():
         empty = [write for write in writes if _adapter(write.tensor).device(write.tensor) == "meta"]
         for tensor, value, _ in empty:

@@ -35,7 +35,7 @@ def execute(orders: Sequence[Order]) -> Statistics:
     counts: list[list[Any]] = [[] for _ in orders]
     on_host: list[tuple[ToArray | ToFile, list[int]]] = []
     on_devices: dict[tuple[str, str], tuple[DeviceQueue, list[tuple[Order, list[Any]]]]] = {}
-    for order, own, inputs in zip(orders, counts, _settled([order.tensor for order in orders])):
+    for order, own, inputs in zip(orders, counts, wait_for_devices([order.tensor for order in orders])):
         if queue := order.queue if isinstance(order, ToDevice) else inputs:
             on_devices.setdefault((queue.backend.name, queue.device), (queue, []))[1].append((order, own))
         elif not isinstance(order, ToDevice):
@@ -52,7 +52,7 @@ def _total_bytes(orders: Iterable[Order]) -> int:
     return sum(math.prod(map(len, order.box)) * dtypes.itemsize(order.tensor.dtype) for order in orders)
 
 
-def _settled(tensors: Sequence[LazyTensor]) -> list[DeviceQueue | None]:
+def wait_for_devices(tensors: Sequence[LazyTensor]) -> list[DeviceQueue | None]:
     """Each tensor's first device. Waits for the work on them all, since other threads know no caller's stream."""
     if threads.is_in_task():
         return [None] * len(tensors)
@@ -107,13 +107,13 @@ def fill(tensor: LazyTensor, out: Array) -> int:
 def each(function: Callable[..., Result], *columns: Iterable[LazyTensor]) -> list[Result]:
     """Like `map`, on several threads, for a function that streams its tensors."""
     rows = list(zip(*columns))
-    _settled(list(itertools.chain(*rows)))
+    wait_for_devices(list(itertools.chain(*rows)))
     return threads.results([(partial(function, *row), row[0].nbytes) for row in rows])
 
 
 def stream(*tensors: LazyTensor) -> Iterator[list[Array]]:
     """The bits of tensors of one shape, side by side in C order. Each step reuses the last one's memory."""
-    _settled(tensors)
+    wait_for_devices(tensors)
     first, band_bytes = tensors[0], TUNING.band_bytes
     in_order = all(tensor.order[-1:] == tuple(range(first.ndim))[-1:] for tensor in tensors)
     widest = max(dtypes.itemsize(tensor.dtype) for tensor in tensors)

@@ -14,7 +14,16 @@ from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.leaves import FileTensor, LiveTensor
 from xframe_ckpt.tensors.moves import Joined, Permuted, Reshaped, Taken, Viewed
 from xframe_ckpt.tensors.numpy_backend import NUMPY
+from xframe_ckpt.tensors.patched import Operand, Patched
 from xframe_ckpt.tensors.sharded import Sharded
+
+_DEEPEST = 4  # nested steps can run on a device, but each holds a buffer; later ones run in a loop on the host
+
+
+def _depth(tensor: LazyTensor) -> int:
+    if isinstance(tensor, Combined):
+        return 1 + _depth(tensor.operands[0])
+    return _DEEPEST * isinstance(tensor, Patched)
 
 
 def _resized(shape: Shape, axis: int, size: int) -> Shape:
@@ -154,6 +163,8 @@ class LazyBackend:
     def _combine(self, operation: kernels.Operation, a: LazyTensor, b: LazyTensor) -> LazyTensor:
         if operation != "xor":
             dtypes.accumulator(a.dtype, b.dtype)  # refuses now what could not run later
+        if _depth(a) >= _DEEPEST:
+            return Patched.of(a, Operand(b, operation))
         return Combined(a.shape, a.dtype, (a, b), operation)
 
     def copy(self, tensor: LazyTensor) -> LazyTensor:

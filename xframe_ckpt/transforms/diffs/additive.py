@@ -8,32 +8,69 @@ from xframe_ckpt.base import DiffError, Fix, LayoutError, some
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.checkpoint.axes import swapped
 from xframe_ckpt.checkpoint.companions import layer_prefix
-from xframe_ckpt.tensors import LAZY, LazyTensor, dtypes, measures
+from xframe_ckpt.tensors import LAZY, LazyTensor, dtypes, measures, sums
 from xframe_ckpt.tensors.shards import zero_extended
 from xframe_ckpt.transforms.roles.inference import infer_roles
 from xframe_ckpt.transforms.roles.unknown import looks_linear
 
 
-def summed(key: str, base: LazyTensor, delta: LazyTensor, *, grow: bool = False) -> LazyTensor:
-    """`base + delta` in the base's dtype. Integers add exactly, and booleans are replaced."""
-    if base.shape != delta.shape:
-        grown = [axis for axis, sizes in enumerate(zip(base.shape, delta.shape)) if sizes[0] != sizes[1]]
-        can_grow = base.ndim == delta.ndim and len(grown) == 1 and base.shape[grown[0]] < delta.shape[grown[0]]
-        if not (grow and can_grow):
-            fixes = [Fix("extend the base with zeros, if tokens were added", {"grow": True}, "apply_diff")] * can_grow
-            raise DiffError(f"{key!r} is {list(base.shape)} in the base, but {list(delta.shape)} in the diff.", *fixes)
-        base = zero_extended(base, grown[0], delta.shape[grown[0]])
+class Sums:
+    """Remembers each sum as it was before rounding, so that several diffs in a row are rounded only once."""
+
+    def __init__(self) -> None:
+        self._unrounded: dict[LazyTensor, LazyTensor] = {}
+
+    def add(
+        self,
+        key: str,
+        base: LazyTensor,
+        delta: LazyTensor,
+        *,
+        scale: float = 1,
+        grow: bool = False,
+        dtype: str | None = None,
+    ) -> LazyTensor:
+        """`base + scale * delta`, by default in the base's dtype. Integers add exactly, and booleans are replaced."""
+        so_far, kind = self._unrounded.get(base), dtypes.kind(base.dtype)
+        if base.shape != delta.shape:
+            axis = _grown_axis(key, base, delta, grow)
+            base, so_far = (tensor and zero_extended(tensor, axis, delta.shape[axis]) for tensor in (base, so_far))  # type: ignore[assignment]
+        delta = _of_one_kind(key, base, delta)
+        if kind == "bool":
+            return delta if scale else base
+        if kind == "integer":
+            base = LAZY.cast(base, dtype or base.dtype)
+            return LAZY.add(base, delta if scale == 1 else LAZY.cast(sums.times(delta, scale), base.dtype))
+        delta, dtype = sums.times(delta, scale), dtype or base.dtype
+        total = LAZY.add(LAZY.cast(so_far or base, dtypes.accumulator((so_far or base).dtype, delta.dtype)), delta)
+        is_one_step = not so_far and dtype == base.dtype  # which a live model can take in place
+        result = LAZY.add(base, delta) if is_one_step else LAZY.cast(total, dtype)
+        self._unrounded[result] = total
+        return result
+
+
+def _grown_axis(key: str, base: LazyTensor, delta: LazyTensor, grow: bool) -> int:
+    grown = [axis for axis, sizes in enumerate(zip(base.shape, delta.shape)) if sizes[0] != sizes[1]]
+    can_grow = base.ndim == delta.ndim and len(grown) == 1 and base.shape[grown[0]] < delta.shape[grown[0]]
+    if not (grow and can_grow):
+        fixes = [Fix("extend the base with zeros, if tokens were added", {"grow": True}, "apply_diff")] * can_grow
+        raise DiffError(f"{key!r} is {list(base.shape)} in the base, but {list(delta.shape)} in the diff.", *fixes)
+    return grown[0]
+
+
+def _of_one_kind(key: str, base: LazyTensor, delta: LazyTensor) -> LazyTensor:
+    """Some tools store every tensor as a float."""
     kind = dtypes.kind(base.dtype)
-    if kind != dtypes.kind(delta.dtype):  # some tools store every tensor as a float
-        converted = LAZY.cast(delta, base.dtype)
-        if (
-            kind not in ("bool", "integer")
-            or dtypes.kind(delta.dtype) in ("complex", "other")
-            or measures.gap(delta, converted, 0).values
-        ):
-            raise DiffError(f"{key!r} is {base.dtype} in the base, so a diff of {delta.dtype} cannot be added to it.")
-        delta = converted
-    return delta if kind == "bool" else LAZY.add(base, delta)
+    if kind == dtypes.kind(delta.dtype):
+        return delta
+    converted = LAZY.cast(delta, base.dtype)
+    if (
+        kind not in ("bool", "integer")
+        or dtypes.kind(delta.dtype) in ("complex", "other")
+        or measures.gap(delta, converted, 0).values
+    ):
+        raise DiffError(f"{key!r} is {base.dtype} in the base, so a diff of {delta.dtype} cannot be added to it.")
+    return converted
 
 
 def check_layout(base: Checkpoint, delta: Checkpoint) -> None:
@@ -62,17 +99,19 @@ def check_not_quantized(base: Checkpoint, keys: Iterable[str]) -> None:
             raise mark.error("added to")
 
 
-def apply(base: Checkpoint, delta: Checkpoint, *, grow: bool) -> Checkpoint:
+def apply(base: Checkpoint, delta: Checkpoint, totals: Sums, *, scale: float, grow: bool) -> Checkpoint:
     check_not_quantized(base, delta)
     if not any(key in base for key in delta):
         raise DiffError(f"The diff ({delta.label}) has no key in common with its base. It has {some(delta, 3)}.")
-    sums = {key: summed(key, base[key], tensor, grow=grow) for key, tensor in delta.items() if key in base}
-    changed = {key: base.entries[key].after("changed by a diff", tensor) for key, tensor in sums.items()}
-    result = base.updated({**delta.entries, **changed})
-    pairs = [(base[key], delta[key]) for key in sums if base[key].ndim == 2 and base[key].shape == delta[key].shape]
-    if pairs and all(_resemble(*pair) for pair in pairs[:3]):
-        return result.noting(f"{delta.label} is so like its base that it may be a whole model, and not a diff.")
-    return result
+    added = {key: totals.add(key, base[key], own, scale=scale, grow=grow) for key, own in delta.items() if key in base}
+    changed = {key: base.entries[key].after("changed by a diff", tensor) for key, tensor in added.items()}
+    return base.updated({**delta.entries, **changed})
+
+
+def whole_model_note(base: Checkpoint, delta: Checkpoint) -> list[str]:
+    keys = [key for key in delta if key in base and base[key].ndim == 2 and base[key].shape == delta[key].shape]
+    is_alike = bool(keys) and all(_resemble(base[key], delta[key]) for key in keys[:3])
+    return [f"{delta.label} is so like its base that it may be a whole model, and not a diff."] * is_alike
 
 
 def _resemble(a: LazyTensor, b: LazyTensor) -> bool:

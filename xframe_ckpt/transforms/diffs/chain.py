@@ -1,7 +1,8 @@
 """Chains: a base, then diffs that change it and full checkpoints that override it."""
 
+import itertools
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from xframe_ckpt.base import DiffError, Fix, LayoutError, some
 from xframe_ckpt.checkpoint import KEEP, Checkpoint, Kind
@@ -9,7 +10,8 @@ from xframe_ckpt.checkpoint.companions import check_replaced_whole
 from xframe_ckpt.checkpoint.evidence import UNKNOWN_LAYOUT
 from xframe_ckpt.rules import wrappers
 from xframe_ckpt.tensors import LAZY, measures
-from xframe_ckpt.transforms.diffs import additive, lora, quantized_bases, recorded
+from xframe_ckpt.tensors.gathered import Gatherer
+from xframe_ckpt.transforms.diffs import additive, configs, lora, quantized_bases, recorded, siblings
 from xframe_ckpt.transforms.layouts.conversion import convert_layout
 from xframe_ckpt.transforms.library_keys import with_keys_like
 from xframe_ckpt.transforms.locating.models import Wanted, locate
@@ -23,7 +25,7 @@ from xframe_ckpt.transforms.target import Target
 
 def is_diff(checkpoint: Checkpoint) -> bool:
     """Whether its metadata, its file's name or its keys say so."""
-    marked = recorded.SECTION in checkpoint.sections or any(key.endswith("::xor") for key in checkpoint)
+    marked = recorded.SECTION in checkpoint.sections or recorded.has_lost_record(checkpoint)
     return marked or checkpoint.origin.is_diff or lora.is_adapter(checkpoint)
 
 
@@ -35,16 +37,46 @@ def check_not_diff(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def chain(
-    links: Sequence[Checkpoint], *, all_diffs: bool = False, grow: bool = False, untie: bool = False
+    links: Sequence[Checkpoint],
+    *,
+    all_diffs: bool = False,
+    scales: Sequence[float] = (),
+    grow: bool = False,
+    untie: bool = False,
+    gatherer: Gatherer | None = None,
 ) -> Checkpoint:
     """With `all_diffs`, a link that does not say what it is adds; otherwise it overrides."""
     if not links:
         raise DiffError("A chain needs at least one checkpoint.")
-    result = check_not_diff(links[0])
-    for link in links[1:]:
+    first = result = check_not_diff(links[0])
+    steps = _Steps(all_diffs, grow, untie, recorded.Fingerprints(gatherer))
+    last_recorded = next(filter(recorded.mode_of, reversed(links)), None)
+    brought = dict(first.links)
+    for number, (link, scale) in enumerate(zip(links[1:], scales or itertools.repeat(1.0)), 1):
+        if link is last_recorded:
+            steps.fingerprints.promised.clear()
+        result = steps.take(result, link, scale)
+        brought |= {} if is_diff(link) else {link.label: list(link)}
+        before = [first.label, f"{number - 1} more"] if number > 3 else [each.label for each in links[:number]]
+        result = replace(result, label=" + ".join([*before, link.label]))
+    return replace(result, files=tuple(file for link in links for file in link.files), links=brought)
+
+
+@dataclass
+class _Steps:
+    all_diffs: bool
+    grow: bool
+    untie: bool
+    fingerprints: recorded.Fingerprints
+    # The links that have only added so far: what they started from, their sums, and the changes of our own among them.
+    start: Checkpoint | None = None
+    totals: additive.Sums = field(default_factory=additive.Sums)
+    added: set[object] = field(default_factory=set)
+
+    def take(self, result: Checkpoint, link: Checkpoint, scale: float) -> Checkpoint:
         result = result if lora.is_adapter(link) else with_keys_like(result, link, _keys(link))
         dequantized = False
-        if not (all_diffs or is_diff(link)):
+        if not (self.all_diffs or is_diff(link)):
             result, link, dequantized = quantized_bases.for_override(result, link)
         elif not recorded.mode_of(link):
             result, dequantized = quantized_bases.for_sum(result, link, is_adapter=lora.is_adapter(link))
@@ -53,21 +85,46 @@ def chain(
             link = link if is_diff(link) else model_part(link, like=result)
         base = aligned(result, link)
         if lora.is_adapter(link):
-            result = lora.apply(infer_roles(base), link, untie=untie)
-            if not untie:
-                result = _with_ties_kept(base, result, [key for key in base if result[key] != base[key]])
+            self.start = self.start or base
+            result = lora.apply(infer_roles(base), link, untie=self.untie, scale=scale)
+            if not self.untie:
+                result = _with_ties_kept(base, result, {key for key in base if result[key] != base[key]})
         else:
             link = replace(link, layout=layout_of(link, base))
-            result = _with_ties_kept(base, _applied(base, link, all_diffs, grow), _keys(link))
-        if dequantized:
-            result = decoding.in_usual_dtype(result)
-        if base.folder and (grown := [key for key in result if key in base and result[key].shape != base[key].shape]):
-            result = result.noting(f"{some(grown, 3)} changed shape, so the base's config and tokenizer may not fit.")
-        links_so_far = base.links if is_diff(link) else {**base.links, link.label: list(link)}
-        result = replace(
-            result, label=f"{base.label} + {link.label}", files=(*base.files, *link.files), links=links_so_far
-        )
-    return result
+            result = _with_ties_kept(base, self._applied(base, link, scale), _keys(link))
+            result = configs.with_config_updated(base, result)
+        return decoding.in_usual_dtype(result) if dequantized else result
+
+    def _applied(self, base: Checkpoint, link: Checkpoint, scale: float) -> Checkpoint:
+        if recorded.mode_of(link):
+            return _with_doubts(self._recorded(base, link, scale), base, link)
+        if recorded.has_lost_record(link):
+            raise DiffError(f"{link.label} is a diff that has lost its metadata. Use the file as it was written.")
+        lora.check_not_lone_adapter(link, base)
+        if not (self.all_diffs or is_diff(link)):
+            check_replaced_whole(base, link)
+            return _with_doubts(base.updated(link.entries), base, link)
+        additive.check_layout(base, link)
+        self.start = self.start or base
+        result = additive.apply(base, link, self.totals, scale=scale, grow=self.grow)
+        return result.noting(*additive.whole_model_note(self.start, link))
+
+    def _recorded(self, base: Checkpoint, link: Checkpoint, scale: float) -> Checkpoint:
+        if not (self.all_diffs and recorded.mode_of(link) == "add"):
+            if scale != 1:
+                raise DiffError(
+                    f"{link.label} stores changes of bits, which cannot be scaled.",
+                    Fix("apply it as it is, then take a weighted mean of the result and the base", call="average"),
+                )
+            self.start = None
+            return recorded.apply(base, link, self.fingerprints)
+        changes = tuple(recorded.changes_of(link).values())
+        start = aligned(self.start, link) if self.start and changes not in self.added else base
+        if start is base or recorded.base_fault(start, link, self.fingerprints):
+            start, self.totals, self.added = base, additive.Sums(), set()
+        self.start = start
+        self.added.add(changes)
+        return siblings.added(base, recorded.apply(start, link, self.fingerprints), start, link, self.totals, scale)
 
 
 def model_part(source: Checkpoint, like: Checkpoint | None = None) -> Checkpoint:
@@ -81,20 +138,6 @@ def model_part(source: Checkpoint, like: Checkpoint | None = None) -> Checkpoint
 def layout_of(link: Checkpoint, base: Checkpoint) -> str | None:
     """What the link says or shows, by itself or beside the base's linear weights."""
     return link.layout if link.layout or recorded.mode_of(link) else infer_roles(link, infer_roles(base)).layout
-
-
-def _applied(base: Checkpoint, link: Checkpoint, all_diffs: bool, grow: bool) -> Checkpoint:
-    if recorded.mode_of(link):
-        return _with_doubts(recorded.apply(base, link), base, link)
-    if any(key.endswith("::xor") for key in link):
-        raise DiffError(f"{link.label} is an exact diff that has lost its metadata. Use the file as it was written.")
-    if not any(key in base for key in link):
-        lora.check_not_lone_adapter(link, base)
-    if not (all_diffs or is_diff(link)):
-        check_replaced_whole(base, link)
-        return _with_doubts(base.updated(link.entries), base, link)
-    additive.check_layout(base, link)
-    return additive.apply(base, link, grow=grow)
 
 
 def _with_doubts(result: Checkpoint, base: Checkpoint, link: Checkpoint) -> Checkpoint:

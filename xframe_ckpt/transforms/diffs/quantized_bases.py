@@ -16,6 +16,12 @@ def _plain(decoded: Checkpoint, done: str) -> Checkpoint:
     return decoding.dequantized(decoded)
 
 
+def plain(source: Checkpoint, done: str) -> Checkpoint:
+    """With real values in the place of any quantized weights."""
+    real = decoding.decoded(source)
+    return decoding.in_usual_dtype(_plain(real, done)) if decoding.quantized_keys(real) else real
+
+
 def for_sum(base: Checkpoint, link: Checkpoint, *, is_adapter: bool) -> tuple[Checkpoint, bool]:
     """The base, and whether it was dequantized. A sum is no longer on a scheme's grid."""
     keys = decoding.quantized_keys(real := decoding.decoded(base))

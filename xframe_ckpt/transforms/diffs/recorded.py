@@ -1,22 +1,26 @@
 """Our own diffs, whose record says what to do with each tensor and holds its fingerprints before and after."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from xframe_ckpt.base import DiffError, Fix, count, some
-from xframe_ckpt.base.errors import DamagedError
+from xframe_ckpt.base.errors import ContentsError, DamagedError
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Kind, tree
 from xframe_ckpt.checkpoint.companions import QUANTIZATION, mark_quantized, quantization_settings, with_quantization
 from xframe_ckpt.formats import values
 from xframe_ckpt.formats.reading import parsing
 from xframe_ckpt.tensors import LAZY, LazyTensor, dtypes, executor, measures
+from xframe_ckpt.tensors.gathered import Gatherer
+from xframe_ckpt.tensors.leaves import one_for_each_file
+from xframe_ckpt.transforms.diffs import compact
 
 SECTION = "diff"
-MODES = ("exact", "add")
+MODES = ("exact", "add", "compact")
 
 
 class TensorChange(NamedTuple):
-    operation: str  # "same", "xor", "add", "set" or "remove"
+    operation: str  # "same", "xor", "add", "compact", "set" or "remove"
     base: str | None  # the fingerprints; None where there is no such tensor
     result: str | None
     dtype: str | None = None  # the result's
@@ -27,16 +31,42 @@ def mode_of(checkpoint: Checkpoint) -> str | None:
     return str(section.get("mode")) if isinstance(section, dict) else None
 
 
-def fingerprints(tensors: Mapping[str, LazyTensor]) -> dict[str, str]:
-    """Each says the dtype and shape too."""
-    distinct = list(dict.fromkeys(tensors.values()))
-    digests = dict(zip(distinct, executor.each(measures.fingerprint, distinct)))
-    return {key: f"{tensor.dtype}{list(tensor.shape)}:{digests[tensor]}" for key, tensor in tensors.items()}
+def has_lost_record(checkpoint: Checkpoint) -> bool:
+    return not mode_of(checkpoint) and any(key.endswith(("::xor", "::compact")) for key in checkpoint)
+
+
+@dataclass
+class Fingerprints:
+    """Reads each tensor once, however many links of a chain ask about it. A fingerprint has the dtype and shape."""
+
+    gatherer: Gatherer | None = None  # for a base that is sharded across processes
+    read: dict[LazyTensor, str] = field(default_factory=dict)
+    # What diffs say of their results. No checksum vouches for the promised ones, so the chain's last link reads those.
+    certain: dict[LazyTensor, str] = field(default_factory=dict)
+    promised: dict[LazyTensor, str] = field(default_factory=dict)
+
+    def of(self, tensors: Mapping[str, LazyTensor]) -> dict[str, str]:
+        found = {t: self.read.get(t) or self.certain.get(t) or self.promised.get(t, "") for t in tensors.values()}
+        new = [tensor for tensor, known in found.items() if not known]
+        for tensor in one_for_each_file(new):
+            tensor.check()
+        digests = (
+            [self._gathered(self.gatherer, t) for t in new]
+            if self.gatherer
+            else executor.each(measures.fingerprint, new)
+        )
+        self.read |= {tensor: f"{tensor.dtype}{list(tensor.shape)}:{digest}" for tensor, digest in zip(new, digests)}
+        return {key: found[tensor] or self.read[tensor] for key, tensor in tensors.items()}
+
+    @staticmethod
+    def _gathered(gatherer: Gatherer, tensor: LazyTensor) -> str:
+        with gatherer.holding(tensor):
+            return measures.fingerprint(tensor)
 
 
 def _stored_key(key: str, operation: str, mode: str) -> str:
-    """An exact diff has no key that another tool could add to a model's by mistake."""
-    return f"{key}::{operation}" if mode == "exact" else key
+    """Only an additive diff has keys that another tool could add to a model's."""
+    return key if mode == "add" else f"{key}::{operation}"
 
 
 def _result(base: LazyTensor | None, stored: LazyTensor, change: TensorChange) -> LazyTensor:
@@ -50,6 +80,8 @@ def _result(base: LazyTensor | None, stored: LazyTensor, change: TensorChange) -
 
 
 def _difference(base: LazyTensor | None, tuned: LazyTensor, mode: str) -> tuple[str, LazyTensor]:
+    if mode == "compact" and base is not None and compact.suits(base, tuned):
+        return "compact", tuned
     if base is None or base.shape != tuned.shape:
         return "set", tuned
     if mode == "exact" and base.dtype == tuned.dtype != "complex128":
@@ -62,14 +94,18 @@ def _difference(base: LazyTensor | None, tuned: LazyTensor, mode: str) -> tuple[
 def make(base: Checkpoint, tuned: Checkpoint, mode: str) -> Checkpoint:
     for side in (base, tuned):
         side.check()
+    fingerprints = Fingerprints().of
     before, after = fingerprints(base), fingerprints(tuned)
-    changes, entries, sums = {}, {}, {}
+    changes, entries, sums, pairs = {}, {}, {}, {}
     for key, entry in tuned.entries.items():
         if before.get(key) == after[key]:
             changes[key] = TensorChange("same", before[key], after[key])
             continue
         operation, stored = _difference(base.get(key), entry.tensor, mode)
         changes[key] = TensorChange(operation, before.get(key), after[key], entry.tensor.dtype)
+        if operation == "compact":
+            pairs[key] = base[key], stored
+            continue
         entries[_stored_key(key, operation, mode)] = entry.without_history().replaced(operation, stored)
         if operation == "add":
             if entry.quantized:
@@ -81,14 +117,23 @@ def make(base: Checkpoint, tuned: Checkpoint, mode: str) -> Checkpoint:
     gaps = executor.each(measures.gap, map(sums.__getitem__, inexact), map(tuned.__getitem__, inexact))
     lost = sum(gap.values for gap in gaps)
     section: dict[str, Any] = {"mode": mode, "tensors": changes, "inexact_values": lost}
+    changed = len(entries) + len(pairs)
+    if mode == "compact":
+        frames, section["compact"] = compact.make(pairs)
+        entries |= {key: Entry(tensor) for key, tensor in frames.items()}
     if not tree.is_flat(skeleton := tree.fitted(tuned.skeleton, tuned)):
         section["structure"] = values.to_json(values.storable(skeleton, []))
     if (settings := quantization_settings(tuned)) != quantization_settings(base):
         section[QUANTIZATION] = settings
     new, removed = len(tuned.keys() - base.keys()), len(base.keys() - tuned.keys())
-    notes = [
-        f"{len(entries) - new:,} changed, {len(tuned) - len(entries):,} unchanged, {new:,} new, {removed:,} removed."
-    ]
+    notes = [f"{changed - new:,} changed, {len(tuned) - changed:,} unchanged, {new:,} new, {removed:,} removed."]
+    if mode == "compact":
+        share = sum(entry.tensor.nbytes for entry in entries.values()) / max(
+            sum(t.nbytes for t in set(tuned.values())), 1
+        )
+        notes.append(f"The diff is {share:.1%} of the size of the model.")
+    elif mode == "exact" and entries:
+        notes.append("The compact mode restores every bit too, and is usually less than half the size.")
     if lost:
         notes.append(f"Adding this diff will not restore {count(lost, 'value')} exactly. The exact mode would.")
     label, files = f"the diff from {base.label} to {tuned.label}", (*base.files, *tuned.files)
@@ -96,17 +141,29 @@ def make(base: Checkpoint, tuned: Checkpoint, mode: str) -> Checkpoint:
     return diff.noting(*notes)
 
 
-def apply(base: Checkpoint, diff: Checkpoint) -> Checkpoint:
-    """Reads all of `base` once, to be sure that it is the right one."""
-    section, mode = diff.sections[SECTION], str(mode_of(diff))
+def changes_of(diff: Checkpoint) -> dict[str, TensorChange]:
     with parsing(diff.label):
-        changes = {key: TensorChange(*fields) for key, fields in section["tensors"].items()}
+        if mode_of(diff) not in MODES:
+            raise ContentsError(f"it is a diff of the mode {mode_of(diff)!r}. Upgrade xframe_ckpt to read it.")
+        return {key: TensorChange(*fields) for key, fields in diff.sections[SECTION]["tensors"].items()}
+
+
+def apply(base: Checkpoint, diff: Checkpoint, fingerprints: Fingerprints) -> Checkpoint:
+    """Reads all of `base` once, to be sure that it is the right one."""
+    section, mode, changes = diff.sections[SECTION], str(mode_of(diff)), changes_of(diff)
+    with parsing(diff.label):
         skeleton = values.from_json(section["structure"]) if "structure" in section else {}
-    _check_base(base, diff, changes)
+    if fault := base_fault(base, diff, fingerprints):
+        raise fault
+    compacted = {key: str(change.dtype) for key, change in changes.items() if change.operation == "compact"}
+    frames = compact.checked(diff, section.get("compact"), compacted, base) if mode == "compact" else {}
     entries: dict[str, Entry] = {}
     for key, change in changes.items():
         if change.operation == "same":
             entries[key] = base.entries[key]
+        elif key in frames:
+            tensor = compact.applied(base[key], frames[key], compacted[key])
+            entries[key] = base.entries[key].replaced("changed by a diff", tensor, sources=())
         elif change.operation != "remove":
             stored, old = diff.entries.get(_stored_key(key, change.operation, mode)), base.entries.get(key)
             if stored is None or not _fits(change, old, stored.tensor):
@@ -115,6 +172,15 @@ def apply(base: Checkpoint, diff: Checkpoint) -> Checkpoint:
             says_more = stored.axes and (not (old and old.axes) or stored.known_by(Kind.GUESS))
             known = old if old and change.operation != "set" and not says_more else stored
             entries[key] = known.replaced("changed by a diff", tensor, sources=())
+    if mode == "compact":
+        whole = fingerprints.of({key: entries[key].tensor for key in entries if changes[key].operation == "set"})
+        if damaged := [key for key, found in whole.items() if found != changes[key].result]:
+            raise DamagedError(f"{diff.label} is damaged: the checksum of {some(damaged, 3)} is wrong.", keys=damaged)
+    for key, entry in entries.items():
+        is_certain = (mode == "compact" or changes[key].operation == "same") and base.get(
+            key
+        ) not in fingerprints.promised
+        (fingerprints.certain if is_certain else fingerprints.promised)[entry.tensor] = str(changes[key].result)
     others = {key: entry for key, entry in base.entries.items() if key not in changes}
     result = base.with_entries(entries | others, skeleton=skeleton)
     if isinstance(settings := section.get(QUANTIZATION), dict):
@@ -129,26 +195,29 @@ def _fits(change: TensorChange, old: Entry | None, stored: LazyTensor) -> bool:
     return old.shape == stored.shape and change.dtype in dtypes.NAMES and (is_xor or change.operation == "add")
 
 
-def _check_base(base: Checkpoint, diff: Checkpoint, changes: Mapping[str, TensorChange]) -> None:
+def base_fault(base: Checkpoint, diff: Checkpoint, fingerprints: Fingerprints) -> DiffError | None:
+    """Why `base` is not the one that the diff was made from."""
+    changes = changes_of(diff)
     # What the diff removes or replaces whole need not be there: a model, for one, has no place for it.
     present = base.only(key for key in changes if key in base)
-    present.check()
-    found = fingerprints(present)
+    if not fingerprints.read:
+        present.check()  # whose errors name the key
+    found = fingerprints.of(present)
     needed = {
         key: change for key, change in changes.items() if key in found or change.operation not in ("set", "remove")
     }
     wrong = [key for key, change in needed.items() if found.get(key) != change.base]
     if not wrong:
-        return
+        return None
     if all(found.get(key) == change.result for key, change in changes.items()):
-        raise DiffError(f"{diff.label} has already been applied to {base.label}: its tensors are the diff's result.")
+        return DiffError(f"{diff.label} has already been applied to {base.label}: its tensors are the diff's result.")
     first, expected = wrong[0], changes[wrong[0]].base
     kinds = [str(mark).partition(":")[0] for mark in (found.get(first), expected)]
     if first not in found:
         fault = "is absent"
     else:
         fault = "has other values" if kinds[0] == kinds[1] else f"is {kinds[0]}, not {kinds[1]}"
-    raise DiffError(
+    return DiffError(
         f"{base.label} is not the base that {diff.label} was made from. "
         f"{len(wrong):,} of {count(len(needed), 'tensor')} differ ({some(wrong, 3)}); the first {fault}. "
         "Give the model, and the revision of it, that the diff's author started from."

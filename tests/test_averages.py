@@ -1,0 +1,111 @@
+"""Scaled diffs, several diffs of one base, and averages."""
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import xframe_ckpt as xc
+from kit import Framework, array, assert_close, assert_same, cli, needs_transformers, snapshot, values
+from on_ranks import block
+from tiny_models import transformers_model
+
+
+def wide(tensor):
+    return tensor.astype("float32")
+
+
+def test_several_scaled_diffs_are_rounded_once():
+    base = {"w": values((300,), "bfloat16"), "count": np.array([10])}
+    deltas = [{"w": (values((300,), seed=seed) / 300).astype("bfloat16"), "count": np.array([4])} for seed in range(9)]
+    scales, total = [0.5, -1, 1, 1, 2, 1, 1, 1, 0.25], wide(base["w"])
+    for delta, scale in zip(deltas, scales):
+        total = total + wide(delta["w"]) * np.float32(scale)
+    assert_same(xc.apply_diff(base, *deltas, scale=scales), {"w": total.astype("bfloat16"), "count": np.array([37])})
+
+
+def test_a_thousand_additive_links_load(fw):
+    model = fw.randomized(fw.linear(2, 2))
+    base = {"weight": np.zeros((2, 2), "float32"), "bias": np.zeros(2, "float32")}
+    xc.load(model, xc.apply_diff(base, *[{"bias": np.ones(2, "float32")}] * 1000), layout="same")
+    assert_same(model.bias, np.float32([1000, 1000]))
+
+
+def test_our_own_diffs_of_one_base_add_up_across_frameworks(fw, other):
+    base, a, b = fw.randomized(block(fw)), fw.randomized(block(fw)), other.randomized(block(other))
+    diffs = [xc.make_diff(base, tuned, mode="add") for tuned in (a, b)]
+    xc.load(model := block(fw), xc.apply_diff(base, *diffs, scale=[0.5, 0.25]))
+    start, first, second = (own.out_in(m.square.weight) for own, m in ((fw, base), (fw, a), (other, b)))
+    assert_close(fw.out_in(model.square.weight), start + (first - start) / 2 + (second - start) / 4)
+
+
+def test_what_does_not_add_up_is_refused():
+    base, a, b = ({"w": values((4,), seed=seed), "x": values((3,))} for seed in range(3))
+    diff = xc.make_diff(base, a, mode="add")
+    with pytest.raises(xc.DiffError, match="already been applied"):
+        xc.apply_diff(base, diff, diff)
+    with pytest.raises(xc.DiffError, match="not the base"):
+        xc.apply_diff(base, diff, xc.make_diff(b, base, mode="add"))
+    with pytest.raises(xc.DiffError, match="both change 'w'"):
+        xc.apply_diff(base, diff, xc.make_diff(base, {**b, "w": values((5,))}, mode="add"))
+    with pytest.raises(xc.DiffError, match="cannot be scaled"):
+        xc.apply_diff(base, xc.make_diff(base, a), scale=0.5)
+    for scale in ([1, 2], float("nan"), "1", None):
+        with pytest.raises(xc.DiffError, match="scale needs a finite number"):
+            xc.apply_diff(base, diff, scale=scale)
+    result = xc.apply_diff(base, diff, xc.make_diff(base, {"w": base["w"], "new": b["w"]}, mode="add"))
+    assert_same(result, {"w": base["w"] + (a["w"] - base["w"]), "new": b["w"]})
+
+
+def test_an_average_is_torchs_own(torch, tmp_path):
+    fw = Framework("torch")
+    models = [fw.randomized(torch.nn.Sequential(fw.linear(4, 4), torch.nn.BatchNorm1d(4))) for _ in range(3)]
+    oracle = torch.optim.swa_utils.AveragedModel(models[0], use_buffers=True)
+    for step, model in enumerate(models):
+        oracle.update_parameters(model)
+        optimizer = torch.optim.Adam(model.parameters())
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / f"{step}.pt")
+    result = xc.average(sorted(tmp_path.iterdir()))
+    for key, expected in oracle.module.state_dict().items():
+        assert_close(result[key], expected)
+
+
+def test_an_average_across_frameworks_and_formats(fw, other, tmp_path):
+    a, b = fw.randomized(block(fw)), other.randomized(block(other))
+    xc.save(b, path := tmp_path / ("b.pt" if other.is_torch else "b.pdparams"))
+    xc.load(model := block(fw), xc.average([a, path], weights=[3, 1]))
+    assert_same(fw.out_in(model.square.weight), (3 * fw.out_in(a.square.weight) + other.out_in(b.square.weight)) / 4)
+    assert_same(model.words.weight, (3 * array(a.words.weight) + array(b.words.weight)) / 4)
+
+
+def test_an_average_is_rounded_once_and_keeps_the_first_integers(tmp_path):
+    sources = [{"w": values((500,), "float16", seed), "n": np.array([seed])} for seed in range(7)]
+    paths = [tmp_path / f"{seed}.safetensors" for seed in range(7)]
+    for source, path in zip(sources, paths):
+        save_file(source, path)
+    assert "integers are not averaged" in cli("average", *paths, tmp_path / "mean.safetensors").output
+    mean = (sum(wide(source["w"]) for source in sources) / np.float32(7)).astype("float16")
+    assert_same(dict(sorted(load_file(tmp_path / "mean.safetensors").items())), {"n": np.array([0]), "w": mean})
+
+
+@needs_transformers
+def test_a_tie_that_one_source_leaves_out_is_kept(torch, tmp_path):
+    a, b = (Framework("torch").randomized(transformers_model("llama", tie_word_embeddings=True)) for _ in range(2))
+    b.save_pretrained(tmp_path / "b")
+    xc.convert(a, tmp_path / "a.pdparams")
+    for sources in ([a, tmp_path / "b"], [tmp_path / "b", a], [tmp_path / "a.pdparams", tmp_path / "b"]):
+        xc.load(model := transformers_model("llama", tie_word_embeddings=True), xc.average(sources))
+        assert_same(snapshot(model), {key: (value + snapshot(b)[key]) / 2 for key, value in snapshot(a).items()})
+
+
+def test_what_has_no_average_is_refused(torch, tmp_path):
+    one = {"w": values((4,))}
+    for sources in ([one, {**one, "x": one["w"] + 1}], [{**one, "x": one["w"] + 1}, one], [one, {"w": values((5,))}]):
+        with pytest.raises(xc.MismatchError):
+            xc.average(sources)
+    for sources, weights in (([], None), ("a.pt", None), ([one, one], [1, -1]), ([one, one], [1])):
+        with pytest.raises(xc.DiffError):
+            xc.average(sources, weights=weights)
+    np.savez(tmp_path / "a.npz", **snapshot(model := torch.nn.Linear(4, 4)))
+    for sources in ([model, tmp_path / "a.npz"], [tmp_path / "a.npz", model]):
+        with pytest.raises(xc.LayoutError, match="either way round"):
+            xc.average(sources)
