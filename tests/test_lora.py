@@ -44,6 +44,8 @@ def adapted(name, folder, model_options=None, **options):
         ("bert", {"target_modules": ["query"], "lora_bias": True, "modules_to_save": ["seq_relationship"]}),
         ("llava", {"target_modules": ["up_proj", "k_proj"]}),
         ("resnet", {"target_modules": ["convolution"]}),
+        ("resnet", {"target_modules": ["convolution"], "use_dora": True}),
+        ("vit", {"target_modules": "all-linear"}),
     ],
 )
 def test_a_lora_merges_as_peft_does(torch, tmp_path, name, options):
@@ -85,8 +87,8 @@ def test_a_lora_on_one_of_a_tied_pair(torch, tmp_path, target, option):
 
 
 def test_lora_variants_are_refused_by_name(torch, tmp_path):
-    adapted("llama", tmp_path, target_modules=["q_proj"], use_dora=True)
-    with pytest.raises(xc.DiffError, match="uses DoRA"):
+    adapted("llama", tmp_path, target_modules=["q_proj"], init_lora_weights="pissa")
+    with pytest.raises(xc.DiffError, match="uses pissa"):
         xc.apply_diff(tmp_path / "base", tmp_path / "lora")
     (tmp_path / "lora" / "adapter_config.json").write_text(json.dumps({"peft_type": "IA3"}))
     with pytest.raises(xc.DiffError, match="uses IA3"):
@@ -155,5 +157,5 @@ def test_an_adapted_head_that_the_base_calls_otherwise_is_refused(torch, tmp_pat
     base = xc.Rules([xc.Rename("lm_head.*", "out.*"), xc.Rename("*embed_tokens*", "*words*")]).apply(
         xc.open(tmp_path / "base")
     )
-    with pytest.raises(xc.DiffError, match="replaces 'lm_head.weight'"):
+    with pytest.raises(xc.DiffError, match="adapts 'lm_head', which .* lacks"):
         xc.apply_diff(base, tmp_path / "lora")

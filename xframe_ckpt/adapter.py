@@ -4,7 +4,7 @@ from xframe_ckpt.base import CheckpointError, ProcessGroup, warn
 from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN, Axes, Entry, parent, tree
 from xframe_ckpt.checkpoint.axes import EXPERT
 from xframe_ckpt.checkpoint.entry import ROLE_LABEL
-from xframe_ckpt.checkpoint.library import Conversion, Library
+from xframe_ckpt.checkpoint.library import Conversion, Library, ModelClass
 from xframe_ckpt.checkpoint.optimizer_state import MASTER
 from xframe_ckpt.models.adapter import Adapter, Block, Member, adapter_named, parallel_cut
 from xframe_ckpt.models.attachment import Attachment

@@ -146,7 +146,11 @@ class PaddleAdapter(PaddleBackend):
         return not (hooked or _overrides(_root(model), "state_dict"))
 
     def has_default_loader(self, model: nn.Layer) -> bool:
-        return not any(_overrides(_root(model), name) for name in ("set_state_dict", "load_state_dict"))
+        root = _root(model)
+        # PaddleNLP's and PaddleFormers' LoRAModel hands its keys to the model inside, which skips them all in silence.
+        if hasattr(root, "lora_config") and not _overrides(root, "state_dict"):
+            return True
+        return not any(_overrides(root, name) for name in ("set_state_dict", "load_state_dict"))
 
     def state_dict(self, model: nn.Layer) -> dict[str, Any]:
         state: dict[str, Any] = _root(model).state_dict()

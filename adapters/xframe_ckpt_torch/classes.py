@@ -1,16 +1,19 @@
 """Building the class that a config names, without memory, to ask how it stores its weights."""
 
+import copy
 import importlib
+import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
-from xframe_ckpt.adapter import Entry, LiveModel
+from xframe_ckpt.adapter import Entry, LiveModel, ModelClass
 
 # Through these, a config could have a library fetch code or weights, or read a file.
 _UNSAFE = ("auto_map", "quantization_config", "use_pretrained_backbone", "use_timm_backbone", "backbone")
 _UNSAFE_WORDS = ("implementation", "pretrained", "checkpoint_path", "cache_dir")
+_TIE_FLAG = "tie_word_embeddings"
 
 
 def describe(config: Mapping[str, Any], keys: Iterable[str]) -> tuple[str, dict[str, Entry]] | None:
@@ -28,6 +31,28 @@ def describe(config: Mapping[str, Any], keys: Iterable[str]) -> tuple[str, dict[
     places = {key: at for at, key in enumerate(own)}
     in_order = sorted(found, key=lambda key: places.get(key, -1))
     return type(model).__name__, {key: entry for key in in_order if (entry := found[key])}
+
+
+def model_class(config: Mapping[str, Any]) -> ModelClass | None:
+    try:
+        with torch.device("meta"):
+            model = _build(copy.deepcopy(config))
+        return ModelClass(LiveModel(model).parameters, _when_untied(model, config))
+    except Exception:  # as in `describe`
+        return None
+
+
+def _when_untied(model: Any, config: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A config's class may derive other settings from the flag, and a forward pass may read it."""
+    before, after = (
+        model.config_class.from_dict(copy.deepcopy(_inert(each))).to_dict()
+        for each in (config, {**config, _TIE_FLAG: False})
+    )
+    classes = (each for each in vars(inspect.getmodule(model)).values() if isinstance(each, type))
+    forwards = map(inspect.unwrap, filter(inspect.isfunction, (vars(each).get("forward") for each in classes)))
+    if before.get(_TIE_FLAG) != after.get(_TIE_FLAG) and any(_TIE_FLAG in each.__code__.co_names for each in forwards):
+        return None
+    return {name: value for name, value in before.items() if after.get(name) != value and not isinstance(value, dict)}
 
 
 def _inert(config: Any) -> Any:

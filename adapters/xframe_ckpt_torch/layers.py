@@ -20,6 +20,7 @@ from xframe_ckpt.adapter import (
     Library,
     Loader,
     Member,
+    ModelClass,
     ProcessGroup,
     Shape,
     parallel_cut,
@@ -230,6 +231,9 @@ class TorchAdapter(TorchBackend):
 
     def describe_class(self, config: Mapping[str, Any], keys: Iterable[str]) -> tuple[str, dict[str, Entry]] | None:
         return classes.describe(config, keys)
+
+    def model_class(self, config: Mapping[str, Any]) -> ModelClass | None:
+        return classes.model_class(config)
 
     def mark_changed(self, tensor: torch.Tensor) -> None:
         if not tensor.is_inference():

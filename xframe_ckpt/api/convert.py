@@ -1,24 +1,28 @@
 """Writing a source to a file or folder: as it is, or for another framework."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from xframe_ckpt.api.boundary import public
 from xframe_ckpt.api.destination import Destination, PathLike
 from xframe_ckpt.api.processes import process_group_for
-from xframe_ckpt.api.sources import Source, open_source, open_target, open_weights
+from xframe_ckpt.api.sources import Source, open_source, open_target
 from xframe_ckpt.api.write_job import WriteJob, write_with
 from xframe_ckpt.api.write_report import WriteReport
-from xframe_ckpt.base import Fix, LayoutError, SourceError, check_choice, some, warn
+from xframe_ckpt.base import Fix, LayoutError, OutputError, SourceError, check_choice, some, warn
 from xframe_ckpt.base.collector import collector_paused
 from xframe_ckpt.checkpoint import LINEAR_AXES, Checkpoint
 from xframe_ckpt.formats import storing
+from xframe_ckpt.formats.folders import json_file
 from xframe_ckpt.models.fitting import match_keys
 from xframe_ckpt.rules.sequence import RuleList, RuleSource
+from xframe_ckpt.transforms.casting import cast_floats
 from xframe_ckpt.transforms.diffs.chain import check_not_diff
+from xframe_ckpt.transforms.diffs.lora import forms, is_adapter
 from xframe_ckpt.transforms.locating.models import locate
 from xframe_ckpt.transforms.locating.places import Location
 from xframe_ckpt.transforms.parallel.plans import ShardingPlan
-from xframe_ckpt.transforms.pipeline import Options, transform, with_location_noted
+from xframe_ckpt.transforms.pipeline import Options, adapter_after_rules, transform, with_location_noted
 from xframe_ckpt.transforms.quantization.decoding import decoded
 from xframe_ckpt.transforms.quantization.encoding import encoded
 from xframe_ckpt.transforms.recipes import catalogue
@@ -78,13 +82,16 @@ def convert(
     `layout` says what the source is, where it does not say so itself; "same" changes no layout.
     `roles` maps key patterns to "linear_out_in", "linear_in_out" or "keep". `recipe` names shipped rules.
     `like` is the model that will load the result, and settles the roles on its side. A matrix whose role is still
-    unknown is refused, unless `guess`.
+    unknown is refused, unless `guess`. A LoRA adapter that is written to a folder becomes peft's or PaddleFormers'.
     """
 
     def plan() -> WriteJob:
         out = Destination.of(path, overwrite=overwrite, format=format, max_shard_size=max_shard_size)
         options, model = Options(layout, roles, RuleList(rules), recipe, select, guess, dtype), open_target(like)
-        opened = storing.with_tie_labels(open_weights(source, ShardingPlan(like=model)))
+        opened = open_source(source, ShardingPlan(like=model))
+        if is_adapter(opened) and out.is_folder:
+            return _adapter_job(opened, out, Target(_layout_to_write(to, model, out, None)[0], model), options, dry_run)
+        opened = storing.with_tie_labels(check_not_diff(opened))
         new_layout, why = _layout_to_write(to, model, out, layout)
         target = Target(new_layout, model)
         location = locate_for_file(opened, target, options)
@@ -98,6 +105,17 @@ def convert(
 
     with collector_paused():
         return write_with(process_group_for(source, distributed), plan)
+
+
+def _adapter_job(source: Checkpoint, out: Destination, target: Target, options: Options, dry_run: bool) -> WriteJob:
+    folder = forms.converted(
+        adapter_after_rules(source, replace(options, dtype=None)), str(target.layout), target.model
+    )
+    if out.shard_bytes or out.format not in (None, folder.format):
+        raise OutputError(f"An adapter for {target.layout} is one file, {folder.name}. Leave out the format and size.")
+    weights = folder.weights if options.dtype is None else cast_floats(folder.weights, options.dtype)
+    config, summary = {folder.config_name: json_file(folder.config)}, {"layout": f"{target.layout}, as an adapter"}
+    return WriteJob.of_parts(out, source, weights, {folder.name: weights}, config, folder.format, dry_run, summary)
 
 
 def locate_for_file(source: Checkpoint, target: Target, options: Options) -> Location:

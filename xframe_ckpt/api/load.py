@@ -7,7 +7,7 @@ from typing import Any, cast
 from xframe_ckpt.api.boundary import public
 from xframe_ckpt.api.planning import plan_restore
 from xframe_ckpt.api.processes import process_group_for
-from xframe_ckpt.api.sources import Source, open_weights, verified
+from xframe_ckpt.api.sources import Source, open_source, open_weights, verified
 from xframe_ckpt.base import LayoutError, some, warn
 from xframe_ckpt.checkpoint import Checkpoint, Kind, tree
 from xframe_ckpt.checkpoint.entry import ROLE_LABEL
@@ -20,9 +20,11 @@ from xframe_ckpt.models.result import LoadResult
 from xframe_ckpt.rules.sequence import RuleList, RuleSource
 from xframe_ckpt.tensors import LiveTensor
 from xframe_ckpt.tensors.shards import check_rank
+from xframe_ckpt.transforms.diffs.chain import check_not_diff
+from xframe_ckpt.transforms.diffs.lora import forms, is_adapter
 from xframe_ckpt.transforms.layouts.orienting import Orienter
 from xframe_ckpt.transforms.parallel.plans import PlanSource, ShardingPlan
-from xframe_ckpt.transforms.pipeline import Options
+from xframe_ckpt.transforms.pipeline import Options, adapter_after_rules
 from xframe_ckpt.transforms.target import Target
 
 
@@ -48,6 +50,7 @@ def load(
     Everything is checked before the model changes. `strict=False` allows missing and unexpected keys, and
     `on_mismatch="skip"` tensors of the wrong shape. With `tp_size` and `tp_rank`, the model is that rank's
     shard, cut as `plan`, its parallel layers or its family say. The other options are those of `convert`.
+    A LoRA adapter by itself loads into a model that has LoRA layers, and leaves the rest of it as it is.
 
     If the model is sharded across processes, all of them must make the call, and each reads its own blocks.
     """
@@ -58,7 +61,12 @@ def load(
         cuts = ShardingPlan.of(plan, part.live.state_dict_view)
         rank = (cuts, *check_rank(tp_size, tp_rank)) if is_shard else None
         options = Options(layout, roles, RuleList(rules), recipe, select, guess, rank=rank)
-        weights = verified(open_weights(source, cuts), group)
+        opened = verified(open_source(source, cuts), group)
+        if is_adapter(opened):
+            layers, active = dict(part.live.adapter.layers(model)), getattr(model, "active_adapter", None)
+            state = forms.for_model(adapter_after_rules(opened, options), part.live.state_dict_view, layers, active)
+            return plan_load(part.live, state, strictness)
+        weights = check_not_diff(opened)
         return plan_restore({"": part}, {"": options}, Restoring(weights, strictness)).plans[""]
 
     return run_load(group.run_on_all(make_plan))

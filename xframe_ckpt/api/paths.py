@@ -17,6 +17,7 @@ from xframe_ckpt.formats.reading import read_json
 from xframe_ckpt.tensors import Unreadable
 from xframe_ckpt.transforms import trainers
 from xframe_ckpt.transforms.casting import with_known_dtypes
+from xframe_ckpt.transforms.diffs.lora.settings import CONFIG_NAMES
 from xframe_ckpt.transforms.parallel import rank_folders
 from xframe_ckpt.transforms.parallel.plans import ShardingPlan
 from xframe_ckpt.transforms.trainers import paddlenlp, runs
@@ -48,7 +49,7 @@ def _open_path(path: Path, plan: ShardingPlan, replicas: str) -> Checkpoint:
     if not os.path.exists(path):
         raise _not_found(path)
     if path.name.endswith(folders.INDEX_SUFFIX):
-        return folders.read_index(path)
+        return _as_adapter(folders.read_index(path), path.parent)
     checkpoint = _as_adapter(folders.with_nearby_config(read_file(path), path.parent), path.parent)
     if path.name.endswith(".model-diff.pth"):
         checkpoint = replace(checkpoint, origin=replace(checkpoint.origin, is_diff=True))
@@ -82,11 +83,14 @@ def _open_folder(folder: Path, plan: ShardingPlan, replicas: str) -> Checkpoint:
 
 
 def _as_adapter(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
-    """PEFT's weights, with the config that says how to scale them."""
-    if not (checkpoint.files and checkpoint.files[0].name.startswith("adapter_model.")):
+    """A LoRA's weights, with the config that says how to scale them."""
+    name = checkpoint.files[0].name if checkpoint.files else ""
+    layout = "torch" if name.startswith("adapter_model.") else "paddle"
+    config = folder / CONFIG_NAMES[layout]
+    if layout == "paddle" and not (name.startswith(("lora_model_state", "peft_model")) and os.path.isfile(config)):
         return checkpoint
-    origin = replace(checkpoint.origin, adapter_config=read_json(folder / "adapter_config.json"))
-    return replace(checkpoint, layout="torch", origin=origin, sections={})
+    origin = replace(checkpoint.origin, adapter_config=read_json(config))
+    return replace(checkpoint, layout=layout, origin=origin, sections={})
 
 
 def _not_found(path: Path) -> SourceError:

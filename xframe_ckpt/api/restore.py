@@ -10,7 +10,7 @@ from xframe_ckpt.api.boundary import public
 from xframe_ckpt.api.planning import about_part, plan_restore
 from xframe_ckpt.api.processes import process_group_for
 from xframe_ckpt.api.restore_report import RestoreReport, leftovers
-from xframe_ckpt.api.sources import Source, open_weights, verified
+from xframe_ckpt.api.sources import Source, open_source, verified
 from xframe_ckpt.base import CheckpointError, ProcessGroup, check_choice, some
 from xframe_ckpt.checkpoint import Checkpoint, tree
 from xframe_ckpt.models.loading import Strictness
@@ -18,6 +18,7 @@ from xframe_ckpt.models.parts.kinds import OptimizerPart, Part, Restoring, adapt
 from xframe_ckpt.models.parts.plan import PartPlan, run_plans
 from xframe_ckpt.rules.sequence import RuleList, RuleSource
 from xframe_ckpt.transforms import trainers
+from xframe_ckpt.transforms.diffs.chain import check_not_diff
 from xframe_ckpt.transforms.pipeline import Options
 from xframe_ckpt.transforms.roles import classes
 from xframe_ckpt.transforms.trainers import runs
@@ -117,7 +118,10 @@ def _open(source: Source, parts: Mapping[str, Part], group: ProcessGroup) -> Che
     elif path and os.path.isdir(path):  # a finished run has its last weights at the top, and its state in its steps
         source = (runs.latest_step(path) if has_optimizer else None) or source
         source = (runs.named_step(Path(source)) if has_optimizer and os.path.isdir(source) else None) or source
-    weights = verified(open_weights(source), group)
+    weights = open_source(source)
+    if weights.layout == "paddle":  # a LoRA of Paddle's libraries has the keys of the model that is being trained
+        weights = replace(weights, origin=replace(weights.origin, adapter_config=None))
+    weights = verified(check_not_diff(weights), group)
     for beside in trainers.SIDE_FILES if path or isinstance(source, Checkpoint) else ():
         weights = beside(weights)
     if has_optimizer and "trainer_state" in weights.origin.training_state and "torch" not in _frameworks(parts):

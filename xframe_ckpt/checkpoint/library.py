@@ -1,9 +1,19 @@
 """What a model's own library, such as transformers, does between the keys in its files and the model's own."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from xframe_ckpt.checkpoint.entry import Entry
+
+if TYPE_CHECKING:
+    from xframe_ckpt.checkpoint.mapping import Checkpoint
+
+
+class ModelClass(NamedTuple):
+    """The class that a config names, built without memory."""
+
+    model: "Checkpoint"
+    when_untied: Mapping[str, Any] | None  # the settings that keep its function without its ties; None if none do
 
 
 class Conversion(NamedTuple):

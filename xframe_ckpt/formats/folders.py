@@ -25,7 +25,12 @@ USUAL_NAMES = {"safetensors": "model.safetensors", "pdparams": "model_state.pdpa
 _DIFFUSERS_NAMES = {"safetensors": "diffusion_pytorch_model.safetensors", "torch": "diffusion_pytorch_model.bin"}
 _MODEL_NAMES = (*USUAL_NAMES.values(), *_DIFFUSERS_NAMES.values())
 QUANTIZERS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": None}
-_ADAPTER_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
+_ADAPTER_NAMES = (
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "peft_model.safetensors",
+    "lora_model_state.pdparams",
+)
 _SHARD = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
 _COMPANION = re.compile(r".*\.(json|txt|model|jinja|tiktoken|spm|bpe)|LICENSE.*|NOTICE.*")
 

@@ -67,7 +67,7 @@ class FoldWeightNorm(Rule):
         if magnitude.transposed_by_rule != direction.transposed_by_rule:
             raise RuleError("An earlier rule transposed only one of its magnitude and direction. Fold first.")
         tensor = direction.tensor
-        folded = _Folded(tensor.shape, tensor.dtype, tensor, magnitude.tensor, self._axis(magnitude, direction))
+        folded = Folded(tensor.shape, tensor.dtype, tensor, magnitude.tensor, self._axis(magnitude, direction))
         round_trip = RoundTrip(direction.round_trip.axes)
         return [direction.after("weight norm folded", folded, name=None, tie=None, round_trip=round_trip)]
 
@@ -99,7 +99,7 @@ class FoldWeightNorm(Rule):
 
 
 @dataclass(frozen=True, repr=False)
-class _Folded(LazyTensor):
+class Folded(LazyTensor):
     """magnitude * direction / norm(direction), computed in float64 and rounded once."""
 
     direction: LazyTensor

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from xframe_ckpt.base import LayoutError, RuleError, check_choice
+from xframe_ckpt.base import DiffError, LayoutError, RuleError, check_choice
 from xframe_ckpt.checkpoint import EXTRA_STATE, LINEAR_AXES, Checkpoint, tree, unwrapped
 from xframe_ckpt.checkpoint.axes import ROLES
 from xframe_ckpt.checkpoint.companions import check_scales_kept, mark_quantized
@@ -75,6 +75,16 @@ def with_location_noted(source: Checkpoint, location: Location, options: Options
     """For a report that has no other place to say where the weights were found."""
     was_searched = options.select is None and (location.prefix or location.model_prefix)
     return source.noting(*[f"Found the weights {location}."] * bool(was_searched), *location.notes)
+
+
+def adapter_after_rules(adapter: Checkpoint, options: Options) -> Checkpoint:
+    """A LoRA adapter says how it is stored, so rules for its keys are the only option that applies."""
+    if given := [name for name in ("roles", "recipe", "select", "rank") if getattr(options, name)]:
+        option = "tp_size" if given[0] == "rank" else given[0]
+        raise DiffError(f"{adapter.label} is an adapter, to which {option} does not apply. Merge it first.")
+    if options.layout not in (None, "same", adapter.layout):
+        raise LayoutError(f"{adapter.label} is an adapter in the {adapter.layout} layout. Leave out the layout.")
+    return options.rules.run(adapter) if options.rules else adapter
 
 
 def _decode(checkpoint: Checkpoint, job: Job) -> Checkpoint:

@@ -7,6 +7,7 @@ from typing import Any, Protocol, cast
 
 from xframe_ckpt.checkpoint import KEEP, LINEAR_AXES, OUT_IN, Checkpoint, Entry, Kind
 from xframe_ckpt.checkpoint.axes import for_ndim
+from xframe_ckpt.checkpoint.library import ModelClass
 from xframe_ckpt.rules import heads
 from xframe_ckpt.tensors import backend_named
 from xframe_ckpt.transforms.roles.survey import needs_axes
@@ -20,13 +21,20 @@ class KnowsClasses(Protocol):
     def describe_class(self, config: Mapping[str, Any], keys: Iterable[str]) -> tuple[str, dict[str, Entry]] | None:
         """The class's name, and its tensors for those of these saved keys that it has. None if it is not installed."""
 
+    def model_class(self, config: Mapping[str, Any]) -> ModelClass | None:
+        """transformers' class with all its keys and ties. None if it is not installed."""
+
+
+def is_plausible(checkpoint: Checkpoint) -> bool:
+    """A config with more layers than there are tensors could take any time to build."""
+    return (heads.number(checkpoint.config, ("num_hidden_layers", "num_layers", "n_layer")) or 0) <= len(checkpoint)
+
 
 def with_class_axes(checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint as it is, unless the class is installed and all of its matrices that are there fit."""
-    layers = heads.number(checkpoint.config, ("num_hidden_layers", "num_layers", "n_layer")) or 0
     if (
         not {"architectures", "model_type", "_class_name", "architecture"} & checkpoint.config.keys()
-        or layers > len(checkpoint)
+        or not is_plausible(checkpoint)
         or not importlib.util.find_spec("torch")
     ):
         return checkpoint

@@ -1,0 +1,128 @@
+"""Merging an adapter into its base, so that the result computes what the adapted model did."""
+
+from collections.abc import Mapping
+
+from xframe_ckpt.base import DiffError, about, some
+from xframe_ckpt.checkpoint import IN_OUT, Change, Checkpoint, Entry
+from xframe_ckpt.checkpoint.library import ModelClass
+from xframe_ckpt.tensors import Shape, measures
+from xframe_ckpt.transforms import library_keys
+from xframe_ckpt.transforms.diffs import additive, configs
+from xframe_ckpt.transforms.diffs.lora import keys, plan, ties
+from xframe_ckpt.transforms.diffs.lora.keys import Finder
+from xframe_ckpt.transforms.diffs.lora.parts import Adapter
+from xframe_ckpt.transforms.diffs.lora.plan import Edit
+from xframe_ckpt.transforms.roles import families
+
+
+def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool, scale: float = 1.0) -> Checkpoint:
+    """`base` is in the adapter's layout, with its roles. `scale` multiplies each B @ A, and nothing else."""
+    parts = Adapter.of(adapter)
+    if parts.settings.is_paddle and base.converted_from:
+        parts.check_not_fused()
+    finder = Finder(base, parts)
+    additive.check_not_quantized(base, map(finder.key, parts.names))
+    needs_class = untie or not base.libraries  # a live model knows its own keys and ties
+    found = keys.model_class(base) if needs_class and not _is_inside(finder) else None
+    if finder.absent and base.libraries:  # the adapter may have the keys of the library's files
+        saved = Finder(library_keys.as_saved(base, parts.names), parts)
+        if saved.absent < finder.absent:
+            finder = Finder(saved.base.with_entries(saved.base.entries, libraries=base.libraries), parts)
+            return library_keys.as_loaded(_merged(finder, found, untie, scale), base)
+    elif finder.absent and found:  # or the live model's
+        loaded = Finder(library_keys.as_loaded(base, found.model), parts)
+        if loaded.absent < finder.absent:
+            return keys.in_stored_keys(base, loaded.base, _merged(loaded, found, untie, scale), found.model)
+    return _merged(finder, found, untie, scale)
+
+
+def _is_inside(finder: Finder) -> bool:
+    """Whether it only adapts linear layers that the base has, other than its head. Those are never tied."""
+    adapter, base = finder.adapter, finder.base
+    if finder.absent or adapter.whole or any("A" not in parts for parts in adapter.layers.values()):
+        return False
+    head = families.output_head(base)
+    adapted = [finder.key(name) for name in finder.present(adapter.names)]
+    if head:
+        return not any(f".{key}".endswith(f".{head.key}") for key in adapted)
+    return not any(base.config.get("vocab_size") in base[key].shape for key in adapted)
+
+
+def _merged(finder: Finder, found: ModelClass | None, untie: bool, scale: float) -> Checkpoint:
+    base, adapter = finder.base, finder.adapter
+    tied = ties.Ties.of(finder, found)
+    known = {**base.entries, **tied.aliases}
+    with about(f"Cannot merge {adapter.label}"):
+        own = plan.edits(finder, known, scale)
+        if not adapter.settings.new_head:
+            ties.check_known(base, tied, own)
+        groups = [ties.shared_out(names, own, base) for names in tied.groups if not own.keys().isdisjoint(names)]
+        verdicts = [(group, ties.holds(group, known)) for group in groups]
+    broken = [group for group, holds in verdicts if not holds]
+    if broken and not untie:
+        raise ties.tie_error(adapter.label, list(broken[0]), own)
+    edits = own | {key: edit for group in groups for key, edit in group.items() if edit != Edit()}
+    still_tied = {key for group, holds in verdicts if holds for key in group}
+    # Without the config's flag nothing is tied, so every alias is written.
+    entries = {key: entry.but(tie=None) for key, entry in known.items()} if broken else dict(base.entries)
+    with about(f"Cannot merge {adapter.label}"):
+        for key, edit in edits.items():
+            if key in entries:
+                entries[key] = _edited(key, entries[key], edit, is_alone=key not in still_tied)
+            elif key not in known and edit.value:
+                entries[key] = Entry(edit.value)
+        for group in (group for group, holds in verdicts if holds):
+            first, *others = (key for key in group if key in entries)
+            alike = (key for key in others if known[key].axes != IN_OUT)
+            entries |= {key: entries[key].but(tensor=entries[first].tensor) for key in alike}
+        config = ties.untied_config(base, tied, found) if broken else base.config
+    _check_changes_something(adapter, own, known)
+    notes = _new_key_notes(base, adapter, entries, {key: own[key] for key in own if key not in known})
+    if scale != 1 and any(edit.value or edit.rows for edit in own.values()):
+        notes.append(f"The scale does not apply to the tensors and rows that {adapter.label} replaces.")
+    result = base.with_entries(entries, config=config).noting(*notes)
+    if not adapter.settings.new_head and (behind := configs.left_behind(base, result)):
+        raise DiffError(
+            f"{adapter.label} changes the size of the vocabulary, but lacks {behind!r}. Resize the base's embeddings "
+            "as they were for training."
+        )
+    return configs.with_config_updated(base, result, adapter.settings.new_head)
+
+
+def _edited(key: str, old: Entry, edit: Edit, *, is_alone: bool) -> Entry:
+    """A change that is for this key alone is marked, in case a model ties the key to another."""
+    tensor, is_merged = edit.applied(key, old.tensor), bool(edit.update or edit.added or edit.rows)
+    if not (is_alone and (is_merged or edit.is_copy)):
+        return old.after("merged with a LoRA" if is_merged else "set by a LoRA", tensor)
+    return old.after("merged with a LoRA" if is_merged else "set by a LoRA", tensor, Change.LORA_MERGED, tie=None)
+
+
+def _check_changes_something(adapter: Adapter, edits: Mapping[str, Edit], known: Mapping[str, Entry]) -> None:
+    def keeps(key: str, edit: Edit) -> bool:
+        old = known[key].tensor
+        return measures.same_bits(old, Edit(edit.value, rows=edit.rows).applied(key, old))
+
+    is_zero = all(edit.update.is_zero() for edit in edits.values() if edit.update)
+    if is_zero and all(key in known and keeps(key, edit) for key, edit in edits.items()):
+        raise DiffError(
+            f"{adapter.label} would change nothing, because each of its LoRAs has a factor that is all zeros. It was "
+            "saved before training, or without its trained values."
+        )
+
+
+def _new_key_notes(
+    base: Checkpoint, adapter: Adapter, entries: Mapping[str, Entry], new: Mapping[str, Edit]
+) -> list[str]:
+    """A key that the base lacks is a new head or a tied alias, unless the base has it under another name."""
+    by_shape: dict[Shape, list[str]] = {}
+    for key in base if new and not adapter.settings.new_head else ():
+        by_shape.setdefault(entries[key].shape, []).append(key)
+    for key, edit in new.items():
+        tensor = entries[key].tensor
+        alike = by_shape.get(tensor.shape, [])
+        if alike and (edit.is_copy or all(measures.gap(entries[other].tensor, tensor, 0).values for other in alike)):
+            raise DiffError(
+                f"{adapter.label} replaces {key!r}, which {base.label} lacks. Of that shape it has {some(alike, 3)}. "
+                "Rename the right one in the base, or apply the adapter to the live model."
+            )
+    return [f"The adapter added {some(new)}."] if new else []
