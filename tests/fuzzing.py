@@ -40,6 +40,7 @@ NAMES = [
     "../stored/v1/nested.safetensors",
     "../stored/v1/model.pt!xframe_ckpt.json",
     "../stored/v1/rules.toml",
+    "../stored/v2/compact.safetensors",
 ]
 
 
@@ -92,6 +93,8 @@ def _use(opened, folder, dry_run):
         opened.inverse(like=STORED / "v1" / "model.pt")
         return
     str(inspect(opened, check=opened.nbytes < 1 << 20))
+    if "diff" in opened.sections:
+        opened, dry_run = xc.apply_diff(STORED / "v2" / "compact-base.safetensors", opened), False
     fits_safetensors = all(tensor.dtype != "complex128" for tensor in opened.values())
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -7,14 +7,17 @@ from pathlib import Path
 
 import pytest
 
+import xframe_ckpt as xc
+from kit import values
+
 ROOT = Path(__file__).parents[1]
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")]
 
 
-def tables(script, *flags, paths=()):
+def tables(script, *flags, paths=(), sized=True):
     """Each printed table, as its rows' cells by their first cell."""
     environment = os.environ | {"LLAMA_WIDTH": "128", "PYTHONPATH": os.pathsep.join(map(str, paths))}
-    command = [sys.executable, ROOT / "benchmarks" / script, "--layers", "1", "--runs", "1", *flags]
+    command = [sys.executable, ROOT / "benchmarks" / script, *["--layers", "1"] * sized, "--runs", "1", *flags]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     blocks = [block.splitlines()[2:] for block in done.stdout.split("\n\n") if block.startswith("|")]
@@ -64,3 +67,11 @@ def test_the_gpu_benchmark_reports_agreement_and_peers_that_fail(torch, tmp_path
 def test_the_training_benchmark_runs(torch):
     zero, stalls = tables("training.py", paths=[ROOT, ROOT / "adapters"])
     assert list(zero) == ["consolidate ZeRO 3"] and len(stalls) == 3
+
+
+def test_the_diff_benchmark_runs(tmp_path):
+    paths = [tmp_path / f"{seed}.safetensors" for seed in range(2)]
+    for seed, path in enumerate(paths):
+        xc.save({"w": values((64, 64), "bfloat16", seed)}, path)
+    for table in tables("diffs.py", *paths, paths=[ROOT], sized=False):
+        assert list(table)[:2] == ["compact", "zstd of the XOR"]

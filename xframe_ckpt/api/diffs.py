@@ -92,7 +92,7 @@ def _numbers(name: str, given: Any, wanted: int, each: str) -> list[float]:
 
 
 def write_applied(result: Checkpoint, path: PathLike, **options: Any) -> WriteReport:
-    """Write all that `apply_diff` or `average` gave, in its own layout unless the options or the path ask for another."""
+    """Write all that `apply_diff` or `average` gave, in its own layout unless the options or path ask for another."""
     reader = Destination.of(path, overwrite=False, format=options["format"]).only_reader
     crosses = reader == "paddle" or (reader == "torch" and result.layout == "paddle")
     if not (crosses or options["to"] or options["like"] or options["layout"]):

@@ -177,7 +177,8 @@ class Entry:
         """The entry with other bits in the place of its own."""
         if change:
             fields["changes"] = self.changes | change
-        return self.but(tensor=tensor, history=(*self.history, done), **fields)
+        is_repeat = self.history[-3:] == (done,) * 3  # a long chain of diffs need not list them all
+        return self.but(tensor=tensor, history=self.history if is_repeat else (*self.history, done), **fields)
 
     def without_history(self) -> "Entry":
         return self.but(sources=(), history=(), changes=Change.NONE) if self.sources or self.history else self

@@ -8,6 +8,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+
 from xframe_ckpt.base import compiled
 from xframe_ckpt.base.errors import DamagedError
 from xframe_ckpt.tensors import blocks, dtypes
@@ -66,7 +67,7 @@ def changed_count(frame: bytes | bytearray, count: int, width: int) -> int:
 def apply(values: Array, frame: bytes | bytearray, dtype: str) -> None:
     """Turn the base's block, which is C-contiguous, into the tuned one."""
     if not frame:
-        return None
+        return
     words = _words(values)
     changed = changed_count(frame, words.size, words.itemsize)
     try:

@@ -90,8 +90,12 @@ class Patched(LazyTensor):
         return self.digest
 
     def __eq__(self, other: object) -> bool:
-        is_alike = isinstance(other, Patched) and self.digest == other.digest
-        return self is other or (is_alike and self._unwound == other._unwound)  # type: ignore[attr-defined]
+        own: object = self
+        while own is not other and isinstance(own, Patched):
+            if not (isinstance(other, Patched) and (own.digest, own.change) == (other.digest, other.change)):
+                return False
+            own, other = own.previous, other.previous
+        return own is other or own == other
 
     @property
     def inputs(self) -> tuple[LazyTensor, ...]:

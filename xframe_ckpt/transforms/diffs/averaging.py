@@ -75,6 +75,5 @@ def _is_dispensable(model: Checkpoint, key: str, first: Checkpoint) -> bool:
 
 def _error(keys: list[str], holder: Checkpoint, other: Checkpoint) -> MismatchError:
     return MismatchError(
-        f"{holder.label} has {some(keys, 3)}, which {other.label} lacks. Are they checkpoints of one model?",
-        keys=keys,
+        f"{holder.label} has {some(keys, 3)}, which {other.label} lacks. Are they checkpoints of one model?", keys=keys
     )

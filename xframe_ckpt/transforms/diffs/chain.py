@@ -93,6 +93,13 @@ class _Steps:
             link = replace(link, layout=layout_of(link, base))
             result = _with_ties_kept(base, self._applied(base, link, scale), _keys(link))
             result = configs.with_config_updated(base, result)
+            grown = (
+                [key for key in result if key in base and result[key].shape != base[key].shape] if base.folder else []
+            )
+            if grown and result.config == base.config:
+                result = result.noting(
+                    f"{some(grown, 3)} changed shape, so the base's config and tokenizer may not fit."
+                )
         return decoding.in_usual_dtype(result) if dequantized else result
 
     def _applied(self, base: Checkpoint, link: Checkpoint, scale: float) -> Checkpoint:

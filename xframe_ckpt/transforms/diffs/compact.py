@@ -77,15 +77,15 @@ def _frame(base: LazyTensor, tuned: LazyTensor, box: Box, spill: Spill) -> LazyT
     return FileTensor.dense((len(frame),), "uint8", spill, spill.append(frame))
 
 
-def checked(diff: Checkpoint, record: Any, dtype_of: Mapping[str, str], base: Checkpoint) -> dict[str, Frames]:
-    """The frames for each key of `dtype_of`, once their checksums and sizes have been found right."""
+def applied(base: Checkpoint, diff: Checkpoint, record: Any, dtype_of: Mapping[str, str]) -> dict[str, LazyTensor]:
+    """The result for each key of `dtype_of`, once the checksums and the sizes of its frames have been found right."""
     with parsing(diff.label):
         if record["version"] > VERSION:
             raise ContentsError(f"it is a compact diff of version {record['version']}. Upgrade xframe_ckpt to read it.")
         found, checksums = {}, {}
         for key, dtype in dtype_of.items():
             index = Index(*record["tensors"][key])
-            shape, steps, lengths = map(whole_numbers, (index.shape, index.block_shape, index.lengths))
+            shape, steps, lengths = whole_numbers(index.shape), whole_numbers(index.block_shape), tuple(index.lengths)
             stored = diff.get(index.key)
             if not (
                 stored is not None
@@ -95,16 +95,19 @@ def checked(diff: Checkpoint, record: Any, dtype_of: Mapping[str, str], base: Ch
                 and key in base
                 and suits(base[key], LazyTensor(shape, dtype))
                 and 0 < math.prod(steps) * dtypes.itemsize(dtype) <= _MOST_BLOCK_BYTES
-                and max(lengths) <= 2 * _MOST_BLOCK_BYTES
+                and all(type(length) is int and 0 <= length <= 2 * _MOST_BLOCK_BYTES for length in lengths)
                 and len(lengths) == math.prod(-(-size // step) for size, step in zip(shape, steps))
             ):
                 raise DamagedError(f"{diff.label} is damaged: its tensor for {key!r} is not what its metadata says.")
             found[key] = Frames(stored, lengths, shape, steps, diff.label)
             checksums[key] = index.checksum
+    jobs = {key: (base[key], own, dtype_of[key]) for key, own in found.items()}
+    distinct = {job: key for key, job in jobs.items()}  # so that tied tensors stay tied
     threads.results(
-        [(partial(_check, k, own, dtype_of[k], checksums[k]), own.tensor.nbytes) for k, own in found.items()]
+        [(partial(_check, key, *job[1:], checksums[key]), job[1].tensor.nbytes) for job, key in distinct.items()]
     )
-    return found
+    results = {(old, own, dtype): Patched.of(_fitted(old, own.shape, dtype), own) for old, own, dtype in distinct}
+    return {key: results[job] for key, job in jobs.items()}
 
 
 def _check(key: str, own: Frames, dtype: str, checksum: str) -> None:
@@ -116,7 +119,3 @@ def _check(key: str, own: Frames, dtype: str, checksum: str) -> None:
                 frames.changed_count(header, math.prod(map(len, box)), dtypes.itemsize(dtype))
     except DamagedError as error:
         raise DamagedError(f"{own.label} is damaged at {key!r}: {error}. Download it again.", keys=[key]) from None
-
-
-def applied(base: LazyTensor, own: Frames, dtype: str) -> LazyTensor:
-    return Patched.of(_fitted(base, own.shape, dtype), own)

@@ -156,14 +156,13 @@ def apply(base: Checkpoint, diff: Checkpoint, fingerprints: Fingerprints) -> Che
     if fault := base_fault(base, diff, fingerprints):
         raise fault
     compacted = {key: str(change.dtype) for key, change in changes.items() if change.operation == "compact"}
-    frames = compact.checked(diff, section.get("compact"), compacted, base) if mode == "compact" else {}
+    patched = compact.applied(base, diff, section.get("compact"), compacted) if mode == "compact" else {}
     entries: dict[str, Entry] = {}
     for key, change in changes.items():
         if change.operation == "same":
             entries[key] = base.entries[key]
-        elif key in frames:
-            tensor = compact.applied(base[key], frames[key], compacted[key])
-            entries[key] = base.entries[key].replaced("changed by a diff", tensor, sources=())
+        elif key in patched:
+            entries[key] = base.entries[key].replaced("changed by a diff", patched[key], sources=())
         elif change.operation != "remove":
             stored, old = diff.entries.get(_stored_key(key, change.operation, mode)), base.entries.get(key)
             if stored is None or not _fits(change, old, stored.tensor):
