@@ -44,3 +44,11 @@ def torch_optimizer(model):
 
     optimizer = optim.AdamW(groups(model), RATE, weight_decay=DECAY)
     return optimizer, optim.lr_scheduler.LambdaLR(optimizer, share_of_rate)
+
+
+def with_nadam():
+    import torch
+
+    torch.manual_seed(0)
+    model = torch.nn.Linear(4, 3)
+    return model, torch.optim.NAdam([{"params": [model.weight]}, {"params": [model.bias], "betas": (0.5, 0.9)}])

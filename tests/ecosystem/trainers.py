@@ -87,7 +87,8 @@ def start_deepspeed():
 def save_engine(engine):
     engine.save_checkpoint("run")
     dist.barrier()
-    Path("run/zero_to_fp32.py").unlink(missing_ok=True)  # DeepSpeed's own code, which it copies in
+    for script in Path("run").glob("zero_to_*.py"):  # DeepSpeed's own code, which it copies in
+        script.unlink(missing_ok=True)
 
 
 def zero(stage, dtype="float32"):
@@ -110,6 +111,26 @@ def zero(stage, dtype="float32"):
         keep({key: safe_get_full_fp32_param(p) for key, p in model.named_parameters()}, "end")
     else:
         keep(get_fp32_state_dict_from_zero_checkpoint("run"), "weights")
+
+
+def nadam(elastic=""):
+    """NAdam keeps a number for each group beside its step. Plain torch takes the same steps, as the reference."""
+    deepspeed = start_deepspeed()
+    (model, optimizer), (plain, reference) = run.with_nadam(), run.with_nadam()
+    zero = {"stage": 2, "reduce_bucket_size": 1000, "elastic_checkpoint": bool(elastic)}
+    config = {"train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0.0, "zero_allow_untested_optimizer": True}
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config={**config, "zero_optimization": zero})
+    for _ in range(3):
+        engine.backward(engine(torch.eye(4)).square().mean())
+        engine.step()
+        reference.zero_grad()
+        plain(torch.eye(4)).square().mean().backward()
+        reference.step()
+    save_engine(engine)
+    keep(plain.state_dict(), "weights")
+    slots = {f"{key}.{slot}": t for key, p in plain.named_parameters() for slot, t in reference.state[p].items()}
+    os.makedirs("reference", exist_ok=True)
+    keep(slots, "reference/slots")
 
 
 def pipeline():

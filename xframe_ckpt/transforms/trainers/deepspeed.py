@@ -40,6 +40,7 @@ def read(folder: Path, names: Sequence[str]) -> Checkpoint | None:
             weights |= stage.weights()
         for name in filter(_EXPERT.fullmatch, names):
             weights |= contents(folder / name)
+        notes = _check_layers(folder, names, stages, weights) if first.get("module") is None else []
     state: dict[str, Any] = {
         "optimizer": partial(_optimizer, folder, stages),
         "step": partial(first.get, "global_steps"),
@@ -50,7 +51,8 @@ def read(folder: Path, names: Sequence[str]) -> Checkpoint | None:
         state["optimizer"] = unreadable(f"xframe_ckpt cannot read the optimizer of DeepSpeed's experts in {folder}.")
     result = from_torch_files("DeepSpeed", weights, folder, [folder / name for name in names], state)
     result = result if result.config else folders.with_nearby_config(result, folder.parent)
-    return result.noting(*["Without ZeRO's own files, the weights have the training's dtype."] * (not stages[0].ranks))
+    notes += ["Without ZeRO's own files, the weights have the training's dtype."] * (not stages[0].ranks)
+    return result.noting(*notes)
 
 
 def _stage_count(model: Mapping[str, Any], names: Sequence[str], counted: int) -> int:
@@ -65,6 +67,25 @@ def _pipeline_layers(folder: Path, names: Sequence[str]) -> Tensors:
     """Under the keys that a PipelineModule gives them. A plain function among the layers has no file."""
     layers = sorted((int(found[1]), name) for name in names if (found := _LAYER.fullmatch(name)))
     return {f"{number}.{key}": value for number, name in layers for key, value in contents(folder / name).items()}
+
+
+def _check_layers(folder: Path, names: Sequence[str], stages: Sequence["_Stage"], weights: Tensors) -> list[str]:
+    """Refuse a pipeline that lacks a layer of which its stages know. Gives notes on those that they cannot tell of."""
+    held = {int(found[1]) for name in names if (found := _LAYER.fullmatch(name))}
+    listed = {key.partition(".")[0] for stage in stages for key in stage.listed_keys() if key not in weights}
+    lost = sorted({int(layer) for layer in listed if layer.isdecimal()} - held)
+    check_present(folder, [f"layer_{layer:02}-model_states.pt" for layer in lost], "a pipeline")
+    if stages[0].shapes:
+        return []
+    # Without ZeRO the stages list no parameters, but their optimizers count them.
+    gaps = [f"layer_{layer + 1:02}" for layer in sorted({-1, *held})[:-1] if layer + 1 not in held]
+    groups = (group for stage in stages for group in (stage.models[0].get("optimizer") or {}).get("param_groups", ()))
+    if (trained := sum(len(group["params"]) for group in groups)) > len(weights):
+        raise SourceError(
+            f"{folder} is a checkpoint of a pipeline with {trained} parameters, but its layers hold {len(weights)}. "
+            f"It lacks {' or '.join([*gaps, 'a last layer'])}. Copy all of it."
+        )
+    return [f"It has no file for {some(gaps)}, which is right only for a plain function."] * bool(gaps)
 
 
 def _scheduler(state: Mapping[str, Any]) -> Any:
@@ -92,6 +113,10 @@ class _Stage:
             if is_zero3 and self.models[0].get("frozen_param_shapes"):
                 check_present(folder, [name.format("model") for name in files], f"{size} ZeRO ranks")
                 self.models += [contents(folder / name.format("model")) for name in files[1:]]
+
+    def listed_keys(self) -> list[str]:
+        others = (self.models[0].get(name) or () for name in ("buffer_names", "frozen_param_shapes"))
+        return [key for keys in (*self.shapes, *others) for key in keys]
 
     def weights(self) -> Tensors:
         model = self.models[0]
@@ -138,11 +163,17 @@ class _Stage:
         ]
         slots: dict[str, dict[str, Any]] = {}
         for name, value in states[0][0].items() if states[0] else ():
-            if name != "step" and isinstance(value, LazyTensor):
+            if name != "step" and isinstance(value, LazyTensor) and value.ndim:
                 for key, tensor in self.unflattened([[state[name] for state in own] for own in states]).items():
                     slots.setdefault(key, {})[name] = tensor
-        step = states[0][0].get("step", groups[0].get("step")) if states[0] else None
-        return {key: own if step is None else {**own, "step": step_slot(step)} for key, own in slots.items()}, groups
+        for index, shapes in enumerate(self.shapes if slots else ()):  # a vector's numbers hold for all that is in it
+            state = states[0][index if len(states[0]) == len(self.shapes) else 0]
+            numbers = {name: value for name, value in state.items() if not getattr(value, "ndim", 0)}
+            if (step := state.get("step", groups[0].get("step"))) is not None:
+                numbers["step"] = step_slot(step)
+            for key in shapes:
+                slots[key] |= numbers
+        return slots, groups
 
 
 def _cut_out(flat: LazyTensor, start: int, shape: Shape) -> LazyTensor:
@@ -159,10 +190,12 @@ def _check_used(flat: LazyTensor, used: int, slack: int) -> None:
 def _optimizer(folder: Path, stages: Sequence[_Stage]) -> Any:
     if not stages[0].ranks:  # without ZeRO it is torch's own
         return stages[0].models[0].get("optimizer") if len(stages) == 1 else None
-    if not stages[0].ranks[0].keys() & {"optimizer_state_dict", "base_optimizer_state"} or isinstance(
-        stages[0].ranks[0].get("base_optimizer_state"), list
-    ):
-        raise SourceError(f"xframe_ckpt cannot read the optimizer in {folder}: {some(stages[0].ranks[0])}.")
+    if isinstance(stages[0].ranks[0].get("base_optimizer_state"), list):
+        unreadable(
+            f"{folder} was saved with ZeRO's elastic_checkpoint, which omits the optimizer's kind and settings."
+        )()
+    if not stages[0].ranks[0].keys() & {"optimizer_state_dict", "base_optimizer_state"}:
+        unreadable(f"xframe_ckpt cannot read the optimizer in {folder}: {some(stages[0].ranks[0])}.")()
     with parsing(folder):
         found = [stage.optimizer() for stage in stages]
     slots = {key: own for each, _ in found for key, own in each.items()}

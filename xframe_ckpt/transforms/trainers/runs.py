@@ -1,17 +1,22 @@
 """A run's folder means its latest step."""
 
+import math
 import os
 import re
 from pathlib import Path
 
 from xframe_ckpt.base import SourceError, SourceFile
+from xframe_ckpt.checkpoint import tree
 from xframe_ckpt.formats import folders
+from xframe_ckpt.formats.detect import read_file
 
 # Trainer's and PaddleNLP's, accelerate's, ours, DeepSpeed's and Megatron's.
 _STEP_FOLDER = re.compile(r"(?:checkpoint[-_]|step-|global_step|iter_)(\d{1,18})")
-# Lightning's and PaddleDetection's, and then PaddleOCR's and PaddleClas's.
-_STEP_FILE = re.compile(r"(?:epoch=\d+-step=(\d{1,18})\.ckpt)|(?:(?:iter_)?epoch_)?(\d{1,18})\.pdparams")
-_LAST_FILES = ("last.ckpt", "latest.pdparams", "model_final.pdparams")
+# Lightning adds a version to a name that is taken.
+_LIGHTNING = re.compile(r"(?:last|epoch=\d+-step=(?P<step>\d{1,18}))(?:-v(?P<version>\d{1,9}))?\.ckpt")
+# PaddleDetection's, PaddleOCR's and PaddleClas's.
+_STEP_FILE = re.compile(r"(?:(?:iter_)?epoch_)?(\d{1,18})\.pdparams")
+_LAST_FILES = ("latest.pdparams", "model_final.pdparams")
 
 
 def named_step(folder: Path) -> Path | None:
@@ -32,11 +37,35 @@ def latest_step(folder: Path) -> Path | None:
     names = sorted(os.listdir(folder))
     if steps := {int(found[1]): name for name in names if (found := _STEP_FOLDER.fullmatch(name))}:
         return folder / steps[max(steps)]
+    if files := list(filter(None, map(_LIGHTNING.fullmatch, names))):
+        return folder / _latest_of_lightning(folder, files)
     if last := next((name for name in _LAST_FILES if name in names), None):
         return folder / last
-    if steps := {int(found[1] or found[2]): name for name in names if (found := _STEP_FILE.fullmatch(name))}:
+    if steps := {int(found[1]): name for name in names if (found := _STEP_FILE.fullmatch(name))}:
         return folder / steps[max(steps)]
     return latest_step(folder / "checkpoints") if os.path.isdir(folder / "checkpoints") else None
+
+
+def _latest_of_lightning(folder: Path, files: list[re.Match[str]]) -> str:
+    """The highest step, and of that the highest version."""
+    if len(files) == 1:
+        return files[0][0]
+    versions = {found[0]: int(found["version"] or 0) for found in files}
+    steps = {found[0]: int(found["step"]) if found["step"] else _step_in(folder / found[0]) for found in files}
+    lasts = sorted((found[0] for found in files if not found["step"]), key=versions.__getitem__)
+    if lasts and steps[furthest := max(lasts, key=steps.__getitem__)] > steps[lasts[-1]]:
+        raise SourceError(
+            f"{folder} holds several runs. {lasts[-1]} is of the latest, and {furthest} has a higher step. "
+            "Name one of the files."
+        )
+    return max(steps, key=lambda name: (steps[name], versions[name], name in lasts))
+
+
+def _step_in(last: Path) -> float:
+    """One that does not say is taken at its name."""
+    path = last / "meta.pt" if os.path.isdir(last) else last
+    step = dict(tree.children(read_file(path).skeleton)).get("global_step") if os.path.isfile(path) else None
+    return step if isinstance(step, int) else math.inf
 
 
 def step_to_open(folder: Path, names: list[str]) -> Path | None:
