@@ -160,6 +160,10 @@ def stages_job(ranks, rank):
         dist.all_reduce(torch.ones(1))  # training goes on
         assert manager.restore(new).ok and new["loader"].position == rank
         assert_same(state(new), state(old))
+        new = build(5, expert)
+        report = xc.restore(manager.folder, new, strict=False)  # only the manager asks whose the other stage is
+        assert report.step == manager.latest() and new["loader"].position == rank
+        assert_same(new["model"].state_dict(), old["model"].state_dict())
     torch.save(old["model"].state_dict(), f"stage{rank}.pt")
 
     old, new = Run(Framework("torch"), "adam"), Run(Framework("torch"), "adam")

@@ -1,5 +1,6 @@
 """Folders of steps."""
 
+import json
 import os
 import random
 import signal
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 import xframe_ckpt as xc
-from kit import Framework, array, assert_same, listing, run_python, snapshot
+from kit import Framework, array, assert_same, cli, listing, run_python, snapshot
 from late_queue import pretend_device
 from training import Run
 from xframe_ckpt.formats import writing
@@ -141,11 +142,10 @@ def test_a_background_save_has_the_values_of_its_call(fw, tmp_path, monkeypatch,
             pretend_device(fw, patch)
         manager.save(1, run.parts, wait=False)
     run.train(2)
-    assert manager.latest() is None
+    assert manager.steps() == []
     go_on.set()
     manager.save(2, run.parts, wait=False)
-    manager.wait()
-    assert manager.steps() == [1, 2]
+    assert manager.latest() == 2 and manager.steps() == [1, 2]
     assert_same(xc.open(tmp_path / "step-00000001"), xc.open(tmp_path / "blocking"))
     assert_same(xc.open(tmp_path).select("network"), snapshot(run.model))
 
@@ -157,6 +157,7 @@ def test_a_background_saves_error_is_not_lost(tmp_path, then):
     program += f"manager.save(1, {{'a': 1}}, wait=False); {then}"
     result = run_python("-c", program, cwd=tmp_path)
     assert result.stderr.count("The background save of step 1 failed") == 1 and result.returncode == bool(then)
+    assert ("Traceback" in result.stderr) == bool(then)
 
 
 def test_the_interpreter_waits_for_a_background_save(tmp_path):
@@ -269,3 +270,139 @@ def test_a_scheduler_inside_another_stays_one(torch, tmp_path, ours):
     new.steps = 5
     assert new.scheduler.then is inner and inner.optimizer is new.optimizer
     assert_same(snapshot(new.train(5).model), snapshot(old.train(5).model))
+
+
+def test_best_waits_for_a_background_save(tmp_path, monkeypatch):
+    manager, write = xc.CheckpointManager(tmp_path), writing.write
+    manager.save(1, {"a": 1}, metric=1)
+    monkeypatch.setattr(writing, "write", lambda *arguments: time.sleep(0.2) or write(*arguments))
+    manager.save(2, {"a": 2}, metric=0, wait=False)
+    assert manager.best() == 2
+
+
+def counting_optimizer(torch, where, parameters):
+    """Its rate follows a count that belongs to no parameter."""
+
+    class Counting:
+        count = 0
+
+        def state_dict(self):
+            return {**self.plain_state(), "count": self.count}
+
+        def load_state_dict(self, state):
+            self.count = state["count"]
+            self.load_plain_state(state)
+
+        def step(self):
+            self.count += 1
+            self.param_groups[0]["lr"] = 0.1 / self.count
+            self.plain_step()
+
+    adam = torch.optim.Adam
+
+    class Subclass(Counting, adam):
+        plain_state, load_plain_state, plain_step = adam.state_dict, adam.load_state_dict, adam.step
+
+    class Wrapper(Counting, torch.optim.Optimizer):
+        param_groups, state = property(lambda self: self.inner.param_groups), property(lambda self: self.inner.state)
+
+        def __init__(self, parameters):
+            inner = self.inner = adam(parameters)
+            self.plain_state, self.load_plain_state, self.plain_step = (
+                inner.state_dict,
+                inner.load_state_dict,
+                inner.step,
+            )
+
+    class InState(adam):
+        def step(self):
+            self.state["count"] = self.state.get("count", 0) + 1
+            self.param_groups[0]["lr"] = 0.1 / self.state["count"]
+            super().step()
+
+    return {"subclass": Subclass, "wrapper": Wrapper, "state": InState}[where](parameters)
+
+
+def train_on(parts, weights):
+    for _ in range(3):
+        for weight in weights:
+            weight.grad = weight.detach().cos()
+        parts["optimizer"].step()
+    return [array(weight).copy() for weight in weights]
+
+
+@pytest.mark.parametrize("where", ["subclass", "wrapper", "state"])
+def test_an_optimizers_own_state_comes_back(torch, tmp_path, where):
+    models = [torch.nn.Linear(2, 2) for _ in range(3)]
+    old, *new = ({"model": m, "optimizer": counting_optimizer(torch, where, m.parameters())} for m in models)
+    train_on(old, list(models[0].parameters()))
+    xc.CheckpointManager(tmp_path / "run").save(3, old)
+    torch.save({name: part.state_dict() for name, part in old.items()}, tmp_path / "plain.pt")
+    expected = train_on(old, list(models[0].parameters()))
+    for parts, source in zip(new, ("run", "plain.pt")):
+        assert xc.restore(tmp_path / source, parts).ok
+        np.testing.assert_array_equal(train_on(parts, list(parts["model"].parameters()))[0], expected[0])
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_a_lone_parameter_has_its_optimizer_state(torch, tmp_path, shape):
+    def build():
+        model, lone = torch.nn.Linear(2, 2), torch.nn.Parameter(torch.randn(shape))
+        weights = [lone, *model.parameters()]
+        return {"model": model, "temperature": lone, "optimizer": torch.optim.Adam(weights)}, weights
+
+    old, new = build(), build()
+    train_on(*old)
+    xc.CheckpointManager(tmp_path).save(3, old[0])
+    report = xc.restore(tmp_path, new[0])
+    assert report.ok and report.step == 3
+    np.testing.assert_equal(train_on(*new), train_on(*old))
+
+
+class Holder:
+    def __init__(self, held=None):
+        self.held = held
+
+    def state_dict(self):
+        return {"held": self.held}
+
+    def load_state_dict(self, state):
+        self.held = state["held"]
+
+
+@pytest.mark.parametrize("with_model", [False, True])
+def test_numpys_values_stay_numpys(torch, tmp_path, with_model):
+    held = {"tensor": torch.ones(2), "array": np.ones(2), "a": np.float32(0.1), "b": np.float64(0.1), "c": np.int8(3)}
+    manager, more = xc.CheckpointManager(tmp_path), {"model": torch.nn.Linear(2, 2)} if with_model else {}
+    manager.save(1, {"holder": Holder(held), "loss": np.float32(0.5), **more})
+    manager.restore({"holder": (new := Holder()), **more})
+    assert repr(new.held) == repr(held)
+    assert json.loads(cli("inspect", tmp_path, "--json").stdout)["ok"]
+
+
+@pytest.mark.parametrize("growth", [1, 2])
+def test_paddles_warm_restarts_go_on(paddle, tmp_path, growth):
+    old, new = (paddle.optimizer.lr.CosineAnnealingWarmRestarts(0.1, 3, growth) for _ in range(2))
+    manager = xc.CheckpointManager(tmp_path, keep=1)
+    for step in range(11):
+        manager.save(step, {"scheduler": old})
+        manager.restore({"scheduler": new})
+        assert (old.step(), old()) == (new.step(), new())
+        new.step()
+
+
+def test_a_generator_brings_its_frameworks_global_one(torch, tmp_path):
+    manager, parts = xc.CheckpointManager(tmp_path), {"generator": torch.Generator()}
+    manager.save(1, parts)
+    expected = torch.rand(3)
+    manager.restore(parts)
+    assert torch.equal(torch.rand(3), expected)
+
+
+@pytest.mark.skipif(np.__version__.startswith("1."), reason="numpy 1 cannot set a seed sequence")
+def test_numpys_generator_spawns_the_same_children(tmp_path):
+    old, new, manager = np.random.default_rng(), np.random.default_rng(), xc.CheckpointManager(tmp_path)
+    old.spawn(2)
+    manager.save(1, {"generator": old})
+    manager.restore({"generator": new})
+    assert (new.random(), new.spawn(1)[0].random()) == (old.random(), old.spawn(1)[0].random())

@@ -21,6 +21,8 @@ JOBS = {
     "zero2": "2 zero 2",
     "zero3": "2 zero 3",
     "zero3-frozen": "3 zero 3 bfloat16",
+    "nadam": "2 nadam",
+    "elastic": "2 nadam elastic",
     "pipeline": "2 pipeline",
     "fsdp1": "2 fsdp1",
     "megatron": "1 megatron 1 1 1",
@@ -285,6 +287,108 @@ def test_accelerate_and_its_wrappers(torch, tmp_path):
         assert_same(snapshot(each.train(3).model), expected)
 
 
+def check_nadam(folder):
+    model, optimizer = run.with_nadam()
+    if folder.name == "elastic":
+        with pytest.raises(xc.SourceError, match="elastic_checkpoint.*Leave the optimizer out"):
+            xc.restore(folder / "run", {"model": model, "optimizer": optimizer})
+        assert xc.restore(folder / "run", {"model": model}).ok
+    else:
+        assert xc.restore(folder / "run", {"model": model, "optimizer": optimizer}).ok
+        for name, expected in arrays(folder / "reference/slots.safetensors").items():
+            key, slot = name.split(".")
+            assert_close(optimizer.state[model.get_parameter(key)][slot], expected)
+    assert_close(model.weight, arrays(folder / "weights.safetensors")["weight"])
+
+
+@pytest.mark.parametrize("name", ["nadam", "elastic"])
+def test_zero_with_nadam(torch, name):
+    check_nadam(FOLDER / name)
+
+
+@pytest.mark.parametrize("layer", ["layer_00", "layer_03"])
+def test_a_missing_pipeline_layer_is_named(tmp_path, layer):
+    ignore = shutil.ignore_patterns("*optim_states.pt", f"{layer}*")
+    with pytest.raises(xc.SourceError, match=f"lacks '?{layer}"):
+        xc.open(shutil.copytree(FOLDER / "pipeline/run", tmp_path / "run", ignore=ignore))
+
+
+@pytest.mark.parametrize(
+    ("steps", "latest"),
+    [
+        ({"last": 4, "last-v1": 12, "epoch=0-step=4": 4}, "last-v1"),
+        ({"epoch=0-step=4": 4, "epoch=0-step=4-v2": 4, "epoch=0-step=4-v10": 4}, "epoch=0-step=4-v10"),
+        ({"last": 4, "epoch=1-step=8": 8}, "epoch=1-step=8"),
+        ({"last": 12, "last-v1": 4}, None),
+    ],
+)
+def test_the_latest_of_lightnings_files(torch, tmp_path, steps, latest):
+    for name, step in steps.items():
+        torch.save({"global_step": step, "state_dict": {"w": torch.ones(1)}}, tmp_path / f"{name}.ckpt")
+    if latest:
+        assert xc.open(tmp_path).files[0].stem == latest
+    else:
+        with pytest.raises(xc.SourceError, match="last-v1.ckpt is of the latest, and last.ckpt has a higher step"):
+            xc.open(tmp_path)
+
+
+@needs_transformers
+def test_lightnings_average_goes_to_an_averaged_model(torch):
+    model, inner = (torch.nn.ModuleDict({"net": run.llama(seed=1)}) for _ in range(2))
+    average = torch.optim.swa_utils.AveragedModel(inner)
+    assert xc.restore(FOLDER / "lightning/run", {"model": model, "ema": average}).ok
+    saved = torch.load(next((FOLDER / "lightning").rglob("*.ckpt")), weights_only=False)
+    assert_same(average.module.state_dict(), saved["state_dict"])
+    assert average.n_averaged == saved["averaging_state"]["n_averaged"] > 0
+
+
+@needs_transformers
+def test_an_optimizer_of_experts_that_transformers_stacks(torch, tmp_path):
+    import transformers
+
+    sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_local_experts": 2}
+    config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=2)
+    models = [transformers.MixtralForCausalLM(config) for _ in range(2)]
+    old, new = (torch.optim.AdamW(model.parameters()) for model in models)
+    for weight in models[0].parameters():
+        weight.grad = torch.randn_like(weight)
+    old.step()
+    models[0].save_pretrained(tmp_path)
+    torch.save(old.state_dict(), tmp_path / "optimizer.pt")
+    assert xc.restore(tmp_path, {"model": models[1], "optimizer": new}).ok
+    torch.testing.assert_close(new.state_dict()["state"], old.state_dict()["state"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("width", [2, 3])
+def test_accelerates_further_models(torch, tmp_path, width):
+    def build():
+        a, b = torch.nn.Linear(2, 2), torch.nn.Linear(2, width)
+        return a, b, torch.optim.Adam(a.parameters()), torch.optim.Adam(b.parameters())
+
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+    (a, b, for_a, for_b), (new_a, new_b, new_for_a, _), average = build(), build(), torch.nn.Linear(2, 2)
+    accelerator.prepare(a, b, for_b, for_a)
+    accelerator.register_for_checkpointing(average)
+    for model, optimizer in ((a, for_a), (b, for_b)):
+        model(torch.randn(3, 2)).sum().backward()
+        optimizer.step()
+    folder = accelerator.save_state(tmp_path / "run")
+    assert "model_1.safetensors" in str(xc.convert(folder, tmp_path / "a.safetensors"))
+    assert xc.restore(folder, {"model_1": new_b}).ok
+    assert_same(snapshot(new_b), snapshot(b))
+    parts = {"model": new_a, "ema": torch.nn.Linear(2, 2), "optimizer": new_for_a}
+    with pytest.raises(xc.MismatchError, match="custom_checkpoint_0"):
+        xc.restore(folder, parts)
+    select = {"ema": "custom_checkpoint_0"}
+    if width == 2:
+        with pytest.raises(xc.MismatchError, match="order of prepare"):
+            xc.restore(folder, parts, select=select)
+        select["optimizer"] = "optimizer_1"
+    assert xc.restore(folder, parts, select=select).ok
+    assert_same(snapshot(parts["ema"]), snapshot(average))
+    assert_same(new_for_a.state[new_a.weight]["exp_avg"], for_a.state[a.weight]["exp_avg"])
+
+
 @pytest.mark.ecosystem
 @pytest.mark.parametrize("name", JOBS)
 def test_with_the_trainer_itself(name, torch, tmp_path):
@@ -296,6 +400,8 @@ def test_with_the_trainer_itself(name, torch, tmp_path):
     assert status == 0, printed[-3000:]
     if (folder / "end.safetensors").exists():
         check_continues(Framework("torch"), folder)
+    elif (folder / "reference/slots.safetensors").exists():
+        check_nadam(folder)
     elif (folder / "weights.safetensors").exists():
         check_weights(folder)
     elif (folder / "torch_dist").exists():

@@ -10,7 +10,7 @@ from xframe_ckpt.models.adapter import Adapter, Block, Member, adapter_named, pa
 from xframe_ckpt.models.attachment import Attachment
 from xframe_ckpt.models.live import ATTACHMENT, LiveModel, spliced
 from xframe_ckpt.models.stock_loaders import Loader, Translation
-from xframe_ckpt.models.training_adapter import Fill, Group, OptimizerFacts, Slots
+from xframe_ckpt.models.training_adapter import Fill, Group, OptimizerFacts, OwnState, Slots
 from xframe_ckpt.models.writing import native
 from xframe_ckpt.tensors import LAZY, Array, Box, Constant, LazyTensor, LiveTensor, Shape, as_lazy, blocks, dtypes
 from xframe_ckpt.tensors.backend import Backend, Memory

@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 from paddle import optimizer as optimizers
 
-from xframe_ckpt.adapter import MASTER, CheckpointError, Fill, Group, OptimizerFacts, Slots
+from xframe_ckpt.adapter import MASTER, CheckpointError, Fill, Group, OptimizerFacts, OwnState, Slots
 
 
 def _inner(optimizer: Any) -> Any:
@@ -114,6 +114,16 @@ class PaddleTraining:
             )
         live = ((parameter, slots, self.slots(optimizer, parameter)) for parameter, slots in state)
         fill([(parameter, own[name], slots[name]) for parameter, slots, own in live for name in own if name in slots])
+
+    def set_own_state(self, optimizer: Any, state: OwnState) -> None:
+        """`facts` refuses those that have any."""
+
+    def after_load(self, scheduler: Any) -> None:
+        if isinstance(scheduler, optimizers.lr.CosineAnnealingWarmRestarts) and "T_cur" not in scheduler.state_dict():
+            position, period = scheduler.last_epoch, scheduler.T_0
+            while scheduler.T_mult > 1 and position >= period:
+                position, period = position - period, period * scheduler.T_mult
+            scheduler.T_cur, scheduler.T_i = position % period, period
 
     def move_to(self, scheduler: Any, epoch: int, undo: ExitStack) -> float:
         for _ in range(epoch - scheduler.last_epoch):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from xframe_ckpt.adapter import CheckpointError, Fill, Group, LazyTensor, OptimizerFacts, Slots, tree
+from xframe_ckpt.adapter import CheckpointError, Fill, Group, LazyTensor, OptimizerFacts, OwnState, Slots, tree
 
 _PARAMETERS = ("params", "param_names")
 
@@ -43,6 +43,21 @@ def _inner(optimizer: Any) -> Any:
     return _inner(inner)
 
 
+def _shared(optimizer: Any) -> dict[Any, Any]:
+    return {key: value for key, value in optimizer.state.items() if not isinstance(key, torch.Tensor)}
+
+
+def _added(optimizer: Any) -> dict[Any, Any]:
+    """The keys that a subclass, a wrapper or a hook adds to torch's state dict."""
+    held = [each for each in vars(optimizer).values() if isinstance(each, torch.optim.Optimizer)]
+    if any(map(TorchTraining().is_sharded, [optimizer, *held])):  # it has no state dict until the ranks gather one
+        return {}
+    has_hooks = getattr(optimizer, "_optimizer_state_dict_post_hooks", None)
+    if type(optimizer).state_dict is torch.optim.Optimizer.state_dict and not has_hooks:
+        return {}
+    return {key: value for key, value in optimizer.state_dict().items() if key not in ("state", "param_groups")}
+
+
 class TorchTraining:
     has_master_weights, saves_settings = False, True
 
@@ -66,7 +81,7 @@ class TorchTraining:
             Group(group["params"], {name: value for name, value in group.items() if name not in _PARAMETERS})
             for group in optimizer.param_groups
         ]
-        return OptimizerFacts(type(inner).__name__, kind, groups)
+        return OptimizerFacts(type(inner).__name__, kind, groups, own_state=OwnState(_added(optimizer), _shared(inner)))
 
     def slots(self, optimizer: Any, parameter: Any) -> Slots:
         return dict(_inner(optimizer).state.get(parameter, {}))
@@ -96,7 +111,9 @@ class TorchTraining:
             return tensor
 
         outer, optimizer = optimizer, _inner(optimizer)
+        added, shared = _added(optimizer), _shared(optimizer)
         optimizer.state.clear()  # first, so that the old slots and the new are never both in memory
+        optimizer.state.update(shared)
         groups = optimizer.state_dict()["param_groups"]
         index = {
             id(p): i
@@ -114,16 +131,32 @@ class TorchTraining:
         small = {index[id(p)]: {name: v for name, v in own.items() if not getattr(v, "ndim", 0)} for p, own in state}
         optimizer.load_state_dict(
             {
+                **added,
                 "state": {i: own for i, own in small.items() if own},
                 "param_groups": list(map(dict.__or__, groups, changes)),
             }
         )
+        optimizer.state.update(shared)
         for parameter, own in state:  # torch's loader would cast these to the parameter's dtype
             optimizer.state[parameter].update((name, value) for name, value in own.items() if name != "step")
         if shares_groups and outer.param_groups is not optimizer.param_groups:
             outer.param_groups = optimizer.param_groups
         for group, saved in zip(outer.param_groups, changes):
             group.update(saved)
+
+    def set_own_state(self, optimizer: Any, state: OwnState) -> None:
+        inner = _inner(optimizer)
+        if state.added:
+            shares_groups = optimizer.param_groups is inner.param_groups
+            optimizer.load_state_dict({**optimizer.state_dict(), **_real(state.added)})
+            if shares_groups and optimizer.param_groups is not inner.param_groups:
+                optimizer.param_groups = inner.param_groups
+        for key in _shared(inner):
+            del inner.state[key]
+        inner.state.update(_real(state.shared))
+
+    def after_load(self, scheduler: Any) -> None:
+        """torch's state dicts leave nothing out."""
 
     def move_to(self, scheduler: Any, epoch: int, undo: ExitStack) -> float:
         for group in scheduler.optimizer.param_groups:

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import shutil
+from collections import ChainMap
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -21,11 +22,10 @@ from xframe_ckpt.api.restore_report import RestoreReport
 from xframe_ckpt.api.sources import verified
 from xframe_ckpt.api.steps.background import Background, through_files
 from xframe_ckpt.api.steps.gathering import gathered
+from xframe_ckpt.api.steps.reading import for_this_rank
 from xframe_ckpt.api.steps.snapshot import Snapshots
 from xframe_ckpt.base import (
     CheckpointError,
-    Fix,
-    MismatchError,
     OutputError,
     ProcessGroup,
     SourceError,
@@ -38,19 +38,20 @@ from xframe_ckpt.base import (
     warn,
 )
 from xframe_ckpt.base.errors import DamagedError
-from xframe_ckpt.checkpoint import Checkpoint, tree
+from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.formats import folders, safetensors_file, steps, storing, values, writing
 from xframe_ckpt.formats.detect import read_file
 from xframe_ckpt.formats.reading import parsing, read_json
-from xframe_ckpt.models.parts import randomness
-from xframe_ckpt.models.parts.kinds import ModelPart, OptimizerPart, Part, adapters_of, collect, handlers_for
+from xframe_ckpt.models.optimizers import own_state
+from xframe_ckpt.models.parts import arrays, randomness
+from xframe_ckpt.models.parts.kinds import OptimizerPart, Part, StatefulPart, collect, handlers_for, random_adapters_of
 from xframe_ckpt.models.parts.randomness import RandomLoad
 from xframe_ckpt.rules.sequence import RuleSource
 from xframe_ckpt.tensors.shards import whole_number
 
 VERSION = 1
 
-_STATE, _MARKER, _RANDOM = "state.safetensors", "xframe_step.json", "xframe_random"
+_STATE, _MARKER, _RANDOM = steps.STATE, steps.MARKER, "xframe_random"
 _METRIC = "xframe_metric"
 _GENERATORS = "random generators"
 _STEP = re.compile(r"step-(\d{8,})")
@@ -91,11 +92,14 @@ class CheckpointManager:
         return sorted(step for step in numbers if os.path.isfile(self._path(step) / _MARKER))
 
     def latest(self) -> int | None:
+        """The highest step, once any background save has ended."""
+        self._join()
         return max(self.steps(), default=None)
 
     @public
     def best(self) -> int | None:
-        """The step with the best metric, of those that were saved with one."""
+        """The step with the best metric, of those that were saved with one, once any background save has ended."""
+        self._join()
         return next(iter(self._by_metric()), None)
 
     @public
@@ -167,16 +171,23 @@ class CheckpointManager:
         handlers, group = handlers_for(parts), process_group_for(parts, self._distributed)
         group.run_on_all(self.wait)
         chosen, stored, notes = self._first_sound(group.run_on_rank0(lambda: self._candidates(step)), group)
-        source = _for_this_rank(stored, handlers, group, strict=strict).noting(*warn(notes))
+        source = for_this_rank(stored, handlers, group, group, strict=strict).noting(*warn(notes))
         with parsing(source.label):
             saved = [values.from_json(each) for each in source.sections.get(_RANDOM, [])]
         generators = (
-            {_GENERATORS: RandomLoad(saved[group.rank], adapters_of(handlers))} if len(saved) == group.size else {}
+            {_GENERATORS: RandomLoad(saved[group.rank], random_adapters_of(handlers))}
+            if len(saved) == group.size
+            else {}
         )
         report = restore_parts(source, handlers, request, group, generators)
         if not generators:
             report.notes[_GENERATORS] = ["Another number of processes saved them, so they were left alone."]
         return replace(report, step=chosen)
+
+    def _join(self) -> None:
+        """The save's error is left for `wait`."""
+        if self._saving:
+            self._saving.join()
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:08}"
@@ -253,14 +264,18 @@ def _collected(parts: Mapping[str, Part], metric: float | None, group: ProcessGr
     def own() -> tuple[Checkpoint, dict[str, Any]]:
         checkpoint = storing.with_tie_labels(mark_special(collect(parts)))
         checkpoint.check()
-        return storing.storable(checkpoint, share=False), {} if metric is None else {
+        return storing.storable(checkpoint, share=False, keep_numpy=True), {} if metric is None else {
             _METRIC: values.to_json(_number(metric))
         }
 
     checkpoint, sections = group.run_on_all(own)
+    objects = [f"{name}/" for name, part in parts.items() if isinstance(part, StatefulPart)]
+    objects += [f"{name}/{own_state.KEY}/" for name, part in parts.items() if isinstance(part, OptimizerPart)]
+    owners = dict(ChainMap(*group.gather(partial(arrays.owners, checkpoint, objects))))
     if group.size > 1:
         checkpoint, sections = gathered(checkpoint, parts, group), group.run_on_rank0(lambda: sections)
-    generators = group.gather(lambda: values.to_json(values.storable(randomness.state(adapters_of(parts)), [])))
+    generators = group.gather(lambda: values.to_json(values.storable(randomness.state(random_adapters_of(parts)), [])))
+    sections |= {arrays.SECTION: owners} if owners else {}
     return replace(checkpoint, sections={**checkpoint.sections, **sections, _RANDOM: generators})
 
 
@@ -269,20 +284,3 @@ def _number(metric: Any) -> float:
         return float(metric)
     except (TypeError, ValueError, RuntimeError):
         raise CheckpointError(f"metric must be one number, not {a_type(metric)}.") from None
-
-
-def _for_this_rank(step: Checkpoint, parts: Mapping[str, Part], group: ProcessGroup, *, strict: bool) -> Checkpoint:
-    """With this rank's own state, and without the layers of other ranks' pipeline stages."""
-    by_key = [name for name, part in parts.items() if isinstance(part, ModelPart | OptimizerPart)]
-    source = mark_special(steps.for_rank(step, group.rank, group.size, by_key))
-    models = {name: part.live.state_dict_view for name, part in parts.items() if isinstance(part, ModelPart)}
-    keys = group.gather(lambda: {f"{name}/{key}" for name, model in models.items() for key in model})
-    size = step.sections.get(steps.SECTION, {}).get("size")
-    if strict and size != group.size and (lost := [name for name in steps.parts_of_ranks(step) if name in parts]):
-        raise MismatchError(
-            f"Each of {size} ranks saved its own {some(lost)}, and now there are {group.size}.",
-            Fix("go on without that", {"strict": False}),
-        )
-    others = set().union(*keys) - keys[group.rank]
-    kept = source.only(key for key in source if key not in others)
-    return replace(kept, skeleton=tree.fitted(kept.skeleton, kept)) if others else source

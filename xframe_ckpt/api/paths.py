@@ -19,7 +19,7 @@ from xframe_ckpt.transforms import trainers
 from xframe_ckpt.transforms.casting import with_known_dtypes
 from xframe_ckpt.transforms.parallel import rank_folders
 from xframe_ckpt.transforms.parallel.plans import ShardingPlan
-from xframe_ckpt.transforms.trainers import paddlenlp, runs
+from xframe_ckpt.transforms.trainers import accelerate, paddlenlp, runs
 
 
 def open_address(address: str | os.PathLike[str], plan: ShardingPlan, replicas: str) -> Checkpoint:
@@ -78,7 +78,7 @@ def _open_folder(folder: Path, plan: ShardingPlan, replicas: str) -> Checkpoint:
             return found
     if step := runs.step_to_open(folder, names):
         return _open_path(step, plan, replicas).noting(f"Took the run's latest step, {step.name}.")
-    return folders.read_folder(folder)
+    return folders.read_folder(folder).noting(*accelerate.notes(names))
 
 
 def _as_adapter(checkpoint: Checkpoint, folder: Path) -> Checkpoint:

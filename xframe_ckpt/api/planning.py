@@ -4,13 +4,13 @@
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xframe_ckpt.api.averages import with_average
 from xframe_ckpt.base import CheckpointError, Fix, MismatchError, SourceError, some
-from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.checkpoint import Checkpoint, tree
 from xframe_ckpt.models.loading import ModelLoad
 from xframe_ckpt.models.parts.kinds import HANDLERS, ModelPart, OptimizerPart, Part, Restoring, StatefulPart, TensorPart
 from xframe_ckpt.models.parts.plan import PartPlan
@@ -18,6 +18,7 @@ from xframe_ckpt.models.writing import check_overlaps
 from xframe_ckpt.tensors.tracing import Traced
 from xframe_ckpt.transforms.diffs import lora
 from xframe_ckpt.transforms.locating.models import locate_all
+from xframe_ckpt.transforms.locating.names import ambiguous
 from xframe_ckpt.transforms.locating.places import Location
 from xframe_ckpt.transforms.locating.states import locate_state
 from xframe_ckpt.transforms.pipeline import Options, transform, with_location_noted
@@ -82,8 +83,9 @@ def plan_restore(parts: Mapping[str, Part], options: Mapping[str, Options], rest
         )
     others = {name: part for name, part in _with_own_schedulers(parts).items() if type(part) not in (ModelPart, Part)}
     for name in sorted(others, key=lambda name: HANDLERS.index(type(others[name]))):
+        lone = {key: parts[own].value for own, key in plan.prefixes.items() if isinstance(parts.get(own), TensorPart)}
         with about_part(name):
-            _plan_other(name, {**parts, **others}, options.get(name), restoring._replace(loads=loads), plan)
+            _plan_other(name, {**parts, **others}, options.get(name), restoring._replace(loads=loads, lone=lone), plan)
     if not plan.plans:
         raise MismatchError(
             f"Nothing would be restored from {source.label}: {some(plan.skipped) or 'no part has state'}."
@@ -150,7 +152,7 @@ def _plan_other(
             source,
             name if options else "",
             part.recognizes,
-            select=select,
+            select=_by_fit(name, part, restoring) if select is None else select,
             owners=[plan.prefixes[owner] for owner in owners if owner in plan.prefixes],
             networks=[plan.prefixes[model] for model in restoring.loads],
             rivals={
@@ -177,3 +179,17 @@ def _plan_other(
         plan.skipped[name] = f"It no longer fits. {error.problem}"
     else:
         plan.origins[name] = f"as {found[0]!r}" if isinstance(part, TensorPart) else str(Location(found[0]))
+
+
+def _by_fit(name: str, part: Part, restoring: Restoring) -> str | None:
+    """Among states whose names do not say whose they are, the only one that fits."""
+    source, fitting = restoring.source, dict[str, Any]()
+    for place, node in tree.children(source.skeleton) if source.origin.unpaired else ():
+        if place in source.origin.unpaired and isinstance(node, Mapping) and part.recognizes(node):
+            with suppress(MismatchError):
+                part.plan(state := tree.with_slots(node, source.__getitem__), restoring)
+                fitting |= {} if state in fitting.values() else {f"{place}/": state}
+    if len(fitting) > 1:
+        why = " The numbers are the order of prepare(), and do not say which model each goes with."
+        raise ambiguous(source, repr(name), list(fitting), why)
+    return next(iter(fitting), None)

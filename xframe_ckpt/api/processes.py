@@ -21,11 +21,16 @@ def process_group_for(source: Any, distributed: bool = False) -> ProcessGroup:
             return adapter.process_group() or SINGLE_PROCESS
     if not distributed:
         return SINGLE_PROCESS
-    running = [group for name in _LAUNCHERS if name in sys.modules and (group := adapter_named(name).process_group())]
     launchers = (
         adapter_named(name).process_group(start=True) for name, variable in _LAUNCHERS.items() if variable in os.environ
     )
-    group = max(running, key=lambda group: group.size, default=None) or next(launchers, None)
+    group = running_group() or next(launchers, None)
     if group is None:
         raise CheckpointError("A distributed job needs torchrun or paddle.distributed.launch to start it.")
     return group
+
+
+def running_group() -> ProcessGroup | None:
+    """The processes that a framework has joined already."""
+    running = [group for name in _LAUNCHERS if name in sys.modules and (group := adapter_named(name).process_group())]
+    return max(running, key=lambda group: group.size, default=None)

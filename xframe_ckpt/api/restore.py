@@ -11,16 +11,18 @@ from xframe_ckpt.api.planning import about_part, plan_restore
 from xframe_ckpt.api.processes import process_group_for
 from xframe_ckpt.api.restore_report import RestoreReport, leftovers
 from xframe_ckpt.api.sources import Source, open_weights, verified
+from xframe_ckpt.api.steps.reading import step_of, with_own_state
 from xframe_ckpt.base import CheckpointError, ProcessGroup, check_choice, some
 from xframe_ckpt.checkpoint import Checkpoint, tree
 from xframe_ckpt.models.loading import Strictness
-from xframe_ckpt.models.parts.kinds import OptimizerPart, Part, Restoring, adapters_of, handlers_for
+from xframe_ckpt.models.parts.kinds import ModelPart, OptimizerPart, Part, Restoring, adapters_of, handlers_for
 from xframe_ckpt.models.parts.plan import PartPlan, run_plans
 from xframe_ckpt.rules.sequence import RuleList, RuleSource
 from xframe_ckpt.transforms import trainers
+from xframe_ckpt.transforms.locating.names import meaning
 from xframe_ckpt.transforms.pipeline import Options
 from xframe_ckpt.transforms.roles import classes
-from xframe_ckpt.transforms.trainers import runs
+from xframe_ckpt.transforms.trainers import lightning, runs
 from xframe_ckpt.transforms.trainers.state import for_restore
 
 
@@ -50,8 +52,10 @@ def restore(
     request = Request(strict, on_mismatch, layout, rules, roles, select, optimizer_step, optimizer_order, recipe)
     handlers, group = handlers_for(parts), process_group_for(parts)
     opened = group.run_on_all(lambda: _open(source, handlers, group))
+    if isinstance(source, str | os.PathLike):
+        opened = with_own_state(opened, handlers, group, strict=strict)
     report, step = restore_parts(opened, handlers, request, group), dict(tree.children(opened.skeleton)).get("step")
-    return replace(report, step=step) if type(step) is int else report
+    return replace(report, step=step if type(step) is int else step_of(opened))
 
 
 class Request(NamedTuple):
@@ -104,7 +108,7 @@ def restore_parts(
     notes["the checkpoint"] = [*source.notes, *[f"No part took {some(unused)}."] * bool(unused)]
     results = {name: outcome.result for name, outcome in outcomes.items() if outcome.result is not None}
     notes = {name: found for name, found in notes.items() if found}
-    unusable = [name for name, outcome in outcomes.items() if outcome.has_lost_values]
+    unusable = [name for name in parts if name in outcomes and outcomes[name].has_lost_values]
     return RestoreReport(plan.origins, results, notes, plan.skipped, values, unusable=unusable)
 
 
@@ -120,6 +124,8 @@ def _open(source: Source, parts: Mapping[str, Part], group: ProcessGroup) -> Che
     weights = verified(open_weights(source), group)
     for beside in trainers.SIDE_FILES if path or isinstance(source, Checkpoint) else ():
         weights = beside(weights)
+    averages = [part for name, part in parts.items() if isinstance(part, ModelPart) and meaning(name).is_average]
+    weights = lightning.with_averaging_state(weights, {key for part in averages for key in part.live.state_dict_view})
     if has_optimizer and "trainer_state" in weights.origin.training_state and "torch" not in _frameworks(parts):
         weights = classes.in_class_order(weights)
     return for_restore(weights, with_optimizer=has_optimizer)

@@ -30,6 +30,7 @@ class Origin:
     trainer: str | None = None  # whose folder it is
     # What that folder holds besides the weights, by name. Each is read only for a restore.
     training_state: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
+    unpaired: Sequence[str] = ()  # the names there that are only numbered, and so do not say which model they go with
     unnamed_layers: Sequence[Mapping[str, str]] = ()  # of an export with generated keys: each one's keys, by their use
 
     def __str__(self) -> str:

@@ -13,6 +13,7 @@ from xframe_ckpt.formats.reading import parsing
 from xframe_ckpt.tensors import Unreadable
 
 SECTION = "xframe_ranks"
+STATE, MARKER = "state.safetensors", "xframe_step.json"  # a step's two files
 
 
 def rank_key(rank: int, key: str) -> str:

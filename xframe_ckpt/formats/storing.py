@@ -19,7 +19,7 @@ def with_tie_labels(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint.with_entries(entries)
 
 
-def storable(checkpoint: Checkpoint, *, share: bool = True) -> Checkpoint:
+def storable(checkpoint: Checkpoint, *, share: bool = True, keep_numpy: bool = False) -> Checkpoint:
     """The checkpoint as a writer takes it: plain values only, and ties that hold made into one tensor."""
     sizes = Counter(entry.tie for entry in checkpoint.entries.values())
     first: dict[str, LazyTensor] = {}
@@ -35,6 +35,6 @@ def storable(checkpoint: Checkpoint, *, share: bool = True) -> Checkpoint:
             entry = entry.but(tensor=first[entry.tie])
         entries[key] = entry
     left_out: list[str] = []
-    skeleton = values.storable(tree.fitted(checkpoint.skeleton, entries), left_out)
+    skeleton = values.storable(tree.fitted(checkpoint.skeleton, entries), left_out, keep_numpy=keep_numpy)
     notes = [f"Left out objects that only their own classes could rebuild: {some(left_out)}."] if left_out else []
     return checkpoint.with_entries(entries, skeleton=skeleton).noting(*warn(notes))

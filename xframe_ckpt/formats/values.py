@@ -4,6 +4,7 @@ import base64
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,17 +14,24 @@ from xframe_ckpt.checkpoint import tree
 from xframe_ckpt.checkpoint.tree import Placeholder, Slot
 
 _SCALARS: tuple[Any, ...] = (int, float, complex, bytes)
+_NUMPY_NUMBERS = {np.dtype(code).name for code in "?bhiqBHIQefdFD"}
 _MAPPINGS = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 _SEQUENCES = {"tuple": tuple, "set": set}
 
 
-def storable(node: Any, left_out: list[str], path: str = "") -> Any:
-    """The skeleton with plain values only. Placeholders are left out and listed; live objects are refused."""
+def storable(node: Any, left_out: list[str], path: str = "", *, keep_numpy: bool = False) -> Any:
+    """The skeleton with plain values only. Placeholders are left out and listed; live objects are refused.
+
+    numpy's numbers become Python's, which any loader reads, unless `keep_numpy`.
+    """
+    inner = partial(storable, keep_numpy=keep_numpy)
     if type(node) in (str, Slot):
         return node
     if type(node) is dict and {*map(type, node)} == {str} and {*map(type, node.values())} == {Slot}:
         return node  # a state dict, which may be long
     if isinstance(node, np.generic):
+        if keep_numpy and node.dtype.name in _NUMPY_NUMBERS:
+            return node
         node = node.item()
     if node is None or isinstance(node, bool):
         return node
@@ -36,7 +44,7 @@ def storable(node: Any, left_out: list[str], path: str = "") -> Any:
         left_out.append(f"{path.rstrip('/')} ({node.name})")
         return None
     if isinstance(node, set | frozenset):
-        return {storable(item, left_out, path) for item in node}
+        return {inner(item, left_out, path) for item in node}
     if not isinstance(node, Mapping | list | tuple):
         raise OutputError(
             f"{path.rstrip('/')!r} is {a_type(node)}, which could only be read back by running code. "
@@ -45,7 +53,7 @@ def storable(node: Any, left_out: list[str], path: str = "") -> Any:
     items = [
         (storable(name, left_out, path), value)
         for name, child in tree.children(node)
-        if (value := storable(child, left_out, f"{path}{name}/")) is not None
+        if (value := inner(child, left_out, f"{path}{name}/")) is not None
         or not (isinstance(child, Placeholder) and isinstance(node, Mapping))
     ]
     result = tree.rebuilt(node, items)
@@ -58,6 +66,8 @@ def to_json(node: Any) -> Any:
     """Whatever JSON has no word for becomes an object with one key, which names its type."""
     if isinstance(node, Slot):
         return {"tensor": node.key}
+    if isinstance(node, np.generic):
+        return {"numpy": [node.dtype.name, to_json(node.item())]}
     if isinstance(node, float) and not math.isfinite(node):
         return {"float": str(node)}
     if isinstance(node, complex):
@@ -89,6 +99,8 @@ def from_json(data: Any, depth: int = 0) -> Any:
         items, metadata = from_json(body, depth)
         vars(state := OrderedDict(items))["_metadata"] = metadata
         return state
+    if tag == "numpy" and body[0] in _NUMPY_NUMBERS:
+        return np.dtype(body[0]).type(from_json(body[1], depth + 1))
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](dict(from_json(body, depth)))
     if tag in _SEQUENCES:

@@ -15,11 +15,19 @@ class Group(NamedTuple):
     settings: Mapping[str, Any]  # in torch's words: lr, betas, eps, weight_decay, momentum...
 
 
+class OwnState(NamedTuple):
+    """What an optimizer keeps for no parameter."""
+
+    added: Mapping[Any, Any] = {}  # what its class adds to the framework's state dict
+    shared: Mapping[Any, Any] = {}  # what it keeps beside the parameters' slots
+
+
 class OptimizerFacts(NamedTuple):
     name: str
     kind: str | None  # "sgd" or "adam", the two that can change frameworks
     groups: Sequence[Group]
     scheduler: Any = None  # one that it owns
+    own_state: OwnState = OwnState()
 
 
 class TrainingAdapter(Protocol):
@@ -52,6 +60,12 @@ class TrainingAdapter(Protocol):
         fill: Fill,
     ) -> None:
         """Replace all of its state, and each group's settings if they are given. Tensors come as lazy ones."""
+
+    def set_own_state(self, optimizer: Any, state: OwnState) -> None:
+        """Called before `set_slots`, and only if the optimizer or the file has such state."""
+
+    def after_load(self, scheduler: Any) -> None:
+        """Work out what its state dict leaves out."""
 
     def move_to(self, scheduler: Any, epoch: int, undo: ExitStack) -> float:
         """Step a scheduler forward, and return its learning rate there. What that changes outside it goes on `undo`."""

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import shutil
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -25,7 +26,7 @@ class Background:
         self._error: BaseException | None = None
         self._thread = threading.Thread(target=self._run, args=[work], name="xframe_ckpt save")
         self._thread.start()
-        atexit.register(self.wait)
+        atexit.register(self._at_exit)
 
     def _run(self, work: Callable[[], object]) -> None:
         try:
@@ -33,9 +34,18 @@ class Background:
         except BaseException as error:
             self._error = error
 
-    def wait(self) -> None:
+    def _at_exit(self) -> None:
+        try:
+            self.wait()
+        except CheckpointError as error:
+            print(f"xframe_ckpt: {error}", file=sys.stderr)
+
+    def join(self) -> None:
         self._thread.join()
-        atexit.unregister(self.wait)
+
+    def wait(self) -> None:
+        self.join()
+        atexit.unregister(self._at_exit)
         error, self._error = self._error, None
         if error:
             raise error

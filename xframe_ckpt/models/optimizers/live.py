@@ -1,9 +1,9 @@
 """A live optimizer, and how its parameters are about to be made from a checkpoint's tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from xframe_ckpt.base import CheckpointError, MismatchError
 from xframe_ckpt.checkpoint import Checkpoint, Entry
@@ -11,7 +11,7 @@ from xframe_ckpt.checkpoint.keys import container
 from xframe_ckpt.models.adapter import adapter_named
 from xframe_ckpt.models.loading import ModelLoad
 from xframe_ckpt.models.training_adapter import TrainingAdapter
-from xframe_ckpt.tensors import LazyTensor, tracing
+from xframe_ckpt.tensors import LAZY, LazyTensor, as_lazy, tracing
 from xframe_ckpt.tensors.lookup import framework_of
 from xframe_ckpt.tensors.tracing import Traced
 
@@ -45,10 +45,31 @@ class Weight:
         return [origin.key for origin in found if isinstance(origin, Traced)]
 
 
+class Weights(NamedTuple):
+    """What is being restored that an optimizer may train."""
+
+    source: Checkpoint
+    loads: Mapping[str, ModelLoad]
+    lone: Mapping[str, Any]  # the parts that are tensors, by the source's keys
+
+    def joined_by_library(self) -> list[str]:
+        """The models whose library stores a parameter in pieces, or in another shape."""
+
+        def is_joined(value: LazyTensor) -> bool:
+            return [origin.shape for origin in tracing.origins(value, is_traced)] != [value.shape]
+
+        return [
+            part
+            for part, load in self.loads.items()
+            if load.live.parameters.libraries and any(map(is_joined, load.values.values()))
+        ]
+
+
 def weights_by_group(
-    live: LiveOptimizer, source: Checkpoint, loads: Mapping[str, ModelLoad], *, follows_rules: bool
+    live: LiveOptimizer, weights: Weights, as_live: Collection[str]
 ) -> tuple[list[list[Weight]], Checkpoint]:
-    """Also gives `source`, with an entry for each parameter whose saved state does not follow its attached rules."""
+    """Also gives the source, with an entry for each parameter of the models whose saved state is shaped `as_live`."""
+    source, loads, lone = weights
     known: dict[int, Weight] = {}
     first_use = {id(p): at for at, p in enumerate(p for group in live.facts.groups for p in group.parameters)}
     trained = {
@@ -58,7 +79,7 @@ def weights_by_group(
     }
     for number, part in enumerate(sorted(trained, key=lambda part: min(trained[part]))):
         model, values = loads[part].live, loads[part].values
-        if model.has_rules and not follows_rules:  # torch's own file is shaped as the live parameters were
+        if part in as_live:
             if live.adapter.layout != "torch":
                 raise CheckpointError(
                     f"{part!r} has attached rules, which torch's file ignores. Save it with CheckpointManager."
@@ -75,9 +96,12 @@ def weights_by_group(
                     id(member.tensor),
                     Weight(member.tensor, key, (number, place), tensor, values.get(tensor), is_trainable),
                 )
-    if not live.parameter_ids <= {
-        id(member.tensor) for part in trained for member in loads[part].live.members.values()
-    }:
+    for place, (key, parameter) in enumerate(lone.items()):
+        tensor, is_trainable = as_lazy(parameter), live.training.is_trainable(parameter) is not False
+        value = LAZY.cast(Traced.of(key, source[key]), tensor.dtype)
+        known.setdefault(id(parameter), Weight(parameter, key, (len(trained), place), tensor, value, is_trainable))
+    members = {id(member.tensor) for part in trained for member in loads[part].live.members.values()}
+    if not live.parameter_ids <= members | known.keys():
         raise CheckpointError("It has a parameter of no model among the parts. Add that model.")
     return [[known[id(p)] for p in group.parameters if id(p) in known] for group in live.facts.groups], source
 

@@ -5,8 +5,9 @@ those, and the same expression over the saved moments gives the parameter's mome
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,13 +15,14 @@ from xframe_ckpt.base import Fix, MismatchError, some, warn
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.checkpoint.optimizer_state import MASTER
 from xframe_ckpt.models import writing
-from xframe_ckpt.models.loading import ModelLoad
-from xframe_ckpt.models.optimizers import comparing, saved as saved_optimizers
-from xframe_ckpt.models.optimizers.live import LiveOptimizer, Weight, identity, is_traced, weights_by_group
+from xframe_ckpt.models.optimizers import comparing, own_state, saved as saved_optimizers
+from xframe_ckpt.models.optimizers.live import LiveOptimizer, Weight, Weights, identity, is_traced, weights_by_group
 from xframe_ckpt.models.optimizers.orders import possible_orders
 from xframe_ckpt.models.optimizers.saved import Part, SavedOptimizer, scalars
 from xframe_ckpt.models.optimizers.translating import TRANSLATIONS, adam_counters, number
+from xframe_ckpt.models.parts import arrays
 from xframe_ckpt.models.parts.plan import Outcome, PartPlan
+from xframe_ckpt.models.training_adapter import OwnState
 from xframe_ckpt.models.writing import Write
 from xframe_ckpt.tensors import LAZY, Constant, LazyTensor, dtypes, tracing
 from xframe_ckpt.tensors.arithmetic import overflow_note
@@ -36,6 +38,7 @@ class OptimizerLoad(PartPlan):
     settings: Sequence[Mapping[str, Any]] | None  # for each group, if the file's are to be restored
     masters: Sequence[Write]  # float32 copies of the weights, for a framework that trains those themselves
     notes: Sequence[str]
+    own: OwnState = OwnState()  # noqa: RUF009
 
     def finish(self, overflowed: Sequence[str]) -> Outcome:
         weights, lost = {id(weight.parameter): weight for weight in self.state}, dict[str, None]()
@@ -51,19 +54,49 @@ class OptimizerLoad(PartPlan):
             lost.update((each.key, None) for each, is_lost in zip(writes, writing.write(writes)) if is_lost)
 
         state = [(weight.parameter, slots) for weight, slots in self.state.items()]
+        if any((*self.own, *self.live.facts.own_state)):
+            self.live.training.set_own_state(self.live.optimizer, self.own)
         self.live.training.set_slots(self.live.optimizer, state, self.settings, fill)
         return Outcome([*self.notes, *warn(overflow_note(lost))], has_lost_values=bool(lost))
 
 
 def plan_optimizer(
+    live: LiveOptimizer, node: Mapping[Any, Any], weights: Weights, step: int | None, order: str | None
+) -> OptimizerLoad:
+    node, saved = own_state.split(node)
+    own, notes = own_state.to_restore(live, node, OwnState(*arrays.with_numpy(saved, weights.source)))
+    plan = _first_that_fits(partial(_plan_slots, live, node, weights, step=step, order=order), node, weights)
+    return replace(plan, own=own, notes=[*plan.notes, *notes])
+
+
+def _first_that_fits(
+    plan: Callable[[Collection[str]], OptimizerLoad], node: Mapping[Any, Any], weights: Weights
+) -> OptimizerLoad:
+    """torch's own file is shaped as the live parameters were, whatever attached rules or a library made of the weights.
+
+    The library may or may not have joined them back then, and the number and shapes of the saved slots tell which.
+    """
+    if not saved_optimizers.is_stock_torch(node):
+        return plan(())
+    with_rules = [part for part, load in weights.loads.items() if load.live.has_rules]
+    try:
+        return plan(with_rules)
+    except MismatchError:
+        if joined := weights.joined_by_library():
+            with suppress(MismatchError):
+                return plan([*with_rules, *joined])
+        raise
+
+
+def _plan_slots(
     live: LiveOptimizer,
     node: Mapping[Any, Any],
-    source: Checkpoint,
-    loads: Mapping[str, ModelLoad],
+    restored: Weights,
+    as_live: Collection[str],
     step: int | None,
     order: str | None,
 ) -> OptimizerLoad:
-    groups, source = weights_by_group(live, source, loads, follows_rules=not saved_optimizers.is_stock_torch(node))
+    groups, source = weights_by_group(live, restored, as_live)
     orders = partial(possible_orders, source, groups, is_torch=live.adapter.name == "torch")
     saved = saved_optimizers.read(node, source, orders("model")["model"], partial(orders, order))
     comparing.check_kind(saved, live)

@@ -8,9 +8,10 @@ from xframe_ckpt.base import CheckpointError
 from xframe_ckpt.checkpoint.optimizer_state import MARK, MASTER, VERSION
 from xframe_ckpt.models.adapter import Adapter
 from xframe_ckpt.models.live import LiveModel
+from xframe_ckpt.models.optimizers import own_state
 from xframe_ckpt.models.optimizers.live import LiveOptimizer
 from xframe_ckpt.models.optimizers.saved import SCALAR_SLOTS, Part, scalars
-from xframe_ckpt.tensors import LAZY, Constant, LazyTensor, LiveTensor, Sharded, tracing
+from xframe_ckpt.tensors import LAZY, Constant, LazyTensor, LiveTensor, Sharded, as_lazy, tracing
 from xframe_ckpt.tensors.sharded import sharded_like
 
 
@@ -18,8 +19,10 @@ def _is_live(tensor: LazyTensor) -> bool:
     return isinstance(tensor, LiveTensor | Sharded)
 
 
-def optimizer_state(optimizer: LiveOptimizer, models: Mapping[str, LiveModel]) -> dict[str, Any]:
-    """Each weight's state goes through the same attached rules as the weight."""
+def optimizer_state(
+    optimizer: LiveOptimizer, models: Mapping[str, LiveModel], lone: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Each weight's state goes through the same attached rules as the weight. `lone` are the parts that are tensors."""
     facts, adapter = optimizer.facts, optimizer.adapter
     owned = {
         id(live.members[key].tensor): tensor for live in models.values() for key, tensor in live.parameters.items()
@@ -28,6 +31,8 @@ def optimizer_state(optimizer: LiveOptimizer, models: Mapping[str, LiveModel]) -
     for part, live in models.items():
         for key, tensor in live.state_dict_view.items():
             stored.setdefault(tensor, f"{part}/{key}")
+    for part, value in lone.items():
+        stored.setdefault(owned.setdefault(id(value), as_lazy(value)), part)
     users: dict[LazyTensor, list[LazyTensor]] = {}
     for tensor in stored:
         for origin in tracing.origins(tensor, _is_live):
@@ -57,6 +62,7 @@ def optimizer_state(optimizer: LiveOptimizer, models: Mapping[str, LiveModel]) -
         "slots": state_by_key,
         **({"parts": parts} if parts else {}),
         **scheduler,
+        **own_state.to_save(optimizer),
     }
 
 

@@ -12,7 +12,7 @@ from xframe_ckpt.models.fitting import is_castable
 from xframe_ckpt.models.live import LiveModel
 from xframe_ckpt.models.loading import ModelLoad, Strictness, plan_load
 from xframe_ckpt.models.optimizers import saved as saved_optimizers
-from xframe_ckpt.models.optimizers.live import LiveOptimizer
+from xframe_ckpt.models.optimizers.live import LiveOptimizer, Weights
 from xframe_ckpt.models.optimizers.loading import plan_optimizer
 from xframe_ckpt.models.optimizers.saving import optimizer_state
 from xframe_ckpt.models.parts import generators, stateful
@@ -31,6 +31,7 @@ class Restoring(NamedTuple):
     loads: Mapping[str, ModelLoad] = {}  # the models that have been planned so far
     optimizer_step: int | None = None
     optimizer_order: str | None = None
+    lone: Mapping[str, Any] = {}  # the tensors that have been planned so far, by the source's keys
 
 
 class Part:
@@ -93,9 +94,9 @@ class OptimizerPart(Part):
         return (training := training_of(value)) is not None and training.is_optimizer(value)
 
     def collect(self, parts: Mapping[str, Part]) -> Any:
-        return optimizer_state(
-            self.live, {name: part.live for name, part in parts.items() if isinstance(part, ModelPart)}
-        )
+        models = {name: part.live for name, part in parts.items() if isinstance(part, ModelPart)}
+        lone = {name: part.value for name, part in parts.items() if isinstance(part, TensorPart)}
+        return optimizer_state(self.live, models, lone)
 
     def recognizes(self, state: Mapping[Any, Any]) -> bool:
         return saved_optimizers.looks_like_one(state)
@@ -106,9 +107,8 @@ class OptimizerPart(Part):
         )
 
     def plan(self, saved: Any, restoring: Restoring) -> PartPlan:
-        return plan_optimizer(
-            self.live, saved, restoring.source, restoring.loads, restoring.optimizer_step, restoring.optimizer_order
-        )
+        weights = Weights(restoring.source, restoring.loads, restoring.lone)
+        return plan_optimizer(self.live, saved, weights, restoring.optimizer_step, restoring.optimizer_order)
 
 
 class StatefulPart(Part):
@@ -139,7 +139,7 @@ class StatefulPart(Part):
 
     def plan(self, saved: Any, restoring: Restoring) -> PartPlan:
         return stateful.plan_state(
-            self.value, saved, restoring.layout, restoring.source.layout, strict=restoring.strictness.keys
+            self.value, saved, restoring.layout, restoring.source, strict=restoring.strictness.keys
         )
 
 
@@ -171,9 +171,9 @@ class TensorPart(Part):
 
 HANDLERS: tuple[type[Part], ...] = (
     ModelPart,
+    TensorPart,
     OptimizerPart,
     StatefulPart,
-    TensorPart,
     Part,
 )  # in the order of planning
 
@@ -188,6 +188,14 @@ def adapters_of(parts: Mapping[str, Part]) -> list[Adapter]:
     return list(
         {adapter.name: adapter for part in parts.values() if (adapter := framework_adapter(part.value))}.values()
     )
+
+
+def random_adapters_of(parts: Mapping[str, Part]) -> list[Adapter]:
+    """The frameworks whose global generators go with the parts. A generator says nothing of layout, but counts here."""
+    wrapped = {
+        name: Part(part.value.generator) for name, part in parts.items() if isinstance(part.value, generators.Generator)
+    }
+    return adapters_of({**parts, **wrapped})
 
 
 def collect(parts: Mapping[str, Part]) -> Checkpoint:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -11,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from xframe_ckpt.base import CheckpointError, LayoutError, MismatchError, a_type, some
-from xframe_ckpt.checkpoint import tree
+from xframe_ckpt.checkpoint import Checkpoint, tree
 from xframe_ckpt.models.adapter import training_of
 from xframe_ckpt.models.optimizers.translating import number
+from xframe_ckpt.models.parts import arrays
 from xframe_ckpt.models.parts.plan import Outcome, PartPlan
-from xframe_ckpt.tensors import LazyTensor
+from xframe_ckpt.tensors import LazyTensor, find_backend
 from xframe_ckpt.tensors.lookup import framework_of
 
 _GOOD_STEPS = ("_growth_tracker", "incr_count")  # a scaler's count, in torch and in Paddle
@@ -44,6 +46,8 @@ def _load(part: Any, state: Mapping[Any, Any]) -> None:
         return tree.rebuilt(saved, [(name, with_objects(held.get(name), node)) for name, node in tree.children(saved)])
 
     (getattr(part, "load_state_dict", None) or part.set_state_dict)(with_objects(_own_state(part), state))
+    if (training := training_of(part)) and training.is_scheduler(part):
+        training.after_load(part)
 
 
 def _own_state(part: Any) -> Mapping[Any, Any]:
@@ -103,11 +107,11 @@ class StateLoad(PartPlan):
 
 
 def plan_state(
-    part: Any, saved: Mapping[Any, Any], layout: str | None, saved_layout: str | None, *, strict: bool
+    part: Any, saved: Mapping[Any, Any], layout: str | None, source: Checkpoint, *, strict: bool
 ) -> StateLoad:
     if (
         layout
-        and saved_layout not in (None, layout)
+        and source.layout not in (None, layout)
         and any(isinstance(node, LazyTensor) and node.ndim == 2 for _, node in tree.walk(saved))
     ):
         raise LayoutError(
@@ -129,9 +133,8 @@ def plan_state(
     needed = (name for name in own if name != "verbose" and not str(name).startswith("_"))
     if strict and (absent := [name for name in needed if name not in saved]):
         raise MismatchError(f"Its state in the file lacks {some(absent)}. Is it of the same class?", missing=absent)
-    return StateLoad(
-        part, {**own, **{name: _like(own.get(name), value, layout or "numpy") for name, value in saved.items()}}
-    )
+    real = partial(_real, arrays.recorded(source), layout)
+    return StateLoad(part, {**own, **{name: _like(own.get(name), value, real) for name, value in saved.items()}})
 
 
 def _is_anothers(saved: Mapping[Any, Any], own: Mapping[Any, Any], scheduler: Any) -> bool:
@@ -150,17 +153,24 @@ def _position(part: Any, own: Mapping[Any, Any], saved: Mapping[Any, Any]) -> tu
     return epoch, number(rates[0]) if isinstance(rates, list) and rates[0] is not None else None
 
 
-def _like(own: Any, saved: Any, framework: str) -> Any:
-    """`saved` with real tensors: numpy's where the object keeps numpy's, and otherwise its framework's."""
-
+def _like(own: Any, saved: Any, real: Callable[[Any, LazyTensor], Any]) -> Any:
+    """`saved` with real tensors. `real` makes each, given what the object has in its place."""
     if isinstance(saved, tree.Placeholder):  # torch.save pickled an object, of which we have only the attributes
         saved = saved.attributes if isinstance(own, Mapping) else own
     if isinstance(own, Mapping) and isinstance(saved, Mapping) and "last_epoch" in own:  # a scheduler inside this one
-        return {name: _like(node, saved.get(name, node), framework) for name, node in own.items()}
+        return {name: _like(node, saved.get(name, node), real) for name, node in own.items()}
+    if isinstance(saved, Mapping | list | tuple):
+        held = dict(tree.children(own))
+        items = [
+            (name, node if isinstance(node, tree.Placeholder) else _like(held.get(name), node, real))
+            for name, node in tree.children(saved)
+        ]
+        return tree.rebuilt(saved, items)
+    return real(own, saved) if isinstance(saved, LazyTensor) else saved
 
-    def real(node: Any) -> Any:
-        if not isinstance(node, LazyTensor):
-            return node
-        return node.numpy() if isinstance(own, np.ndarray) else node.to(framework)
 
-    return tree.mapped(saved, real)
+def _real(recorded: Mapping[LazyTensor, str], layout: str | None, own: Any, tensor: LazyTensor) -> Any:
+    """Of the kind that the object keeps there. If it has none yet, numpy's stays numpy's."""
+    was, backend = recorded.get(tensor, ""), find_backend(own)
+    name = backend.name if backend else was if was == "numpy" else layout or (was if was in sys.modules else "numpy")
+    return tensor.numpy() if name == "numpy" else tensor.to(name)

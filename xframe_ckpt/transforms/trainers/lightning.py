@@ -1,6 +1,7 @@
 """Lightning. Its one file holds everything, but with weight averaging `state_dict` is the average."""
 
 import os
+from collections.abc import Collection
 from functools import partial
 
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, tree
@@ -20,6 +21,18 @@ def beside(weights: Checkpoint) -> Checkpoint:
         note = "Lightning's state_dict is the average here, so the network's weights are those in current_model_state."
         weights = weights.with_entries(entries, skeleton=skeleton).noting(note)
     return with_state(weights, {"step": partial(top.get, "global_step")}) if "loops" in top else weights
+
+
+def with_averaging_state(weights: Checkpoint, wanted: Collection[str]) -> Checkpoint:
+    """An AveragedModel has its count among its keys, and Lightning keeps that apart from the average."""
+    top = dict(tree.children(weights.skeleton))
+    own = {name: node for name, node in tree.children(top.get("averaging_state")) if name in wanted}
+    if not (own and isinstance(average := top.get("ema"), dict)):
+        return weights
+    top["averaging_state"] = {name: node for name, node in top["averaging_state"].items() if name not in own}
+    top["ema"] = tree.rebuilt(average, [*average.items(), *own.items()])
+    skeleton, entries = tree.flatten(tree.with_slots(top, weights.entries.__getitem__), _as_entry)
+    return weights.with_entries(entries, skeleton=skeleton)
 
 
 def _as_entry(node: object) -> Entry | None:
