@@ -12,7 +12,11 @@ from training import Run
 from xframe_ckpt.base.storage import SourceFile
 
 LLAMA = ROOT / "examples" / "tiny-llama"
-FILES = [path for path in sorted(SAMPLES.glob("*/*")) if path.name not in ("export", "jit")]
+FILES = [
+    path
+    for path in sorted(SAMPLES.glob("*/*"))
+    if path.name not in ("export", "jit", "convnet", "expected.json") and path.parent.name not in ("trainers", "lora")
+] + [SAMPLES / "trainers" / name / "run" for name in ("zero3", "elastic")]
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from xframe_ckpt.api.processes import process_group_for
 from xframe_ckpt.api.sources import Source, open_source, open_weights, verified
 from xframe_ckpt.api.write_report import WriteReport
 from xframe_ckpt.base import DiffError, check_choice, some
+from xframe_ckpt.base.collector import collector_paused
 from xframe_ckpt.checkpoint import Checkpoint, unwrapped
 from xframe_ckpt.checkpoint.companions import mark_quantized
 from xframe_ckpt.models.live import LiveModel
@@ -65,8 +66,9 @@ def apply_diff(
     `untie` lets a LoRA change one of two tied tensors.
     """
     scales = _numbers("scale", [scale] * len(diffs) if isinstance(scale, Real) else scale, len(diffs), "diff")
-    links = [open_source(link) for link in (base, *diffs)]
-    return chain.chain(links, all_diffs=True, scales=scales, grow=grow, untie=untie)
+    with collector_paused():
+        links = [open_source(link) for link in (base, *diffs)]
+        return chain.chain(links, all_diffs=True, scales=scales, grow=grow, untie=untie)
 
 
 @public

@@ -129,7 +129,10 @@ def _of_export(export: Checkpoint, inputs: Sequence[Any]) -> Pass:
     """The predictor shows no layer's values, but the weights can still be paired."""
     program = paddle_program.path_beside(export.files[0]) if export.origin.format is Format.PADDLE_INFERENCE else None
     if program is None:
-        raise SourceError(f"{export.label} holds only weights. verify needs a model, or an export with its program.")
+        raise SourceError(
+            f"{export.label} holds only weights. verify needs an export with its program, "
+            "or a model (package.module:factory, on the command line)."
+        )
     if importlib.util.find_spec("paddle") is None or (probe := adapter_named("paddle").probe) is None:
         raise CheckpointError(f"Running {export.label} needs Paddle: pip install paddlepaddle")
     arrays = [_for_model(value, export).numpy() for value in inputs]
