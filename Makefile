@@ -35,6 +35,7 @@ bench: $(VENV)/.development .venv-quantizers/.ready .venv-trainers/.ready
 	$(BIN)/python benchmarks/training.py
 	-$(PIP) --no-deps --upgrade --target .venv-zipnn zipnn==0.5.4
 	$(BIN)/python benchmarks/diffs.py
+	$(BIN)/python benchmarks/remote.py
 
 sweep: $(VENV)/.development
 	HF_HUB_OFFLINE=1 $(BIN)/python tools/sweep.py

@@ -89,7 +89,7 @@ def pretrained():
 
     def download(name):
         try:
-            return hub.download(f"hf://{name}")
+            return hub.fetch(f"hf://{name}")
         except SourceError as error:
             pytest.skip(f"no network: {error}")
 

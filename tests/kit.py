@@ -136,12 +136,12 @@ class LazyMaker:
         self.folder = folder
 
     def tensor(self, values):
-        from xframe_ckpt.base.storage import SourceFile
+        from xframe_ckpt.base.storage import LocalFile
         from xframe_ckpt.tensors.leaves import FileTensor
 
         path = self.folder / f"raw{next(_seeds)}"
         path.write_bytes(b"odd" + values.tobytes())
-        return FileTensor.dense(values.shape, values.dtype.name, SourceFile(path), 3)
+        return FileTensor.dense(values.shape, values.dtype.name, LocalFile(path), 3)
 
 
 class Framework:

@@ -75,3 +75,9 @@ def test_the_diff_benchmark_runs(tmp_path):
         xc.save({"w": values((64, 64), "bfloat16", seed)}, path)
     for table in tables("diffs.py", *paths, paths=[ROOT], sized=False):
         assert list(table)[:2] == ["compact", "zstd of the XOR"]
+
+
+def test_the_remote_benchmark_runs():
+    pytest.importorskip("aiohttp")
+    (rows,) = tables("remote.py", "--delay", "0", paths=[ROOT, ROOT / "adapters"])
+    assert len(rows) == 4 and all(float(cells[-1]) > 0 for cells in rows.values())

@@ -9,7 +9,7 @@ import pytest
 import xframe_ckpt as xc
 from kit import ROOT, SAMPLES
 from training import Run
-from xframe_ckpt.base.storage import SourceFile
+from xframe_ckpt.base.storage import LocalFile
 
 LLAMA = ROOT / "examples" / "tiny-llama"
 FILES = [
@@ -22,14 +22,14 @@ FILES = [
 @pytest.fixture
 def all_closed(monkeypatch):
     """Without the garbage collector, which comes when it likes."""
-    still_open, opened, initialise = weakref.WeakSet(), [], SourceFile.__init__
+    still_open, opened, initialise = weakref.WeakSet(), [], LocalFile.__init__
 
     def watched(file, path):
         initialise(file, path)
         still_open.add(file)
         opened.append(path)
 
-    monkeypatch.setattr(SourceFile, "__init__", watched)
+    monkeypatch.setattr(LocalFile, "__init__", watched)
     gc.disable()
     yield lambda: bool(opened) and [file.path for file in still_open] == []
     gc.enable()

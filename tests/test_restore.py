@@ -7,7 +7,7 @@ import pytest
 
 import xframe_ckpt as xc
 from kit import SAMPLES, array, assert_close, assert_same, snapshot, values
-from xframe_ckpt.base.storage import SourceFile
+from xframe_ckpt.base.storage import LocalFile
 
 
 def prefixed(prefix, model):
@@ -270,13 +270,13 @@ def test_values_that_an_optimizer_or_a_lone_tensor_cannot_hold(torch, tmp_path):
 @pytest.mark.parametrize("job", ["restore", "numpy", "compare"])
 def test_a_file_that_changes_while_it_is_read_is_an_error(torch, tmp_path, monkeypatch, job):
     path = xc.save({"best": torch.ones(5000)}, tmp_path / "a.pt").path
-    opened, read_into = xc.open(path), SourceFile.read_into
+    opened, read_into = xc.open(path), LocalFile.read_into
 
     def read_and_touch(file, buffer, offset):
         read_into(file, buffer, offset)
         os.utime(path, ns=(0, 0))
 
-    monkeypatch.setattr(SourceFile, "read_into", read_and_touch)
+    monkeypatch.setattr(LocalFile, "read_into", read_and_touch)
     with pytest.raises(xc.SourceError, match="changed while it was open"):
         {
             "restore": lambda: xc.restore(opened, {"best": torch.zeros(5000)}),

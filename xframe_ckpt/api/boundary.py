@@ -7,6 +7,7 @@ from typing import ParamSpec, TypeVar
 
 from xframe_ckpt.base import CheckpointError
 from xframe_ckpt.base.storage import recording_reads
+from xframe_ckpt.formats import hub
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -18,7 +19,7 @@ def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
     @wraps(function)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         try:
-            with recording_reads():
+            with recording_reads(), hub.only_headers(options.get("dry_run") is True):
                 return function(*arguments, **options)
         except CheckpointError as error:
             error.show_fixes(error.usable_fixes(inspect.signature(function).parameters))

@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
-from xframe_ckpt.base import Fix, OutputError, ProcessGroup, SourceFile, check_choice, did_you_mean, some, staging
+from xframe_ckpt.base import Fix, OutputError, ProcessGroup, check_choice, did_you_mean, some, staging
+from xframe_ckpt.base.paths import AnyPath, exists, is_dir, open_file
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.formats import folders, npz_file, paddle_file, safetensors_file, torch_file, writing
 from xframe_ckpt.formats.plan import FilePlan
@@ -37,7 +37,7 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?")
 
 @dataclass(frozen=True)
 class Destination:
-    path: Path
+    path: AnyPath
     format: str | None  # None for a folder whose format follows from the layout
     is_folder: bool
     overwrite: bool
@@ -46,17 +46,17 @@ class Destination:
     @classmethod
     def of(
         cls,
-        path: PathLike,
+        address: PathLike,
         *,
         overwrite: bool,
         format: str | None = None,
         max_shard_size: int | str | None = None,
         is_folder: bool = False,
     ) -> "Destination":
-        path, given = staging.local_path(path), os.fspath(path)
+        given, path = str(address).partition("?")[0], staging.output_path(address)
         by_suffix = next((name for name, known in FORMATS.items() if path.name.lower().endswith(known.suffixes)), None)
         has_suffix = path.suffix[1:].isalpha()  # "Llama-3.2-1B" has none
-        looks_like_folder = os.path.isdir(path) or given.endswith(("/", os.sep)) or not has_suffix
+        looks_like_folder = is_dir(path) or given.endswith(("/", os.sep)) or not has_suffix
         if is_folder and by_suffix and not looks_like_folder:
             raise OutputError(f"The output is a folder, but {path} is a file's name. Leave out its suffix.")
         is_folder = is_folder or looks_like_folder
@@ -64,7 +64,7 @@ class Destination:
             check_choice("format", format, folders.USUAL_NAMES if is_folder else FORMATS, OutputError)
         if not is_folder and by_suffix and format not in (None, by_suffix):
             raise OutputError(f"The format {format!r} contradicts the suffix of {path}. Leave it out.")
-        if is_folder and os.path.lexists(path) and not os.path.isdir(path):
+        if is_folder and exists(path) and not is_dir(path):
             raise OutputError(f"{path} is a file, but its name is a folder's. Give it a suffix, such as .safetensors.")
         if not is_folder and not (format or by_suffix):
             known = [suffix for known in FORMATS.values() for suffix in known.suffixes]
@@ -106,9 +106,9 @@ class Destination:
         Returns the names of those others, and the tensors in which this rank met values too large for their dtype.
         """
 
-        def replaced() -> list[Path]:
+        def replaced() -> list[AnyPath]:
             ours = {self.path / name for name in plans}
-            parents = filter(os.path.isdir, {path.parent for path in ours})
+            parents = filter(is_dir, {path.parent for path in ours})
             there = [parent / name for parent in parents for name in folders.file_names(parent)]
             old = [path for path in there if path in ours or folders.is_weights(path.name) or is_rank_file(path.name)]
             return sorted(old, key=lambda path: not path.name.endswith(folders.INDEX_SUFFIX))  # readers lose that first
@@ -116,9 +116,8 @@ class Destination:
         def checked() -> list[str]:
             old = replaced() if self.is_folder else [self.path]
             staging.check_not_sources(old, source.files)
-            others = [
-                path.name for path in old if self.is_folder and path.relative_to(self.path).as_posix() not in plans
-            ]
+            ours = {self.path / name for name in plans}
+            others = [path.name for path in old if self.is_folder and path not in ours]
             if others and not self.overwrite:
                 raise OutputError(
                     f"A checkpoint already exists in {self.path}. Write somewhere else.",
@@ -157,7 +156,7 @@ def companions(checkpoint: Checkpoint) -> dict[str, FilePlan]:
         names = [name for name in names if name not in folders.CONFIG_NAMES]
     plans = {}
     for name in names:
-        file = SourceFile(folder / name)
+        file = open_file(folder / name)
         plans[name] = FilePlan()
         plans[name].add(ByteRange.of(file).array("uint8", [file.size]))
     if checkpoint.config and (config_name not in plans or read_json(folder / config_name) != checkpoint.config):

@@ -12,6 +12,7 @@ from xframe_ckpt.base import CheckpointError, count, folded_table, table
 from xframe_ckpt.base.text import byte_size
 from xframe_ckpt.checkpoint import Checkpoint, parent, tree
 from xframe_ckpt.checkpoint.axes import role_of
+from xframe_ckpt.formats import hub
 from xframe_ckpt.tensors import LazyTensor, Unreadable, executor, measures
 from xframe_ckpt.transforms.casting import with_known_dtypes
 from xframe_ckpt.transforms.locating.names import distilled_models
@@ -118,7 +119,8 @@ def _grouped(rows: Sequence[Sequence[Any]]) -> Iterator[Sequence[Any]]:
 def inspect(
     source: Checkpoint | str, *, select: str | None = None, check: bool = False, every_key: bool = False
 ) -> Inspection:
-    opened = source if isinstance(source, Checkpoint) else open_address(source, ShardingPlan(), "error")
+    with hub.only_headers(not check):
+        opened = source if isinstance(source, Checkpoint) else open_address(source, ShardingPlan(), "error")
     checkpoint = with_known_dtypes(infer_roles(opened.select(select or "")))
     tensors = {}
     for key, entry in checkpoint.entries.items():

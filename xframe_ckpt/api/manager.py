@@ -1,10 +1,11 @@
 """A folder of training steps that either framework can resume from."""
 
+import itertools
 import math
-import os
 import re
 import secrets
 import shutil
+import tempfile
 from collections import ChainMap
 from collections.abc import Mapping
 from contextlib import suppress
@@ -29,7 +30,6 @@ from xframe_ckpt.base import (
     OutputError,
     ProcessGroup,
     SourceError,
-    SourceFile,
     a_type,
     about,
     check_choice,
@@ -38,6 +38,7 @@ from xframe_ckpt.base import (
     warn,
 )
 from xframe_ckpt.base.errors import DamagedError
+from xframe_ckpt.base.paths import AnyPath, exists, for_each, is_dir, is_file, listing, open_file
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.formats import folders, safetensors_file, steps, storing, values, writing
 from xframe_ckpt.formats.detect import read_file
@@ -76,7 +77,7 @@ class CheckpointManager:
         mode: str = "min",
         distributed: bool = False,
     ) -> None:
-        self.folder = staging.local_path(folder)
+        self.folder = staging.output_path(folder)
         limits = {"keep": keep, "keep_every": keep_every, "keep_best": keep_best}
         self.keep, self.keep_every, self.keep_best = (
             None if value is None else whole_number(name, value, 1) for name, value in limits.items()
@@ -87,9 +88,9 @@ class CheckpointManager:
 
     def steps(self) -> list[int]:
         """The whole steps that a manager wrote here, oldest first."""
-        names = os.listdir(self.folder) if os.path.isdir(self.folder) else []
-        numbers = (int(found[1]) for name in names if (found := _STEP.fullmatch(name)))
-        return sorted(step for step in numbers if os.path.isfile(self._path(step) / _MARKER))
+        names = listing(self.folder) if is_dir(self.folder) else ()
+        numbers = sorted(int(found[1]) for name in names if (found := _STEP.fullmatch(name)))
+        return list(itertools.compress(numbers, for_each(is_file, (self._path(step) / _MARKER for step in numbers))))
 
     def latest(self) -> int | None:
         """The highest step, once any background save has ended."""
@@ -103,7 +104,9 @@ class CheckpointManager:
         return next(iter(self._by_metric()), None)
 
     @public
-    def save(self, step: int, parts: Mapping[str, Any], *, wait: bool = True, metric: float | None = None) -> Path:
+    def save(
+        self, step: int, parts: Mapping[str, Any], *, wait: bool = True, metric: float | None = None
+    ) -> Path | str:
         """Save models, optimizers, schedulers and plain values, and the random generators. Returns the step's folder.
 
         The step appears whole and synced, or not at all, and only then do old steps go. With `wait=False` this returns
@@ -116,6 +119,8 @@ class CheckpointManager:
         is_ours, meeting = group.run_on_rank0(
             lambda: (self._is_ours(path), self._meeting_place(path, not wait and group.size > 1))
         )
+        if not wait and group.size > 1:
+            group.run_on_all(partial(_check_shared, Path(meeting)))
         checkpoint = checkpoint if wait else group.run_on_all(lambda: self._snapshots.take(checkpoint))
         plan = safetensors_file.plan(checkpoint, structure=checkpoint.skeleton, with_checksums=True)
 
@@ -127,20 +132,17 @@ class CheckpointManager:
                 plans[_MARKER] = folders.json_file({"version": VERSION, "step": int(step)})
                 stage = staging.folder_stage(path, list(plans), list, overwrite=False, sync=True)
             writing.write(plans, stage, path, group)
-            group.run_on_rank0(lambda: self._prune(step, meeting))
+            group.run_on_rank0(lambda: self._prune(step, Path(meeting).name))
 
         def write_in_background() -> None:
-            with (
-                about(f"The background save of step {step} failed"),
-                through_files(self.folder / meeting, group) as own,
-            ):
+            with about(f"The background save of step {step} failed"), through_files(Path(meeting), group) as own:
                 write(own)
 
         if wait:
             write(group)
         else:
             self._saving = Background(write_in_background)
-        return path
+        return path if isinstance(path, Path) else str(path)
 
     @public
     def wait(self) -> None:
@@ -189,22 +191,23 @@ class CheckpointManager:
         if self._saving:
             self._saving.join()
 
-    def _path(self, step: int) -> Path:
+    def _path(self, step: int) -> AnyPath:
         return self.folder / f"step-{step:08}"
 
-    def _is_ours(self, path: Path) -> bool:
-        is_ours = os.path.isfile(path / _MARKER)
-        if not is_ours and os.path.lexists(path / _STATE):
+    def _is_ours(self, path: AnyPath) -> bool:
+        is_ours = is_file(path / _MARKER)
+        if not is_ours and exists(path / _STATE) and not _is_unfinished_upload(path):
             raise OutputError(f"{path} is in the way, and no CheckpointManager wrote it. Move it.")
         return is_ours
 
-    def _meeting_place(self, path: Path, is_needed: bool) -> str:
+    def _meeting_place(self, path: AnyPath, is_needed: bool) -> str:
         """A hidden folder, for the ranks of a background save."""
-        name = f".{path.name}.{secrets.token_hex(4)}{staging.STAGING_SUFFIX}"
+        parent = self.folder.absolute() if isinstance(self.folder, Path) else Path(tempfile.gettempdir())
+        place = parent / f".{path.name}.{secrets.token_hex(4)}{staging.STAGING_SUFFIX}"
         if is_needed:
             with staging.explained(path):
-                (self.folder / name).mkdir(parents=True)
-        return name
+                place.mkdir(parents=True)
+        return str(place)
 
     def _candidates(self, step: int | None) -> list[int]:
         steps = self.steps()
@@ -229,8 +232,8 @@ class CheckpointManager:
         with suppress(SourceError):  # the marker says nothing else that is needed
             if read_json(path / _MARKER).get("version") != VERSION:
                 raise CheckpointError(f"{path} is of a later version. Upgrade xframe_ckpt to read it.")
-        if not os.path.isfile(path / _STATE) or not safetensors_file.looks_like(
-            (file := SourceFile(path / _STATE)).read(0, min(file.size, 9))
+        if not is_file(path / _STATE) or not safetensors_file.looks_like(
+            (file := open_file(path / _STATE)).read(0, min(file.size, 9))
         ):
             raise DamagedError(f"{path} is damaged: its {_STATE} is gone or overwritten.")
         with parsing(file.path):
@@ -252,12 +255,23 @@ class CheckpointManager:
         kept.update(self._by_metric()[: self.keep_best] if self.keep_best else ())
         recent = self.keep or (1 if self.keep_every or self.keep_best else len(older) + 1)
         for step in set(older[: max(0, len(older) + 1 - recent)]) - kept:
-            with suppress(OSError):  # a user's own file in it keeps the folder
-                (self._path(step) / _MARKER).unlink()
-                (self._path(step) / _STATE).unlink()
-                self._path(step).rmdir()
-        for name in set(filter(_ABANDONED.fullmatch, os.listdir(self.folder))) - {in_use}:  # by saves that were killed
-            shutil.rmtree(self.folder / name, ignore_errors=True)
+            for path in (self._path(step) / _MARKER, self._path(step) / _STATE, self._path(step)):
+                staging.remove(path)  # a user's own file in the folder keeps it
+        if isinstance(self.folder, Path):
+            for name in set(filter(_ABANDONED.fullmatch, listing(self.folder))) - {in_use}:  # by saves that were killed
+                shutil.rmtree(self.folder / name, ignore_errors=True)
+
+
+def _is_unfinished_upload(step: AnyPath) -> bool:
+    """A save to a URL may be killed between its two files."""
+    with suppress(SourceError):
+        return not isinstance(step, Path) and _RANDOM in read_file(step / _STATE).sections
+    return False
+
+
+def _check_shared(folder: Path) -> None:
+    if folder.name not in (listing(folder.parent) if folder.parent.is_dir() else ()):
+        raise OutputError(f"This rank cannot see {folder.parent}, which must be on a file system that all ranks share.")
 
 
 def _collected(parts: Mapping[str, Part], metric: float | None, group: ProcessGroup) -> Checkpoint:

@@ -1,13 +1,14 @@
-"""Opening a file, a folder or a model on the hub. It imports nothing of live models, so `inspect` starts quickly."""
+"""Opening a file, a folder, a URL or a model on the Hub. It imports nothing of live models, so it starts quickly."""
 
 import os
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from xframe_ckpt.base import SourceError, did_you_mean
+from xframe_ckpt.base.paths import Address, AnyPath, exists, is_dir, is_file, opening, parse
+from xframe_ckpt.base.remote.path import RemotePath
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.checkpoint.companions import mark_quantized
 from xframe_ckpt.checkpoint.keys import WEIGHT
@@ -23,12 +24,15 @@ from xframe_ckpt.transforms.parallel.plans import ShardingPlan
 from xframe_ckpt.transforms.trainers import accelerate, paddlenlp, runs
 
 
-def open_address(address: str | os.PathLike[str], plan: ShardingPlan, replicas: str) -> Checkpoint:
+def open_address(address: Address, plan: ShardingPlan, replicas: str) -> Checkpoint:
     if isinstance(address, str) and address.startswith(hub.SCHEME):
-        return replace(open_address(hub.download(address, rank_folders.is_rank_file), plan, replicas), label=address)
-    if isinstance(address, str) and re.match(r"[a-z][a-z0-9]+://", address):
-        raise SourceError(f"Download {address} first. For a model on Hugging Face, write {hub.SCHEME}owner/name.")
-    return mark_special(with_known_dtypes(steps.as_whole(_open_path(Path(address).expanduser(), plan, replicas))))
+        return replace(open_address(hub.fetch(address, rank_folders.is_rank_file), plan, replicas), label=address)
+    path = parse(address)
+    with opening() as opened:
+        checkpoint = _open_path(path, plan, replicas)
+    if file := opened.replaced_file():
+        raise SourceError(f"{file.path} was replaced while {path} was being opened. Try again.")
+    return mark_special(with_known_dtypes(steps.as_whole(checkpoint)))
 
 
 def mark_special(checkpoint: Checkpoint) -> Checkpoint:
@@ -42,12 +46,16 @@ def mark_special(checkpoint: Checkpoint) -> Checkpoint:
     return mark_quantized(checkpoint.updated(placeholders))
 
 
-def _open_path(path: Path, plan: ShardingPlan, replicas: str) -> Checkpoint:
-    if os.path.isdir(path):
+def _open_path(path: AnyPath, plan: ShardingPlan, replicas: str) -> Checkpoint:
+    if is_dir(path):
         return _as_adapter(_open_folder(path, plan, replicas), path)
     path = _with_paddles_suffix(path)
-    if not os.path.exists(path):
-        raise _not_found(path)
+    if not (is_file(path) if isinstance(path, RemotePath) else os.path.exists(path)):
+        if isinstance(path, Path):
+            raise _not_found(path)
+        if not folders.file_names(path):
+            raise SourceError(f"{path} does not exist, or you may not read it.")
+        return _as_adapter(_open_folder(path, plan, replicas), path)  # a web server need not have pages for folders
     if path.name.endswith(folders.INDEX_SUFFIX):
         return _as_adapter(folders.read_index(path), path.parent)
     checkpoint = _as_adapter(folders.with_nearby_config(read_file(path), path.parent), path.parent)
@@ -57,18 +65,18 @@ def _open_path(path: Path, plan: ShardingPlan, replicas: str) -> Checkpoint:
     return checkpoint.noting(note) if rank_folders.is_share(checkpoint) else checkpoint
 
 
-def _with_paddles_suffix(path: Path) -> Path:
+def _with_paddles_suffix(path: AnyPath) -> AnyPath:
     """Paddle names a checkpoint or an export by what its files start with, as in "output/best_accuracy"."""
-    if os.path.exists(path):
+    if exists(path):
         found = [path.with_suffix(".pdiparams")] if path.suffix in paddle_program.SUFFIXES else []
     else:
-        found = [Path(f"{path}{suffix}") for suffix in (".pdparams", ".pdiparams")]
-    return next(filter(os.path.isfile, found), path)
+        found = [path.parent / f"{path.name}{suffix}" for suffix in (".pdparams", ".pdiparams")]
+    return next(filter(is_file, found), path)
 
 
-def _open_folder(folder: Path, plan: ShardingPlan, replicas: str) -> Checkpoint:
+def _open_folder(folder: AnyPath, plan: ShardingPlan, replicas: str) -> Checkpoint:
     names = folders.file_names(folder)
-    readers: list[Callable[[Path, list[str]], Checkpoint | None]] = [
+    readers: list[Callable[[AnyPath, list[str]], Checkpoint | None]] = [
         *trainers.READERS,
         partial(paddlenlp.read, plan=plan),
         distributed.read_folder,
@@ -82,12 +90,12 @@ def _open_folder(folder: Path, plan: ShardingPlan, replicas: str) -> Checkpoint:
     return folders.read_folder(folder).noting(*accelerate.notes(names))
 
 
-def _as_adapter(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
+def _as_adapter(checkpoint: Checkpoint, folder: AnyPath) -> Checkpoint:
     """A LoRA's weights, with the config that says how to scale them."""
     name = checkpoint.files[0].name if checkpoint.files else ""
     layout = "torch" if name.startswith("adapter_model.") else "paddle"
     config = folder / CONFIG_NAMES[layout]
-    if layout == "paddle" and not (name.startswith(("lora_model_state", "peft_model")) and os.path.isfile(config)):
+    if layout == "paddle" and not (name.startswith(("lora_model_state", "peft_model")) and is_file(config)):
         return checkpoint
     origin = replace(checkpoint.origin, adapter_config=read_json(config))
     return replace(checkpoint, layout=layout, origin=origin, sections={})
@@ -96,7 +104,7 @@ def _as_adapter(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
 def _not_found(path: Path) -> SourceError:
     if os.path.islink(path):
         return SourceError(f"{path} is a link to a file that is gone.")
-    if os.path.isdir(path.parent):
+    if is_dir(path.parent):
         return SourceError(f"{path} does not exist.{did_you_mean(path.name, folders.file_names(path.parent))}")
     on_hub = (
         f" For a model on Hugging Face, write {hub.SCHEME}{path}." if len(path.parts) == 2 and not path.anchor else ""

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from xframe_ckpt.api.boundary import public
@@ -13,7 +12,9 @@ from xframe_ckpt.api.restore_report import RestoreReport, leftovers
 from xframe_ckpt.api.sources import Source, open_source, verified
 from xframe_ckpt.api.steps.reading import step_of, with_own_state
 from xframe_ckpt.base import CheckpointError, ProcessGroup, check_choice, some
+from xframe_ckpt.base.paths import is_address, is_dir, parse
 from xframe_ckpt.checkpoint import Checkpoint, tree
+from xframe_ckpt.formats import hub
 from xframe_ckpt.models.loading import Strictness
 from xframe_ckpt.models.parts.kinds import ModelPart, OptimizerPart, Part, Restoring, adapters_of, handlers_for
 from xframe_ckpt.models.parts.plan import PartPlan, run_plans
@@ -117,12 +118,14 @@ def restore_parts(
 def _open(source: Source, parts: Mapping[str, Part], group: ProcessGroup) -> Checkpoint:
     """With the state that a trainer keeps beside the weights."""
     has_optimizer = any(isinstance(part, OptimizerPart) for part in parts.values())
-    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+    is_on_hub = isinstance(source, str) and source.startswith(hub.SCHEME)
+    path = parse(source) if is_address(source) and not is_on_hub else None
     if path and path.suffix == ".pdopt":
         source = path.with_suffix(".pdparams")
-    elif path and os.path.isdir(path):  # a finished run has its last weights at the top, and its state in its steps
-        source = (runs.latest_step(path) if has_optimizer else None) or source
-        source = (runs.named_step(Path(source)) if has_optimizer and os.path.isdir(source) else None) or source
+    elif path and has_optimizer and is_dir(path):
+        # A finished run has its last weights at the top, and its state in its steps.
+        step = runs.latest_step(path) or path
+        source = (runs.named_step(step) if is_dir(step) else None) or step
     weights = open_source(source)
     if weights.layout == "paddle":  # a LoRA of Paddle's libraries has the keys of the model that is being trained
         weights = replace(weights, origin=replace(weights.origin, adapter_config=None))
@@ -136,7 +139,7 @@ def _open(source: Source, parts: Mapping[str, Part], group: ProcessGroup) -> Che
         entries = forms.for_model(weights, state, layers, active).entries
         weights = weights.with_entries(entries, skeleton={}, origin=replace(weights.origin, adapter_config=None))
     weights = verified(check_not_diff(weights), group)
-    for beside in trainers.SIDE_FILES if path or isinstance(source, Checkpoint) else ():
+    for beside in trainers.SIDE_FILES if is_address(source) or isinstance(source, Checkpoint) else ():
         weights = beside(weights)
     averages = [part for name, part in parts.items() if isinstance(part, ModelPart) and meaning(name).is_average]
     weights = lightning.with_averaging_state(weights, {key for part in averages for key in part.live.state_dict_view})

@@ -1,6 +1,5 @@
 """Opening any source as a Checkpoint."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,6 +8,7 @@ from xframe_ckpt.api.boundary import public
 from xframe_ckpt.api.paths import mark_special, open_address
 from xframe_ckpt.base import SINGLE_PROCESS, ProcessGroup, SourceError, a_type, check_choice, some
 from xframe_ckpt.base.errors import DamagedError
+from xframe_ckpt.base.paths import is_address
 from xframe_ckpt.base.storage import files_read
 from xframe_ckpt.checkpoint import Checkpoint, Format, in_memory
 from xframe_ckpt.models.adapter import find_adapter
@@ -20,14 +20,14 @@ from xframe_ckpt.transforms.parallel import ranks
 from xframe_ckpt.transforms.parallel.plans import PlanSource, ShardingPlan
 from xframe_ckpt.transforms.roles.inference import infer_roles
 
-Source = Any  # a path, "hf://owner/name", a Checkpoint, a dict of tensors, a live model, or a chain of these
+Source = Any  # a path, a URL, "hf://owner/name", a Checkpoint, a dict of tensors, a live model, or a chain of these
 
 
 @public
 def open(source: Source, *, plan: PlanSource = None, replicas: str = "error") -> Checkpoint:
     """Look into a checkpoint without reading its tensors.
 
-    `source` is a file or folder, "hf://owner/name", a dict of any framework's tensors, a live model, or a list of
+    `source` is a file, folder or URL, "hf://owner/name", a dict of any framework's tensors, a live model, or a list of
     these: a base and the diffs on it. A folder of ranks is seen merged. `plan` says how they were cut, where no
     family does, and `replicas` what to do with copies that differ: "error", "first" or "mean".
     """
@@ -36,7 +36,7 @@ def open(source: Source, *, plan: PlanSource = None, replicas: str = "error") ->
 
 def open_source(source: Source, plan: ShardingPlan = ShardingPlan(), replicas: str = "error") -> Checkpoint:  # noqa: B008
     check_choice("replicas", replicas, ranks.REPLICAS)
-    if isinstance(source, str | os.PathLike):
+    if is_address(source):
         return open_address(source, plan, replicas)
     if find_adapter(source):
         return mark_special(_open_model(source))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from xframe_ckpt.base import count, folded_table, printable, table
+from xframe_ckpt.base.paths import AnyPath
 from xframe_ckpt.base.text import byte_size
 from xframe_ckpt.checkpoint import Change, Checkpoint
 from xframe_ckpt.formats.plan import FilePlan
@@ -15,7 +16,7 @@ class WriteReport:
     """What was written, or with `dry_run` what would be. `actions` says for each key what was done and why."""
 
     source: str
-    path: Path
+    path: Path | str  # a URL is a str
     files: list[str]
     nbytes: int
     layout: str | None
@@ -35,7 +36,7 @@ class WriteReport:
         cls,
         source: Checkpoint,
         written: Checkpoint,
-        path: Path,
+        path: AnyPath,
         plans: Mapping[str, FilePlan],
         dry_run: bool,
         summary: Mapping[str, str] | None = None,
@@ -57,7 +58,7 @@ class WriteReport:
         nbytes = sum(plan.size for plan in plans.values())
         return cls(
             source.label,
-            path,
+            path if isinstance(path, Path) else str(path),
             list(plans),
             nbytes,
             written.layout,

@@ -14,5 +14,5 @@ from xframe_ckpt.base.errors import (
     warn,
 )
 from xframe_ckpt.base.process_group import SINGLE_PROCESS, ProcessGroup
-from xframe_ckpt.base.storage import SourceFile
+from xframe_ckpt.base.storage import LocalFile, SourceFile
 from xframe_ckpt.base.text import a_type, count, did_you_mean, folded, folded_table, printable, some, table

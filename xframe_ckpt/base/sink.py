@@ -5,7 +5,7 @@ import io
 import os
 import threading
 
-from xframe_ckpt.base.storage import SourceFile
+from xframe_ckpt.base.storage import LocalFile
 
 
 class Sink:
@@ -43,7 +43,7 @@ class Sink:
             self._file.seek(offset)
             return self._file.read(length)
 
-    def copy_from(self, source: SourceFile, source_offset: int, length: int, offset: int) -> bool:
+    def copy_from(self, source: LocalFile, source_offset: int, length: int, offset: int) -> bool:
         """Let the kernel copy. False where it cannot, as across file systems; the caller then copies."""
         while length and self._can_copy:
             try:

@@ -6,12 +6,16 @@ import re
 import secrets
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from xframe_ckpt.base.errors import Fix, OutputError
+from xframe_ckpt.base.errors import Fix, OutputError, SourceError
+from xframe_ckpt.base.paths import AnyPath, exists
+from xframe_ckpt.base.remote import uploading
+from xframe_ckpt.base.remote.path import URL, RemotePath
 from xframe_ckpt.base.signals import uninterrupted
 from xframe_ckpt.base.storage import files_read
 from xframe_ckpt.base.text import a_type, count
@@ -25,14 +29,29 @@ def local_path(path: object) -> Path:
     if not text or "\0" in text:
         raise OutputError(f"The output must be a local path, not {repr(text) if text else a_type(path)}.")
     if scheme := re.match(r"[A-Za-z][\w+.:-]+:[/\\]", text):  # pathlib has made one slash of the two
-        raise OutputError(f"The output must be a local path, not a {scheme[0]}/ URL. Write it locally, then upload it.")
+        raise OutputError(
+            f"The output must be a local path, not a {scheme[0]}/ URL. Where one may be, give it as a str."
+        )
     return Path(text).expanduser()
 
 
-def check_not_sources(taken: Sequence[Path], sources: Iterable[Path] = ()) -> None:
+def output_path(path: object) -> AnyPath:
+    """A local path, or the URL of a file system that can be written to."""
+    if not (isinstance(path, str) and (url := URL.match(path))):
+        return local_path(path)
+    if url["scheme"] in ("http", "https", "hf"):
+        raise OutputError(f"Cannot write to a {url['scheme']}:// URL. Write the output locally, then upload it.")
+    try:
+        return RemotePath.of(path)
+    except SourceError as error:
+        raise OutputError(error.problem) from None
+
+
+def check_not_sources(taken: Sequence[AnyPath], sources: Iterable[AnyPath] = ()) -> None:
     """Refuse to replace any of `sources`, or any other file that this job has read."""
-    taken, read = [path for path in taken if os.path.lexists(path)], {*sources, *files_read()}
-    source_places = {_place(name) for path in read if taken for name in (path, Path(os.path.realpath(path)))}
+    taken, read = [path for path in taken if exists(path)], {*sources, *files_read()}
+    real = [Path(os.path.realpath(path)) for path in read if taken and isinstance(path, Path)]
+    source_places = {_place(path) for path in (*read, *real) if taken}
     for path in taken:
         if _place(path) in source_places:
             raise OutputError(
@@ -40,24 +59,35 @@ def check_not_sources(taken: Sequence[Path], sources: Iterable[Path] = ()) -> No
             )
 
 
-def check_free(taken: Sequence[Path], overwrite: bool) -> None:
-    if not overwrite and (existing := [path for path in taken if os.path.lexists(path)]):
+def check_free(taken: Sequence[AnyPath], overwrite: bool) -> None:
+    if not overwrite and (existing := [path for path in taken if exists(path)]):
         raise _exists(existing)
 
 
-def _place(path: Path) -> object:
+def _place(path: AnyPath) -> object:
     """Where the name itself is, in whatever case a file system lets it be spelled.
 
     Links are not followed: replacing one leaves the file that it points to alone.
     """
+    if isinstance(path, RemotePath):
+        return path
     with suppress(OSError):
         return os.stat(path.parent)[1:3], os.lstat(path)[1:3], path.name.casefold()  # [1:3] is the inode and device
     return path
 
 
-def _exists(paths: Sequence[Path]) -> OutputError:
+def _exists(paths: Sequence[AnyPath]) -> OutputError:
     others = f", with {count(len(paths) - 1, 'more file')}" if paths[1:] else ""
     return OutputError(f"{paths[0]} already exists{others}.", Fix("replace it", {"overwrite": True}))
+
+
+def remove(path: AnyPath) -> None:
+    """A file or an empty folder, if it can be."""
+    if isinstance(path, Path):
+        with suppress(OSError):
+            path.rmdir() if path.is_dir() else path.unlink()
+    else:
+        uploading.remove(path)
 
 
 def sync_folder(folder: Path) -> None:
@@ -78,7 +108,7 @@ class Stage(NamedTuple):
 
 
 @contextmanager
-def explained(target: Path) -> Iterator[None]:
+def explained(target: AnyPath) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -104,9 +134,43 @@ def _hidden_folder(parent: Path, target: Path) -> Iterator[Path]:
                     unused.rmdir()
 
 
-@contextmanager
-def file_stage(path: Path, *, overwrite: bool) -> Iterator[Stage]:
+def file_stage(path: AnyPath, *, overwrite: bool) -> AbstractContextManager[Stage]:
     """For one file, to be made under its own name."""
+    if isinstance(path, Path):
+        return _local_file_stage(path, overwrite)
+    return _remote_stage(path.parent, [path.name], lambda: [path] * exists(path), overwrite)
+
+
+def folder_stage(
+    path: AnyPath, names: Sequence[str], replaced: Callable[[], list[Any]], *, overwrite: bool, sync: bool = False
+) -> AbstractContextManager[Stage]:
+    """For the files `names`, which take the place of `replaced()`. Other files in the folder are left alone.
+
+    The last name should be the one that readers start from.
+    """
+    if isinstance(path, Path):
+        return _local_folder_stage(path, names, replaced, overwrite, sync)
+    return _remote_stage(path, names, replaced, overwrite)
+
+
+@contextmanager
+def _remote_stage(
+    folder: RemotePath, names: Sequence[str], replaced: Callable[[], list[RemotePath]], overwrite: bool
+) -> Iterator[Stage]:
+    """The writers need to seek, so the output is made in a local temporary folder."""
+
+    def commit() -> None:
+        if (old := replaced()) and not overwrite:
+            raise _exists(old)
+        uploading.upload(local, names, folder, old)
+
+    with _hidden_folder(Path(tempfile.gettempdir()), Path("xframe_ckpt")) as local:
+        local.chmod(0o770)  # the ranks of a job share it, and other users need not
+        yield Stage(local, False, commit)
+
+
+@contextmanager
+def _local_file_stage(path: Path, overwrite: bool) -> Iterator[Stage]:
     replacing = os.path.lexists(path)
 
     def commit() -> None:
@@ -134,13 +198,9 @@ def _claim(staged: Path, path: Path) -> None:
 
 
 @contextmanager
-def folder_stage(
-    path: Path, names: Sequence[str], replaced: Callable[[], list[Path]], *, overwrite: bool, sync: bool = False
+def _local_folder_stage(
+    path: Path, names: Sequence[str], replaced: Callable[[], list[Path]], overwrite: bool, sync: bool
 ) -> Iterator[Stage]:
-    """For the files `names`, which take the place of `replaced()`. Other files in the folder are left alone.
-
-    The last name should be the one that readers start from.
-    """
     existed, sync = path.is_dir(), sync or bool(replaced())
 
     def commit() -> None:

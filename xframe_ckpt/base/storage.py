@@ -7,24 +7,29 @@ import os
 import stat
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from xframe_ckpt.base import compiled
 from xframe_ckpt.base.errors import DamagedError, SourceError
 
+if TYPE_CHECKING:
+    from xframe_ckpt.base.paths import AnyPath
+
+CONNECTIONS = 16  # requests to a server at once
 MOST_HEADER_BYTES = 256 << 20
 
 _DECODED_KEPT = 2
 _SPARE_DESCRIPTORS = 64
 
-_files_read: ContextVar[set[Path] | None] = ContextVar("files_read", default=None)
+_files_read: ContextVar["set[AnyPath] | None"] = ContextVar("files_read", default=None)
+remote_files: "weakref.WeakSet[SourceFile]" = weakref.WeakSet()  # while there are any, jobs expect reads to wait
 
 
-def files_read() -> set[Path]:
+def files_read() -> "set[AnyPath]":
     """Every file that the current job has opened, none of which it may replace."""
     return found if (found := _files_read.get()) is not None else set()
 
@@ -66,24 +71,20 @@ class Storage(Protocol):
 
 
 class SourceFile(Storage):
-    """A file that stays open while any tensor refers to it, so that renaming over it changes nothing."""
+    """An open file, local or remote. Get one from `paths.open_file`."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            if not stat.S_ISREG(path.stat().st_mode):
-                raise SourceError(f"{path} is not a regular file. Save it to one first.")
-            self._file = path.open("rb", buffering=0)
-        except OSError as error:
-            raise SourceError(f"Cannot read {path}: {error.strerror}.") from error
-        weakref.finalize(self, self._file.close)
-        self.descriptor = self._file.fileno()
-        _keep_descriptors_spare(self.descriptor)
-        files_read().add(path)
-        self.status = os.fstat(self.descriptor)
-        self.size = self.status.st_size
+    def __init__(self, path: "AnyPath", size: int) -> None:
+        self.path, self.size = path, size
         self.lock = threading.RLock()
         self.decoded: dict[object, bytes] = {}  # the last few `Decoded` storages' bytes
+        files_read().add(path)
+
+    def is_current(self) -> bool:
+        """Whether its path still leads to this very file."""
+        raise NotImplementedError
+
+    def expect(self, offsets: Iterable[int]) -> None:
+        """A hint that a few bytes are about to be read at each of these."""
 
     def read(self, offset: int, length: int) -> bytes:
         self.check_extent(offset, length)
@@ -96,6 +97,43 @@ class SourceFile(Storage):
         if self.size > MOST_HEADER_BYTES:
             raise SourceError(f"{self.path} is over {MOST_HEADER_BYTES >> 20} MiB, too large for a text file.")
         return self.read(0, self.size)
+
+    def check_extent(self, offset: int, length: int) -> None:
+        if offset < 0 or length < 0 or offset + length > self.size:
+            raise self.truncated()
+
+    def truncated(self) -> SourceError:
+        return DamagedError(
+            f"{self.path} is truncated: it ends after {self.size:,} bytes, in the middle of its contents. "
+            "Download or copy it again."
+        )
+
+    def damaged(self, cause: str) -> SourceError:
+        return DamagedError(f"{self.path} is damaged: {cause}. Download or save it again.")
+
+
+class LocalFile(SourceFile):
+    """It stays open while any tensor refers to it, so that renaming over it changes nothing."""
+
+    path: Path
+
+    def __init__(self, path: Path) -> None:
+        try:
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise SourceError(f"{path} is not a regular file. Save it to one first.")
+            self._file = path.open("rb", buffering=0)
+        except OSError as error:
+            raise SourceError(f"Cannot read {path}: {error.strerror}.") from error
+        weakref.finalize(self, self._file.close)
+        self.descriptor = self._file.fileno()
+        _keep_descriptors_spare(self.descriptor)
+        self.status = os.fstat(self.descriptor)
+        super().__init__(path, self.status.st_size)
+
+    def is_current(self) -> bool:
+        with suppress(OSError):
+            return os.path.samestat(self.status, self.path.stat())
+        return False
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         while buffer.nbytes:
@@ -119,23 +157,10 @@ class SourceFile(Storage):
             self._file.seek(offset)
             return self._file.readinto(buffer) or 0
 
-    def check_extent(self, offset: int, length: int) -> None:
-        if offset < 0 or length < 0 or offset + length > self.size:
-            raise self.truncated()
-
     def check(self) -> None:
         now = os.fstat(self.descriptor)
         if (now.st_size, now.st_mtime_ns) != (self.size, self.status.st_mtime_ns):
             raise self._changed()
-
-    def truncated(self) -> SourceError:
-        return DamagedError(
-            f"{self.path} is truncated: it ends after {self.size:,} bytes, in the middle of its contents. "
-            "Download or copy it again."
-        )
-
-    def damaged(self, cause: str) -> SourceError:
-        return DamagedError(f"{self.path} is damaged: {cause}. Download or save it again.")
 
     def _changed(self) -> SourceError:
         return SourceError(f"{self.path} changed while it was open. Wait for its writer, then try again.")

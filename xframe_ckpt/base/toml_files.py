@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from xframe_ckpt.base.errors import RuleError, check_choice
-from xframe_ckpt.base.storage import SourceFile
+from xframe_ckpt.base.storage import LocalFile
 
 VERSION = 1
 
@@ -22,7 +22,7 @@ def _parsed(text: str) -> dict[str, Any]:
 def read_toml(path: Path, sections: Sequence[str]) -> tuple[dict[str, Any], str]:
     """A user's versioned TOML file, and its text."""
     try:
-        text = SourceFile(path).read_text_file().decode("utf-8-sig")
+        text = LocalFile(path).read_text_file().decode("utf-8-sig")
         data = _parsed(text)
     except UnicodeDecodeError:
         raise RuleError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None

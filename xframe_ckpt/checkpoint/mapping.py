@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from xframe_ckpt.base import CheckpointError, SourceError, about, count, did_you_mean, some
+from xframe_ckpt.base.paths import AnyPath
 from xframe_ckpt.base.text import byte_size
 from xframe_ckpt.checkpoint import tree
 from xframe_ckpt.checkpoint.entry import Entry
@@ -35,8 +35,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
     label: str = "the checkpoint"  # what errors call it
     origin: Origin = field(default_factory=Origin)
-    files: tuple[Path, ...] = ()
-    folder: Path | None = None  # where its config and tokenizer files are, if it was opened as a folder
+    files: tuple[AnyPath, ...] = ()
+    folder: AnyPath | None = None  # where its config and tokenizer files are, if it was opened as a folder
     config: Mapping[str, Any] = field(default_factory=dict)
     config_name: str = "config.json"
     sections: Mapping[str, Any] = field(default_factory=dict)  # saved with it: a diff's table, a rank's number

@@ -1,9 +1,8 @@
 """Telling a file's format from its contents, and saying what it is when it is no checkpoint."""
 
-from pathlib import Path
-
 from xframe_ckpt.base import SourceError, SourceFile
 from xframe_ckpt.base.collector import collector_paused
+from xframe_ckpt.base.paths import AnyPath, open_file
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.formats import npz_file, paddle_file, paddle_inference, safetensors_file, torch_file, zip_archive
 from xframe_ckpt.formats.reading import parsing
@@ -24,8 +23,8 @@ _FOREIGN = {
 }
 
 
-def read_file(path: Path) -> Checkpoint:
-    file = SourceFile(path)
+def read_file(path: AnyPath) -> Checkpoint:
+    file = open_file(path)
     head = file.read(0, min(file.size, _HEAD_BYTES))
     with parsing(path), collector_paused():
         if safetensors_file.looks_like(head):
@@ -48,7 +47,7 @@ def _read_zip(file: SourceFile) -> Checkpoint:
     raise SourceError(f"{file.path} is a zip archive, but not one that torch or numpy wrote. {_UNPACK}")
 
 
-def _what_else(path: Path, head: bytes) -> str:
+def _what_else(path: AnyPath, head: bytes) -> str:
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         return "empty. Its download or its save did not finish."

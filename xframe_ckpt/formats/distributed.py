@@ -4,11 +4,11 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from xframe_ckpt.base import SourceError, SourceFile
+from xframe_ckpt.base import SourceError
 from xframe_ckpt.base.errors import ContentsError
+from xframe_ckpt.base.paths import AnyPath, is_file, open_file
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
 from xframe_ckpt.formats import folders, torch_file, zip_archive
 from xframe_ckpt.formats.chunks import Chunk, assembled
@@ -21,18 +21,18 @@ _PADDLE_METADATA = re.compile(r"(\d{1,9})\.metadata")
 _STALE = "The data and the metadata are of two saves."
 
 
-def read_folder(folder: Path, names: Sequence[str]) -> Checkpoint | None:
+def read_folder(folder: AnyPath, names: Sequence[str]) -> Checkpoint | None:
     """None unless the folder is a distributed checkpoint."""
     saves = sorted((int(found[1]), name) for name in names if (found := _PADDLE_METADATA.fullmatch(name)))
     path = folder / (saves[-1][1] if saves else ".metadata")
-    if not path.is_file():
+    if not is_file(path):
         if any(name.endswith(".distcp") for name in names):
             if any(name.endswith(".metadata") for name in names):
                 raise SourceError(f"{folder} was saved with use_collectives=False, which is not supported.")
             raise SourceError(f"{folder} has .distcp shards but no metadata file. Its save did not finish.")
         return None
     with parsing(path):
-        metadata = Unpickler(ByteRange.of(SourceFile(path)), resolver.BUILDERS).load().state
+        metadata = Unpickler(ByteRange.of(open_file(path)), resolver.BUILDERS).load().state
         checkpoint = (_read_paddle if saves else _read_torch)(folder, metadata)
     return folders.with_companions(replace(checkpoint, label=str(folder), files=(*checkpoint.files, path)), folder)
 
@@ -41,14 +41,14 @@ def _size(value: Any) -> Shape:
     return whole_numbers(value if isinstance(value, tuple | list) else value.arguments[0])
 
 
-def _read_torch(folder: Path, metadata: dict[str, Any]) -> Checkpoint:
+def _read_torch(folder: AnyPath, metadata: dict[str, Any]) -> Checkpoint:
     places = {}
     for index, place in metadata["storage_data"].items():
         offset = index.state.get("offset")
         places[hashable(index.state["fqn"]), None if offset is None else _size(offset)] = place.state
     names = list(dict.fromkeys(str(place["relative_path"]) for place in places.values()))
     folders.check_shards(folder, names)
-    files = {name: SourceFile(folder / name) for name in names}
+    files = {name: open_file(folder / name) for name in names}
 
     def item(key: str, offset: Shape | None) -> Checkpoint:
         """Each is a whole torch file."""
@@ -95,12 +95,12 @@ def _with_lists(node: Any) -> Any:
     return {name: _with_lists(child) for name, child in node.items()} if type(node) in (dict, _List) else node
 
 
-def _checkpoint(root: dict[Any, Any], layout: str, format: Format, files: tuple[Path, ...]) -> Checkpoint:
+def _checkpoint(root: dict[Any, Any], layout: str, format: Format, files: tuple[AnyPath, ...]) -> Checkpoint:
     skeleton, entries = tree.flatten(_with_lists(root), Entry.if_tensor)
     return Checkpoint(entries, skeleton, layout, origin=Origin(format), files=files)
 
 
-def _read_paddle(folder: Path, metadata: dict[str, Any]) -> Checkpoint:
+def _read_paddle(folder: AnyPath, metadata: dict[str, Any]) -> Checkpoint:
     places = {
         _paddle_index(index.state["tensor_key"], index.state): name
         for index, name in metadata["storage_metadata"].items()

@@ -1,14 +1,16 @@
 """Model folders as Hugging Face and PaddleNLP lay them out: weights, perhaps sharded, and a config."""
 
+import itertools
 import json
-import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import PurePosixPath, PureWindowsPath
 
 from xframe_ckpt.base import SourceError, some
+from xframe_ckpt.base.paths import AnyPath, for_each, is_file, listing
+from xframe_ckpt.base.remote.path import RemotePath
 from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
 from xframe_ckpt.checkpoint.companions import quantization_settings, with_quantization
 from xframe_ckpt.formats.detect import read_file
@@ -31,15 +33,24 @@ _ADAPTER_NAMES = (
     "peft_model.safetensors",
     "lora_model_state.pdparams",
 )
+# What to ask for, where a web server does not list a folder.
+_GUESSES = (
+    *(name + end for name in _MODEL_NAMES for end in ("", INDEX_SUFFIX)),
+    *_ADAPTER_NAMES,
+    *CONFIG_NAMES,
+    *(f"{name}.json" for name in ("generation_config", "tokenizer", "tokenizer_config", "special_tokens_map", "vocab")),
+    *("tokenizer.model", "merges.txt", "vocab.txt", "chat_template.jinja", "preprocessor_config.json"),
+)
 _SHARD = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
 _COMPANION = re.compile(r".*\.(json|txt|model|jinja|tiktoken|spm|bpe)|LICENSE.*|NOTICE.*")
 
 
-def file_names(folder: Path) -> list[str]:
-    try:
-        return sorted(path.name for path in folder.iterdir() if not path.name.startswith(".") and not path.is_dir())
-    except OSError as error:
-        raise SourceError(f"Cannot read {folder}: {error.strerror}.") from error
+def file_names(folder: AnyPath) -> list[str]:
+    names = [name for name, is_folder in listing(folder).items() if not (is_folder or name.startswith("."))]
+    if isinstance(folder, RemotePath) and not folder.store.lists_everything and not any(map(has_weights_suffix, names)):
+        found = for_each(is_file, [folder / name for name in _GUESSES])
+        return sorted({*names, *itertools.compress(_GUESSES, found)})
+    return names
 
 
 def _whole_name(name: str) -> str:
@@ -71,10 +82,10 @@ def weight_files(names: Sequence[str], where: object) -> list[str]:
     return files
 
 
-def read_folder(folder: Path) -> Checkpoint:
+def read_folder(folder: AnyPath) -> Checkpoint:
     names = file_names(folder)
     if not any(map(has_weights_suffix, names)):
-        inner = sorted(path.name for path in folder.iterdir() if os.path.isdir(path) and not path.name.startswith("."))
+        inner = [name for name, is_folder in listing(folder).items() if is_folder and not name.startswith(".")]
         if inner:  # a pipeline's models
             raise SourceError(f"{folder} holds no checkpoint itself. Name one of its folders: {some(inner[::-1], 8)}.")
     files = weight_files(names, folder)
@@ -89,7 +100,7 @@ def read_folder(folder: Path) -> Checkpoint:
     return with_companions(read_file(folder / files[0]), folder)
 
 
-def read_index(path: Path) -> Checkpoint:
+def read_index(path: AnyPath) -> Checkpoint:
     places = read_json(path).get("weight_map")
     if not isinstance(places, dict) or not places or not all(isinstance(name, str) for name in places.values()):
         raise SourceError(f"{path} is not a checkpoint's index: it has no 'weight_map' from keys to file names.")
@@ -100,21 +111,21 @@ def read_index(path: Path) -> Checkpoint:
     return _merged(shards, path.parent, path)
 
 
-def check_shards(folder: Path, names: Sequence[str]) -> None:
+def check_shards(folder: AnyPath, names: Sequence[str]) -> None:
     for name in names:
         # By name only: the Hugging Face cache's files are links to another folder, and that is fine.
         if "\0" in name or any(p.anchor or ".." in p.parts for p in (PurePosixPath(name), PureWindowsPath(name))):
             raise SourceError(f"The index in {folder} names {name!r}, which is outside that folder.")
-    if absent := [name for name in names if not os.path.isfile(folder / name)]:
+    if absent := [name for name, found in zip(names, for_each(is_file, (folder / n for n in names))) if not found]:
         raise SourceError(f"{folder} lacks the shard {some(absent)}. Download or copy the whole checkpoint.")
 
 
-def read_shards(folder: Path, names: Sequence[str]) -> dict[str, Checkpoint]:
+def read_shards(folder: AnyPath, names: Sequence[str]) -> dict[str, Checkpoint]:
     check_shards(folder, names)
-    return {name: read_file(folder / name) for name in names}
+    return dict(zip(names, for_each(read_file, (folder / name for name in names))))
 
 
-def _merged(shards: dict[str, Checkpoint], folder: Path, index: Path | None) -> Checkpoint:
+def _merged(shards: dict[str, Checkpoint], folder: AnyPath, index: AnyPath | None) -> Checkpoint:
     entries: dict[str, Entry] = {}
     for name, shard in shards.items():
         if repeated := [key for key in shard if key in entries]:
@@ -133,31 +144,38 @@ def _merged(shards: dict[str, Checkpoint], folder: Path, index: Path | None) -> 
     return with_companions(merged, folder)
 
 
-def _with_config(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
+def _with_config(checkpoint: Checkpoint, folder: AnyPath) -> Checkpoint:
     has_metas_names = any(file.name.startswith("consolidated") for file in checkpoint.files)  # Mistral ships both
     names = CONFIG_NAMES[::-1] if has_metas_names else CONFIG_NAMES
-    name = next((name for name in names if os.path.isfile(folder / name)), None)
+    name = next((name for name in names if is_file(folder / name)), None)
     checkpoint = replace(checkpoint, config=read_json(folder / name), config_name=name) if name else checkpoint
     return _with_quantizers_file(checkpoint, folder)
 
 
-def _with_quantizers_file(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
+def _with_quantizers_file(checkpoint: Checkpoint, folder: AnyPath) -> Checkpoint:
     """AutoGPTQ's and AutoAWQ's older folders have their settings only in a file of their own."""
     for name, method in QUANTIZERS_FILES.items():
-        is_needed = method and os.path.isfile(folder / name) and not quantization_settings(checkpoint)
+        is_needed = method and is_file(folder / name) and not quantization_settings(checkpoint)
         if is_needed and any(key.endswith("qweight") for key in checkpoint):
             return with_quantization(checkpoint, {"quant_method": method, **read_json(folder / name)})
     return checkpoint
 
 
-def with_companions(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
+def with_companions(checkpoint: Checkpoint, folder: AnyPath) -> Checkpoint:
     return _with_config(replace(checkpoint, folder=folder), folder)
 
 
-def with_nearby_config(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
+def with_nearby_config(checkpoint: Checkpoint, folder: AnyPath) -> Checkpoint:
     with suppress(SourceError):  # beside a lone file, a broken config may be anything's
         return _with_config(checkpoint, folder)
     return checkpoint
+
+
+def of_same_checkpoint(name: str, names: Sequence[str]) -> list[str]:
+    """The file itself, or an index with its shards."""
+    return [
+        own for own in names if own == name or (name.endswith(INDEX_SUFFIX) and _whole_name(own) == _whole_name(name))
+    ]
 
 
 def is_companion(name: str) -> bool:

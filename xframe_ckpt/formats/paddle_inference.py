@@ -2,9 +2,9 @@
 
 import struct
 from collections.abc import Iterator
-from pathlib import Path
 
 from xframe_ckpt.base import SourceError, SourceFile
+from xframe_ckpt.base.paths import AnyPath, is_file, open_file
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Evidence, Format, Kind, Origin
 from xframe_ckpt.formats import paddle_program, protobuf
 from xframe_ckpt.formats.pickles import resolver
@@ -61,9 +61,9 @@ def _tensors(file: SourceFile) -> Iterator[LazyTensor]:
         position += size
 
 
-def _structured_names(path: Path) -> dict[str, str]:
-    if not path.is_file():
+def _structured_names(path: AnyPath) -> dict[str, str]:
+    if not is_file(path):
         return {}
     with parsing(path):
-        info = resolver.unpickled(SourceFile(path))
+        info = resolver.unpickled(open_file(path))
         return {str(name): str(facts.get("structured_name", name)) for name, facts in info.items()}

@@ -1,10 +1,9 @@
 """The program of a Paddle inference export, in .json or .pdmodel: which operation uses each parameter, and how."""
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from xframe_ckpt.base import SourceFile
+from xframe_ckpt.base.paths import AnyPath, is_file, open_file
 from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN, Axes
 from xframe_ckpt.formats import protobuf
 from xframe_ckpt.formats.reading import ByteRange, parsing, read_json
@@ -71,11 +70,11 @@ class Program(NamedTuple):
         return [*layers, *({"weight": name} for name in unused)]
 
 
-def path_beside(weights: Path) -> Path | None:
-    return next((path for suffix in SUFFIXES if (path := weights.with_suffix(suffix)).is_file()), None)
+def path_beside(weights: AnyPath) -> AnyPath | None:
+    return next((path for suffix in SUFFIXES if is_file(path := weights.with_suffix(suffix))), None)
 
 
-def read(path: Path) -> Program:
+def read(path: AnyPath) -> Program:
     with parsing(path):
         return _from_json(path) if path.suffix == ".json" else _from_protobuf(path)
 
@@ -86,7 +85,7 @@ def _json_operations(regions: Iterable[Any]) -> Iterator[dict[str, Any]]:
         yield from _json_operations(operation.get("regions", ()))
 
 
-def _from_json(path: Path) -> Program:
+def _from_json(path: AnyPath) -> Program:
     program, names = Program({}, []), dict[int, str]()
     for operation in _json_operations(read_json(path)["program"]["regions"]):
         if operation["#"] != "p":
@@ -104,14 +103,14 @@ def _from_json(path: Path) -> Program:
     return program
 
 
-def _from_protobuf(path: Path) -> Program:
+def _from_protobuf(path: AnyPath) -> Program:
     """The field numbers are those of Paddle's framework.proto."""
     program, parse = Program({}, []), protobuf.message
 
     def variables(slots: Iterable[bytes]) -> list[tuple[str, str]]:
         return [(slot[1][0].decode(), name.decode()) for slot in map(parse, slots) for name in slot.get(2, ())]
 
-    for block in map(parse, parse(ByteRange.of(SourceFile(path)).read())[1]):
+    for block in map(parse, parse(ByteRange.of(open_file(path)).read())[1]):
         for variable in map(parse, block.get(3, ())):
             kind = parse(variable[2][0])
             if variable.get(3, [0])[0] and kind[1][0] == _DENSE_TENSOR:

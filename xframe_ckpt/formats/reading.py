@@ -8,11 +8,11 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
-from xframe_ckpt.base import SourceError, SourceFile, a_type, about
+from xframe_ckpt.base import SourceError, a_type, about
 from xframe_ckpt.base.errors import ContentsError, DamagedError
+from xframe_ckpt.base.paths import AnyPath, open_file
 from xframe_ckpt.base.storage import MOST_HEADER_BYTES, Storage
 from xframe_ckpt.tensors import FileTensor, Shape, blocks, dtypes
 
@@ -33,7 +33,7 @@ _MALFORMED = (
 
 
 @contextmanager
-def parsing(path: Path | str) -> Iterator[None]:
+def parsing(path: AnyPath | str) -> Iterator[None]:
     """Around code that parses a file's bytes, and no other: what malformed bytes make it raise becomes our error."""
     try:
         yield
@@ -91,7 +91,7 @@ class ByteRange:
         return ByteRange(self.storage, self.start + start, size)
 
     def open(self) -> io.BufferedReader:
-        return io.BufferedReader(_Cursor(self.storage, self.start, self.size))
+        return io.BufferedReader(_Cursor(self.storage, self.start, self.size), 2048)  # more would be fetched in vain
 
     def read(self) -> bytes:
         if self.size > MOST_HEADER_BYTES:
@@ -145,9 +145,9 @@ def whole_numbers(values: Any) -> Shape:
     raise ValueError("a tensor's shape, strides or offset are not sensible numbers")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: AnyPath) -> dict[str, Any]:
     with parsing(path):
-        data = SourceFile(path).read_text_file()
+        data = open_file(path).read_text_file()
         try:
             value = json.loads(data)  # from bytes, so that it finds the encoding and skips a byte-order mark
         except ValueError as error:

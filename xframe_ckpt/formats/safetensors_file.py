@@ -1,19 +1,19 @@
-"""safetensors. The package reads and checks the header; it cannot stream, so we write our own."""
+"""safetensors. Its own package needs a local path and cannot stream, so it is only the tests' oracle."""
 
 import json
 import math
-import os
 import struct
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
-from xframe_ckpt.base import OutputError, SourceError, SourceFile
+from xframe_ckpt.base import OutputError, SourceFile
 from xframe_ckpt.base.errors import ContentsError, DamagedError
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
 from xframe_ckpt.formats import checksums, record
 from xframe_ckpt.formats.plan import ALIGNMENT, FilePlan, check_dtypes
 from xframe_ckpt.formats.reading import ByteRange, whole_numbers
-from xframe_ckpt.tensors import FileTensor, LazyTensor, Unreadable, dtypes
+from xframe_ckpt.tensors import FileTensor, LazyTensor, Shape, Unreadable, dtypes
 
 MOST_HEADER_BYTES = 100_000_000
 
@@ -43,30 +43,14 @@ def looks_like(head: bytes) -> bool:
 
 
 def read(file: SourceFile) -> Checkpoint:
-    from safetensors import SafetensorError, safe_open
-
     data_start = position = 8 + struct.unpack("<Q", file.read(0, 8))[0]
     if position - 8 > MOST_HEADER_BYTES:
         raise ContentsError(f"it has a header of over {MOST_HEADER_BYTES:,} bytes.")
-    file.check_extent(0, position)
-    try:
-        with safe_open(file.path, framework="numpy") as opened:
-            metadata = opened.metadata() or {}
-            slices = ((key, opened.get_slice(key)) for key in opened.offset_keys())
-            listed = [(key, part.get_dtype(), tuple(part.get_shape())) for key, part in slices]
-    except OSError as error:  # it is open already, so the system will not let us open it a second time
-        raise SourceError(f"Cannot read {file.path}: too many files are open, or it has just been moved.") from error
-    except SafetensorError as error:
-        if "incomplete" in str(error).lower():
-            raise DamagedError(
-                f"{file.path} is truncated, or has bytes after its last tensor. Download or copy it again."
-            ) from None
-        raise ValueError(str(error)) from None
-    if not os.path.samestat(file.status, file.path.stat()):
-        raise ContentsError("it was replaced while it was being opened. Try again.")
+    header = file.read(0, data_start)
+    metadata, listed = _parsed(header[8:])
 
     entries, whole, first = {}, ByteRange.of(file), dict[object, tuple[FileTensor, int]]()
-    for key, code, shape in listed:  # the format allows no gaps, so each starts where the last ended
+    for (start, stop), key, code, shape in listed:
         tensor: LazyTensor
         if code in _DTYPES:
             if (code, shape) not in first:  # a model has few shapes, and each needs checking once
@@ -77,15 +61,33 @@ def read(file: SourceFile) -> Checkpoint:
         else:
             size = math.prod(shape) * _SUB_BYTE_BITS[code] // 8
             tensor = Unreadable(whole_numbers(shape), code, f"of the packed dtype {code}")
+        if (start, stop) != (position - data_start, position - data_start + size):  # the format allows no gaps
+            raise ValueError(f"the offsets of {key[:100]!r} do not fit its shape, or the tensor before it")
         entries[key] = Entry.of(tensor)
         position += size
-    file.check_extent(0, position)
+    if position != file.size:
+        raise DamagedError(f"{file.path} is truncated, or has bytes after its last tensor. Download or copy it again.")
     layout = _LAYOUT_OF_FORMAT.get(metadata.get("format", ""))
     checkpoint = Checkpoint(entries, {}, layout, str(file.path), Origin(Format.SAFETENSORS), (file.path,))
     if text := metadata.get(checksums.NAME):
-        checks = checksums.checks(file.read(0, data_start), text, checkpoint)
+        checks = checksums.checks(header, text, checkpoint)
         checkpoint = replace(checkpoint, checksums=checks)
     return record.apply(checkpoint, metadata.get(record.NAME))
+
+
+def _parsed(header: bytes) -> tuple[dict[str, str], list[tuple[list[int], str, str, Shape]]]:
+    """The metadata, and each tensor's offsets, key, dtype and shape, in the order of their bytes."""
+    try:
+        tensors = json.loads(header.decode())
+    except ValueError:
+        raise ValueError("its header is not valid JSON") from None
+    metadata = tensors.pop("__metadata__", None) or {}
+    if not all(isinstance(value, str) for value in metadata.values()):
+        raise ValueError("its metadata has values that are not text")
+    listed = [(own["data_offsets"], key, own["dtype"], whole_numbers(own["shape"])) for key, own in tensors.items()]
+    if unknown := {code for _, _, code, _ in listed} - _DTYPES.keys() - _SUB_BYTE_BITS.keys():
+        raise ValueError(f"it has the unknown dtype {unknown.pop()!r:.40}")
+    return metadata, sorted(listed, key=itemgetter(0))
 
 
 def plan(checkpoint: Checkpoint, *, structure: Any = None, with_checksums: bool = False) -> FilePlan:

@@ -5,7 +5,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from xframe_ckpt.base import SINGLE_PROCESS, OutputError, ProcessGroup, SourceFile
+from xframe_ckpt.base import SINGLE_PROCESS, OutputError, ProcessGroup
+from xframe_ckpt.base.paths import AnyPath, open_file
 from xframe_ckpt.base.sink import Sink
 from xframe_ckpt.base.staging import Stage, explained
 from xframe_ckpt.formats import checksums
@@ -24,7 +25,7 @@ _Places = dict[str, list[tuple[int, tuple[int, ...], str]]]  # by file: each ten
 def write(
     plans: Mapping[str, FilePlan],
     staging: AbstractContextManager[Stage],
-    target: Path,
+    target: AnyPath,
     group: ProcessGroup = SINGLE_PROCESS,
 ) -> set[LazyTensor]:
     """Rank 0 makes the files and has the last word on all but the tensors, which the ranks divide among them.
@@ -68,7 +69,7 @@ def write(
 def _sealed(plan: FilePlan, path: Path, group: ProcessGroup) -> FilePlan:
     """The ranks read the tensors back, since each may have written only a block of one."""
     ranges = [(offset, tensor.nbytes) for offset, tensor in plan.tensors if tensor.nbytes]
-    by_rank = group.gather(lambda: checksums.of_ranges(SourceFile(path), ranges[group.rank :: group.size]))
+    by_rank = group.gather(lambda: checksums.of_ranges(open_file(path), ranges[group.rank :: group.size]))
     found = [by_rank[at % group.size][at // group.size] for at in range(len(ranges))]
     return replace(plan, literals=[(0, checksums.filled_in(plan.literals[0][1], found)), *plan.literals[1:]])
 

@@ -42,6 +42,7 @@ class Archive:
         if inflated > max(FREE_INFLATION_BYTES, MOST_INFLATION * self._range.size):
             raise ContentsError(f"it would inflate to {inflated:,} bytes, over {MOST_INFLATION} times its size.")
         self._opened: dict[str, ByteRange] = {}
+        file.expect(self._range.start + info.header_offset for info in self.members.values())
 
     def open(self, name: str) -> ByteRange:
         if name not in self._opened:

@@ -107,14 +107,10 @@ class ToFile:
 def host_tasks(orders: Iterable[tuple[ToArray | ToFile, list[int]]], buffers: Buffers) -> Iterator[list[Task]]:
     """The tasks for one file, or for arrays. Small tensors share a task, which writes neighbours in one call."""
     small: list[tuple[ToFile, list[int]]] = []
-    total = 0
+    total, most = 0, 0 if TUNING.reads_wait else TUNING.gap_bytes
     for order, overflows in orders:
         size = order.tensor.nbytes
-        if (
-            isinstance(order, ToFile)
-            and 0 < size <= TUNING.gap_bytes
-            and blocks.extent(order.box) == order.tensor.shape
-        ):
+        if isinstance(order, ToFile) and 0 < size <= most and blocks.extent(order.box) == order.tensor.shape:
             small.append((order, overflows))
             if (total := total + size) >= TUNING.band_bytes // 16:
                 yield [(partial(_write_small, small), total)]
@@ -149,7 +145,7 @@ def _block_shape(tensor: LazyTensor) -> list[int]:
         return blocks.band_shape(tensor.shape, axes, TUNING.band_bytes // itemsize)
     limit, along_source = TUNING.block_bytes // itemsize, tensor.order[-1]
     steps = blocks.band_shape(tensor.shape, axes, limit)
-    shortest = min(tensor.shape[along_source], TUNING.shortest_read_bytes // itemsize)
+    shortest = min(tensor.shape[along_source], limit if TUNING.reads_wait else TUNING.shortest_read_bytes // itemsize)
     if steps[along_source] < shortest:
         steps = blocks.band_shape(tensor.shape, [axis for axis in axes if axis != along_source], limit // shortest)
         steps[along_source] = shortest

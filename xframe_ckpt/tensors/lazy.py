@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from xframe_ckpt.base import SourceFile
+from xframe_ckpt.base import LocalFile
 from xframe_ckpt.tensors import blocks, dtypes, executor, host, transfers
 from xframe_ckpt.tensors.backend import Backend
 from xframe_ckpt.tensors.blocks import Box
@@ -85,7 +85,7 @@ class LazyTensor:
         """For a float32 expression that can give float16 or bfloat16 at once, with the same values as a cast."""
         return None
 
-    def file_extent(self) -> tuple[SourceFile, int] | None:
+    def file_extent(self) -> tuple[LocalFile, int] | None:
         """The file and offset at which the values already lie in C order, if they do."""
         return None
 

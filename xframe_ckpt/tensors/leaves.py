@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from xframe_ckpt.base import SourceError, SourceFile
+from xframe_ckpt.base import LocalFile, SourceError
 from xframe_ckpt.base.storage import Storage
 from xframe_ckpt.tensors import blocks, dtypes, kernels
 from xframe_ckpt.tensors.backend import Backend, Memory, TakesDLPack
@@ -60,8 +60,8 @@ class FileTensor(_Leaf):
     def check(self) -> None:
         self.storage.check()
 
-    def file_extent(self) -> tuple[SourceFile, int] | None:
-        if isinstance(self.storage, SourceFile) and blocks.is_dense(self.shape, self.strides):
+    def file_extent(self) -> tuple[LocalFile, int] | None:
+        if isinstance(self.storage, LocalFile) and blocks.is_dense(self.shape, self.strides):
             return self.storage, self.offset
         return None
 

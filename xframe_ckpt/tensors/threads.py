@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from xframe_ckpt.base.signals import interruptions_into
+from xframe_ckpt.base.storage import CONNECTIONS
 from xframe_ckpt.tensors import scratch
 from xframe_ckpt.tensors.tuning import TUNING
 
@@ -50,6 +51,8 @@ def run(tasks: Iterable[Task], total_bytes: int, count: int = 1, *, writes_files
     is_worth_it = not nested and total_bytes > max(TUNING.band_bytes, count * TUNING.band_bytes // 64)
     most = min(TUNING.threads(), TUNING.most_writers) if writes_files else TUNING.threads()
     extra = min(most - 1, total_bytes // TUNING.band_bytes) if is_worth_it else 0
+    if TUNING.reads_wait and not nested:
+        extra = min(CONNECTIONS - 1, count - 1 + total_bytes // TUNING.band_bytes)
 
     def work(own: Job) -> None:
         _worker.busy = True

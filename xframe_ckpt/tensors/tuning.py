@@ -3,6 +3,8 @@
 import os
 from dataclasses import dataclass
 
+from xframe_ckpt.base.storage import remote_files
+
 # Launchers say in these how many processes share this machine.
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "PADDLE_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
 
@@ -18,6 +20,11 @@ class Tuning:
     small_plane: int = 32 * 32  # in elements; numpy transposes anything smaller as fast as our kernel
     most_threads: int = 16  # more only wait for memory, or for each other
     most_writers: int = 5  # a file takes one write at a time, and each thread holds a few bands
+
+    @property
+    def reads_wait(self) -> bool:
+        """Whether a remote file is open. Then many threads each fetch an unbroken range, however few the cores."""
+        return bool(remote_files)
 
     def threads(self) -> int:
         """This process's share of the cores that it may run on."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 from xframe_ckpt.api.boundary import public
 from xframe_ckpt.api.porting import fusions, ordering, pairing
@@ -48,7 +49,10 @@ def match(source: Source, model: Source, *, by_order: bool = False, select: str 
         proposed, ordered, questions = _for_names(opened, target, by_order)
     found = completed(opened, target, proposed, questions)
     rules = Rules([selecting, found])
-    rules.files, rules.comments = set(files_read()), dict.fromkeys(ordered, _ON_ORDER)
+    rules.files, rules.comments = (
+        {path for path in files_read() if isinstance(path, Path)},
+        dict.fromkeys(ordered, _ON_ORDER),
+    )
     return rules
 
 

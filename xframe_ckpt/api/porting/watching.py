@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -133,6 +134,8 @@ def _of_export(export: Checkpoint, inputs: Sequence[Any]) -> Pass:
             f"{export.label} holds only weights. verify needs an export with its program, "
             "or a model (package.module:factory, on the command line)."
         )
+    if not isinstance(program, Path):
+        raise SourceError(f"Paddle's predictor runs only local files. Download {export.label} first.")
     if importlib.util.find_spec("paddle") is None or (probe := adapter_named("paddle").probe) is None:
         raise CheckpointError(f"Running {export.label} needs Paddle: pip install paddlepaddle")
     arrays = [_for_model(value, export).numpy() for value in inputs]

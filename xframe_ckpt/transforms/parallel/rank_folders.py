@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from xframe_ckpt.base import SourceError, some
+from xframe_ckpt.base.paths import AnyPath
 from xframe_ckpt.checkpoint import Checkpoint, ShardSpec, tree
 from xframe_ckpt.formats import folders
 from xframe_ckpt.rules import heads as configs
@@ -67,7 +67,7 @@ def file_name(format: str, tp_size: int, tp_rank: int) -> str:
     return NAMINGS[format].template.format(rank=tp_rank, size=tp_size)
 
 
-def read(folder: Path, names: Sequence[str], plan: ShardingPlan, replicas: str) -> Checkpoint | None:
+def read(folder: AnyPath, names: Sequence[str], plan: ShardingPlan, replicas: str) -> Checkpoint | None:
     """The ranks merged, or None if the folder has no rank files."""
 
     found = {
@@ -115,7 +115,7 @@ def read(folder: Path, names: Sequence[str], plan: ShardingPlan, replicas: str) 
     return whole
 
 
-def _tp_size(folder: Path, matches: Sequence[re.Match[str]], first: Checkpoint) -> int:
+def _tp_size(folder: AnyPath, matches: Sequence[re.Match[str]], first: Checkpoint) -> int:
     sizes = {int(match["size"]) for match in matches if "size" in match.groupdict()}
     if len(sizes) > 1:
         raise SourceError(f"{folder} holds checkpoints of {some(sorted(sizes))} ranks at once. Move all but one away.")

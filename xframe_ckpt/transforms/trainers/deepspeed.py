@@ -4,11 +4,11 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from xframe_ckpt.base import SourceError, some
 from xframe_ckpt.base.errors import ContentsError
+from xframe_ckpt.base.paths import AnyPath
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.checkpoint.optimizer_state import by_key
 from xframe_ckpt.formats import folders
@@ -23,7 +23,7 @@ _EXPERT = re.compile(r"layer_\d+_expert_\d+_mp_rank_\d+_model_states\.pt")
 Tensors = dict[str, LazyTensor]
 
 
-def read(folder: Path, names: Sequence[str]) -> Checkpoint | None:
+def read(folder: AnyPath, names: Sequence[str]) -> Checkpoint | None:
     if not (models := [found for name in names if (found := _MODEL.fullmatch(name))]):
         if any(map(_OPTIMIZER.fullmatch, names)):
             raise SourceError(f"{folder} has DeepSpeed's optimizer files, but lacks its *_model_states.pt files.")
@@ -63,13 +63,13 @@ def _stage_count(model: Mapping[str, Any], names: Sequence[str], counted: int) -
     return min(int(max(counted, sizes.get("pp_degree", 1))), len(names) + 1)
 
 
-def _pipeline_layers(folder: Path, names: Sequence[str]) -> Tensors:
+def _pipeline_layers(folder: AnyPath, names: Sequence[str]) -> Tensors:
     """Under the keys that a PipelineModule gives them. A plain function among the layers has no file."""
     layers = sorted((int(found[1]), name) for name in names if (found := _LAYER.fullmatch(name)))
     return {f"{number}.{key}": value for number, name in layers for key, value in contents(folder / name).items()}
 
 
-def _check_layers(folder: Path, names: Sequence[str], stages: Sequence["_Stage"], weights: Tensors) -> list[str]:
+def _check_layers(folder: AnyPath, names: Sequence[str], stages: Sequence["_Stage"], weights: Tensors) -> list[str]:
     """Refuse a pipeline that lacks a layer of which its stages know. Gives notes on those that they cannot tell of."""
     held = {int(found[1]) for name in names if (found := _LAYER.fullmatch(name))}
     listed = {key.partition(".")[0] for stage in stages for key in stage.listed_keys() if key not in weights}
@@ -96,7 +96,7 @@ def _scheduler(state: Mapping[str, Any]) -> Any:
 class _Stage:
     """One pipeline stage's files, which is all of them if there is no pipeline."""
 
-    def __init__(self, folder: Path, names: Sequence[str], number: int, *, is_zero3: bool) -> None:
+    def __init__(self, folder: AnyPath, names: Sequence[str], number: int, *, is_zero3: bool) -> None:
         self.is_zero3, self.ranks = is_zero3, list[Mapping[str, Any]]()
         self.models = [contents(folder / f"{'zero_pp_rank_0_' * is_zero3}mp_rank_{number:02}_model_states.pt")]
         self.shapes: list[Mapping[str, Shape]] = [
@@ -187,7 +187,7 @@ def _check_used(flat: LazyTensor, used: int, slack: int) -> None:
         raise ContentsError(f"its ranks hold {flat.shape[0]:,} values, and its model needs {used:,}.")
 
 
-def _optimizer(folder: Path, stages: Sequence[_Stage]) -> Any:
+def _optimizer(folder: AnyPath, stages: Sequence[_Stage]) -> Any:
     if not stages[0].ranks:  # without ZeRO it is torch's own
         return stages[0].models[0].get("optimizer") if len(stages) == 1 else None
     if isinstance(stages[0].ranks[0].get("base_optimizer_state"), list):

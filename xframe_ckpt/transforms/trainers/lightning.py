@@ -1,9 +1,9 @@
 """Lightning. Its one file holds everything, but with weight averaging `state_dict` is the average."""
 
-import os
 from collections.abc import Collection
 from functools import partial
 
+from xframe_ckpt.base.paths import is_file
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, tree
 from xframe_ckpt.transforms.trainers.state import contents, with_state
 
@@ -12,7 +12,7 @@ _AS_TRAINED = {"state_dict": "ema", "current_model_state": "state_dict"}
 
 def beside(weights: Checkpoint) -> Checkpoint:
     folder, top = weights.folder, dict(tree.children(weights.skeleton))
-    if folder and weights.origin.format is Format.TORCH_DISTRIBUTED and os.path.isfile(folder / "meta.pt"):
+    if folder and weights.origin.format is Format.TORCH_DISTRIBUTED and is_file(folder / "meta.pt"):
         values = contents(folder / "meta.pt")
         weights = with_state(weights, {name: partial(values.get, name) for name, _ in tree.children(values)})
     if _AS_TRAINED.keys() <= top.keys() and "ema" not in top:

@@ -4,15 +4,14 @@ Either opens as the model that one rank would have had alone, under megatron-cor
 """
 
 import itertools
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from xframe_ckpt.base import SourceError, about
+from xframe_ckpt.base.paths import AnyPath, listing
 from xframe_ckpt.checkpoint import Checkpoint, ShardSpec, tree
 from xframe_ckpt.formats import distributed
 from xframe_ckpt.formats.reading import parsing, read_json
@@ -39,18 +38,20 @@ _SETTINGS = (
 )
 
 
-def read(folder: Path, names: Sequence[str]) -> Checkpoint | None:
+def read(folder: AnyPath, names: Sequence[str]) -> Checkpoint | None:
     if "metadata.json" in names and "sharded_backend" in (facts := read_json(folder / "metadata.json")):
         if facts["sharded_backend"] != "torch_dist":
             raise SourceError(
                 f"{folder} is in Megatron's {facts['sharded_backend']!r} format. Only torch_dist is read."
             )
         return _read_torch_dist(folder, names)
-    ranks = sorted(name for name in os.listdir(folder) if _RANK.fullmatch(name))
+    ranks = sorted(name for name in listing(folder) if _RANK.fullmatch(name))
     return _read_ranks(folder, ranks[0]) if ranks else None
 
 
-def _checkpoint(weights: Tensors, folder: Path, files: Sequence[Path], common: Args, optimizer: Any) -> Checkpoint:
+def _checkpoint(
+    weights: Tensors, folder: AnyPath, files: Sequence[AnyPath], common: Args, optimizer: Any
+) -> Checkpoint:
     args, step = _args(common), common.get("iteration")
     if args.get("untie_embeddings_and_output_weights") is False:  # the last stage has a copy
         weights = {key: tensor for key, tensor in weights.items() if key != "output_layer.weight"}
@@ -74,7 +75,7 @@ def _without_padding(tensors: Tensors, args: Args) -> Tensors:
     return tensors | {key: LAZY.take(tensors[key], range(args["vocab_size"]), 0) for key in padded}
 
 
-def _read_ranks(folder: Path, any_rank: str) -> Checkpoint:
+def _read_ranks(folder: AnyPath, any_rank: str) -> Checkpoint:
     check_present(folder, [f"{any_rank}/{_FILE}"], "Megatron")
     with parsing(folder):
         args = _args(common := contents(folder / any_rank / _FILE))
@@ -143,7 +144,7 @@ def _merged(args: Args, tp_size: int, label: str, by_place: Mapping[Any, Tensors
     return _without_padding({key: whole[key] for key in in_order}, args)
 
 
-def _read_torch_dist(folder: Path, names: Sequence[str]) -> Checkpoint:
+def _read_torch_dist(folder: AnyPath, names: Sequence[str]) -> Checkpoint:
     check_present(folder, [".metadata", "common.pt"], "Megatron")
     stored, common = distributed.read_folder(folder, names), contents(folder / "common.pt")
     assert stored is not None

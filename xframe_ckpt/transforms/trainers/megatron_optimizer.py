@@ -1,10 +1,10 @@
 """Megatron's optimizer state, under the keys of the whole model's weights."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from xframe_ckpt.base import SourceError
+from xframe_ckpt.base.paths import AnyPath
 from xframe_ckpt.checkpoint import tree
 from xframe_ckpt.checkpoint.optimizer_state import MASTER, by_key
 from xframe_ckpt.formats.reading import parsing
@@ -15,7 +15,7 @@ Tensors = dict[str, LazyTensor]
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def _flat(folder: Path) -> SourceError:
+def _flat(folder: AnyPath) -> SourceError:
     return SourceError(
         f"The optimizer in {folder} is in flat buckets, or its parameters cannot be told apart. Save it as torch_dist "
         "with --dist-ckpt-optim-fully-reshardable, or leave the optimizer out of the parts."
@@ -35,7 +35,9 @@ def _adam(by_slot: Mapping[str, Tensors], group: Mapping[str, Any], step: Any) -
     return by_key("torch", counted, [{**settings, "amsgrad": False, "params": list(slots)}])
 
 
-def from_torch_dist(folder: Path, common: Mapping[str, Any], weights: Tensors, under: Callable[[str], Tensors]) -> Any:
+def from_torch_dist(
+    folder: AnyPath, common: Mapping[str, Any], weights: Tensors, under: Callable[[str], Tensors]
+) -> Any:
     with parsing(folder):
         if (group := _first_group(common.get("optimizer"))) is None:
             return None
@@ -48,7 +50,7 @@ def from_torch_dist(folder: Path, common: Mapping[str, Any], weights: Tensors, u
 
 
 def from_ranks(
-    folder: Path, files: Mapping[Any, Any], weights: Mapping[Any, Tensors], merge: Callable[[Any], Tensors]
+    folder: AnyPath, files: Mapping[Any, Any], weights: Mapping[Any, Tensors], merge: Callable[[Any], Tensors]
 ) -> Any:
     first = next(iter(files.values()))
     with parsing(folder):
@@ -65,7 +67,7 @@ def from_ranks(
         return _adam(found, group, any_slots.get("step", first.get("iteration")))
 
 
-def _named(folder: Path, optimizer: Any, weights: Tensors) -> dict[str, Mapping[str, Any]]:
+def _named(folder: AnyPath, optimizer: Any, weights: Tensors) -> dict[str, Mapping[str, Any]]:
     """A group has its parameters in the model's order, which names them as long as each shape keeps to one group."""
     inner = optimizer.get("optimizer", optimizer) if isinstance(optimizer, Mapping) else {}
     masters = optimizer.get("fp32_from_fp16_params", ()) if inner else ()

@@ -1,15 +1,14 @@
 """PaddleNLP's and PaddleFormers' trainers: a file for each rank, the unified checkpoint, and flex_checkpoint."""
 
 import itertools
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from xframe_ckpt.base import SourceError
+from xframe_ckpt.base.paths import AnyPath, is_dir, is_file
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.formats import distributed, folders
 from xframe_ckpt.formats.detect import read_file
@@ -25,8 +24,8 @@ _MODEL, _OPTIMIZER = re.compile(rf"model_state\.{_PARTS}\.pdparams"), re.compile
 _DEGREES = {"tp": "mp_degree", "pp": "pp_degree", "shard": "sharding_degree"}
 
 
-def read(folder: Path, names: Sequence[str], plan: ShardingPlan) -> Checkpoint | None:
-    if os.path.isdir(folder / "model_state") and (found := _distributed(folder / "model_state")) is not None:
+def read(folder: AnyPath, names: Sequence[str], plan: ShardingPlan) -> Checkpoint | None:
+    if is_dir(folder / "model_state") and (found := _distributed(folder / "model_state")) is not None:
         return folders.with_companions(replace(found, origin=replace(found.origin, trainer="flex_checkpoint")), folder)
     if not any(found["pp"] or found["shard"] or found["moe"] for found in filter(None, map(_MODEL.fullmatch, names))):
         return None  # tensor ranks alone are an ordinary folder of ranks
@@ -41,11 +40,13 @@ def read(folder: Path, names: Sequence[str], plan: ShardingPlan) -> Checkpoint |
     return replace(whole, files=tuple(file for share in shares for file in share.files))
 
 
-def _distributed(folder: Path) -> Checkpoint | None:
-    return distributed.read_folder(folder, folders.file_names(folder)) if os.path.isdir(folder) else None
+def _distributed(folder: AnyPath) -> Checkpoint | None:
+    return distributed.read_folder(folder, folders.file_names(folder)) if is_dir(folder) else None
 
 
-def _by_tensor_rank(folder: Path, names: Sequence[str], regex: re.Pattern[str], template: str) -> list[list[Path]]:
+def _by_tensor_rank(
+    folder: AnyPath, names: Sequence[str], regex: re.Pattern[str], template: str
+) -> list[list[AnyPath]]:
     """Each tensor rank's files, by stage and then by shard. All must be there."""
     found = list(filter(None, map(regex.fullmatch, names)))
     if odd := next((match[0] for match in found if match["moe"]), None):
@@ -64,11 +65,11 @@ def _by_tensor_rank(folder: Path, names: Sequence[str], regex: re.Pattern[str], 
     return [[folder / name for name in wanted[start : start + each]] for start in range(0, len(wanted), each)]
 
 
-def _meta(folder: Path) -> dict[str, Any]:
-    return read_json(folder / "model_meta.json") if os.path.isfile(folder / "model_meta.json") else {}
+def _meta(folder: AnyPath) -> dict[str, Any]:
+    return read_json(folder / "model_meta.json") if is_file(folder / "model_meta.json") else {}
 
 
-def _one_tensor_rank(paths: Sequence[Path], folder: Path) -> Checkpoint:
+def _one_tensor_rank(paths: Sequence[AnyPath], folder: AnyPath) -> Checkpoint:
     """Stages save under the whole model's keys. Each generated its own names, so equal names are no tie."""
     files = [read_file(path) for path in paths]
     entries = {key: entry.but(tie=None, name=None) for file in files for key, entry in file.entries.items()}
@@ -79,7 +80,7 @@ def beside(weights: Checkpoint) -> Checkpoint:
     if (folder := weights.folder) is None:
         return weights
     names, state = folders.file_names(folder), dict[str, Any]()
-    if os.path.isdir(folder / "optimizer_state"):
+    if is_dir(folder / "optimizer_state"):
         parts = [partial(_distributed, folder / name) for name in ("optimizer_state", "master_weight")]
         state["optimizer"] = lambda: optimizers.from_keys(weights, *(part() for part in parts))
     elif "optimizer.safetensors.index.json" in names:
@@ -90,7 +91,7 @@ def beside(weights: Checkpoint) -> Checkpoint:
         state["optimizer"] = (
             partial(contents, folder / "optimizer.pdopt") if is_single else partial(_ranks, weights, folder, names)
         )
-    if os.path.isdir(folder / "ema_state"):
+    if is_dir(folder / "ema_state"):
         state["ema"] = lambda: dict((_distributed(folder / "ema_state") or weights.only(())).entries)
     for name in ("scheduler", "scaler"):
         if f"{name}.pdparams" in names:
@@ -98,12 +99,12 @@ def beside(weights: Checkpoint) -> Checkpoint:
     return with_state(weights, state)
 
 
-def _indexed(folder: Path, name: str) -> Checkpoint | None:
+def _indexed(folder: AnyPath, name: str) -> Checkpoint | None:
     index = folder / f"{name}.safetensors{folders.INDEX_SUFFIX}"
-    return folders.read_index(index) if os.path.isfile(index) else None
+    return folders.read_index(index) if is_file(index) else None
 
 
-def _ranks(weights: Checkpoint, folder: Path, names: Sequence[str]) -> Any:
+def _ranks(weights: Checkpoint, folder: AnyPath, names: Sequence[str]) -> Any:
     metas, shares = _meta(folder).get("sharding_metas", {}), []
     for paths in _by_tensor_rank(folder, names, _OPTIMIZER, "optimizer.{}.pdopt"):
         files = []
@@ -111,7 +112,7 @@ def _ranks(weights: Checkpoint, folder: Path, names: Sequence[str]) -> Any:
             suffix = path.name.removeprefix("optimizer.").removesuffix("pdopt").rstrip(".")
             stage = re.sub(r"_?shard\d+", "", suffix)
             models = (folder / f"model_state.{each}.pdparams".replace("..", ".") for each in (suffix, stage))
-            model = next((read_file(each) for each in models if os.path.isfile(each)), weights)
+            model = next((read_file(each) for each in models if is_file(each)), weights)
             stated = metas.get(stage, {}).get("structure_name_mapping", {})
             keys = {e.name: key for key, e in model.entries.items() if e.name} | {v: k for k, v in stated.items()}
             files.append(optimizers.RankFile(path, stage, keys, {key: tensor.shape for key, tensor in model.items()}))

@@ -3,10 +3,10 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from xframe_ckpt.base import LayoutError, SourceError
+from xframe_ckpt.base.paths import AnyPath
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.checkpoint.optimizer_state import MASTER, PADDLE_SLOT, POWERS, by_key
 from xframe_ckpt.tensors import LAZY, LazyTensor, Shape
@@ -22,7 +22,7 @@ _AFTER_NAME = re.compile(
 
 
 class RankFile(NamedTuple):
-    path: Path
+    path: AnyPath
     stage: str
     keys: Mapping[str, str]  # by the names that its process generated
     shapes: Mapping[str, Shape]  # of that process's weights

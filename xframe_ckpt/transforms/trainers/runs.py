@@ -1,11 +1,10 @@
 """A run's folder means its latest step."""
 
 import math
-import os
 import re
-from pathlib import Path
 
-from xframe_ckpt.base import SourceError, SourceFile
+from xframe_ckpt.base import SourceError
+from xframe_ckpt.base.paths import AnyPath, is_dir, is_file, listing, open_file
 from xframe_ckpt.checkpoint import tree
 from xframe_ckpt.formats import folders
 from xframe_ckpt.formats.detect import read_file
@@ -19,22 +18,22 @@ _STEP_FILE = re.compile(r"(?:(?:iter_)?epoch_)?(\d{1,18})\.pdparams")
 _LAST_FILES = ("latest.pdparams", "model_final.pdparams")
 
 
-def named_step(folder: Path) -> Path | None:
+def named_step(folder: AnyPath) -> AnyPath | None:
     """DeepSpeed and Megatron name it in a text file."""
     for name in ("latest", "latest_checkpointed_iteration.txt"):
-        if os.path.isfile(folder / name):
-            tag = SourceFile(folder / name).read_text_file().decode(errors="replace").strip()
+        if is_file(folder / name):
+            tag = open_file(folder / name).read_text_file().decode(errors="replace").strip()
             tag = f"iter_{tag:0>7}" if name != "latest" and tag.isdecimal() else tag
-            if tag not in os.listdir(folder):
+            if tag not in listing(folder):
                 raise SourceError(f"{folder / name} names the step {tag[:100]!r}, which is not in that folder.")
             return folder / tag
     return None
 
 
-def latest_step(folder: Path) -> Path | None:
+def latest_step(folder: AnyPath) -> AnyPath | None:
     if named := named_step(folder):
         return named
-    names = sorted(os.listdir(folder))
+    names = sorted(listing(folder))
     if steps := {int(found[1]): name for name in names if (found := _STEP_FOLDER.fullmatch(name))}:
         return folder / steps[max(steps)]
     if files := list(filter(None, map(_LIGHTNING.fullmatch, names))):
@@ -43,10 +42,10 @@ def latest_step(folder: Path) -> Path | None:
         return folder / last
     if steps := {int(found[1]): name for name in names if (found := _STEP_FILE.fullmatch(name))}:
         return folder / steps[max(steps)]
-    return latest_step(folder / "checkpoints") if os.path.isdir(folder / "checkpoints") else None
+    return latest_step(folder / "checkpoints") if is_dir(folder / "checkpoints") else None
 
 
-def _latest_of_lightning(folder: Path, files: list[re.Match[str]]) -> str:
+def _latest_of_lightning(folder: AnyPath, files: list[re.Match[str]]) -> str:
     """The highest step, and of that the highest version."""
     if len(files) == 1:
         return files[0][0]
@@ -61,14 +60,14 @@ def _latest_of_lightning(folder: Path, files: list[re.Match[str]]) -> str:
     return max(steps, key=lambda name: (steps[name], versions[name], name in lasts))
 
 
-def _step_in(last: Path) -> float:
+def _step_in(last: AnyPath) -> float:
     """One that does not say is taken at its name."""
-    path = last / "meta.pt" if os.path.isdir(last) else last
-    step = dict(tree.children(read_file(path).skeleton)).get("global_step") if os.path.isfile(path) else None
+    path = last / "meta.pt" if is_dir(last) else last
+    step = dict(tree.children(read_file(path).skeleton)).get("global_step") if is_file(path) else None
     return step if isinstance(step, int) else math.inf
 
 
-def step_to_open(folder: Path, names: list[str]) -> Path | None:
+def step_to_open(folder: AnyPath, names: list[str]) -> AnyPath | None:
     """None if the folder has a checkpoint of its own, as a finished run's does."""
     weights = [name for name in names if folders.has_weights_suffix(name) and name != "training_args.bin"]
     is_run = not weights or (len(weights) > 1 and not any(map(folders.is_weights, weights)))

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from xframe_ckpt.base import SourceError, some
+from xframe_ckpt.base.paths import AnyPath, exists
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
 from xframe_ckpt.formats import folders
 from xframe_ckpt.formats.detect import read_file
@@ -21,7 +21,7 @@ def nested(checkpoint: Checkpoint) -> Any:
     return tree.filled(checkpoint.skeleton, checkpoint)
 
 
-def contents(path: Path) -> Any:
+def contents(path: AnyPath) -> Any:
     return nested(read_file(path))
 
 
@@ -31,15 +31,15 @@ def with_state(weights: Checkpoint, state: State) -> Checkpoint:
 
 
 def from_torch_files(
-    trainer: str, tensors: Mapping[str, LazyTensor], folder: Path, files: Collection[Path], state: State
+    trainer: str, tensors: Mapping[str, LazyTensor], folder: AnyPath, files: Collection[AnyPath], state: State
 ) -> Checkpoint:
     entries = {key: Entry.of(tensor) for key, tensor in tensors.items()}
     origin = Origin(Format.TORCH, trainer=trainer, training_state=state)
     return folders.with_companions(Checkpoint(entries, {}, "torch", str(folder), origin, tuple(files)), folder)
 
 
-def check_present(folder: Path, names: Collection[str], what: str) -> None:
-    if absent := [name for name in names if not (folder / name).exists()]:
+def check_present(folder: AnyPath, names: Collection[str], what: str) -> None:
+    if absent := [name for name in names if not exists(folder / name)]:
         raise SourceError(f"{folder} is a checkpoint of {what}, but lacks {some(absent)}. Copy all of it.")
 
 

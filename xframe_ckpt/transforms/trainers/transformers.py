@@ -1,11 +1,10 @@
 """transformers' Trainer and accelerate keep each part of their state in a file of its own, beside the weights."""
 
-import os
 import re
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+from xframe_ckpt.base.paths import AnyPath, is_dir, is_file
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.formats import distributed, folders
 from xframe_ckpt.formats.reading import read_json
@@ -25,13 +24,13 @@ def beside(weights: Checkpoint) -> Checkpoint:
             state[found[1]] = partial(contents, folder / name)
         elif re.match(r"optimizer.*rank\d+", name):
             state["optimizer"] = unreadable(f"{folder / name} has FSDP's flat state, with no names or shapes.")
-    if os.path.isdir(folder / "optimizer_0"):
+    if is_dir(folder / "optimizer_0"):
         state["optimizer"] = partial(_sharded_optimizer, folder / "optimizer_0")
-    if os.path.isfile(path := folder / "trainer_state.json"):
+    if is_file(path := folder / "trainer_state.json"):
         state |= {"trainer_state": partial(read_json, path), "step": lambda: read_json(path).get("global_step")}
     return with_state(weights, state)
 
 
-def _sharded_optimizer(folder: Path) -> Any:
+def _sharded_optimizer(folder: AnyPath) -> Any:
     found = distributed.read_folder(folder, folders.file_names(folder))
     return found and nested(found).get("optimizer")

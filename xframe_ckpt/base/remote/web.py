@@ -1,0 +1,92 @@
+"""HTTP, with fsspec's session and settings. Its own reads do not check that a server sent the right range."""
+
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any
+from urllib.parse import unquote
+
+from xframe_ckpt.base.remote.stores import Info, Result, Store, changed_error
+from xframe_ckpt.base.spill import Spill
+from xframe_ckpt.base.storage import Storage
+
+_RANGE = re.compile(r"bytes (?P<start>\d+)-(?P<last>\d+)/(?P<size>\d+)")
+_ABSENT = (401, 403, 404, 410)  # a bucket that may not be listed refuses the keys that it lacks
+
+
+class WebStore(Store):
+    lists_everything = False
+
+    def _get(self, url: str, span: range | None, read: Callable[[Any], Awaitable[Result]], **more: Any) -> Result:
+        from fsspec.asyn import sync
+
+        options = {**more, **self.files.kwargs}
+        headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
+        headers |= {"Range": f"bytes={span.start}-{span.stop - 1}"} if span else {}
+
+        async def get() -> Result:
+            session = await self.files.set_session()
+            async with session.get(self.files.encode_url(url), headers=headers, **options) as response:
+                return await read(response)
+
+        result: Result = sync(self.files.loop, get)
+        return result
+
+    def info(self, url: str) -> Info | None:
+        async def read(response: Any) -> Info | None:
+            if response.status in _ABSENT:
+                return None
+            if response.status != 416:  # which is the answer for an empty file
+                response.raise_for_status()
+            if response.url.path.endswith("/"):
+                return Info(0, None, is_folder=True)
+            if found := _range_of(response):
+                await response.content.read(2)  # so that the connection can be used again
+                return Info(int(found["size"]), _version(response))
+            return Info(0, _version(response), has_ranges=response.status == 416)
+
+        return self._get(url, range(1), read)  # not HEAD, which a signed URL does not allow
+
+    def listing(self, url: str) -> dict[str, bool]:
+        """The links on the folder's page, if it has one."""
+        folder = url.partition("?")[0].rstrip("/") + "/"
+        if self.info(folder) is None:
+            return {}
+        links = (each.removeprefix(folder) for each in self.files.ls(folder, detail=False))
+        names = {unquote(link).rstrip("/"): link.endswith("/") for link in links}
+        return {name: is_folder for name, is_folder in names.items() if re.fullmatch(r"[^./\\?#][^/\\?#]*", name)}
+
+    def fetch(self, url: str, start: int, stop: int, info: Info) -> bytes:
+        async def read(response: Any) -> bytes:
+            if response.status in (404, 416):
+                raise changed_error(url)
+            response.raise_for_status()
+            found = _range_of(response)
+            if _version(response) != info.version or (found and int(found["size"]) != info.size):
+                raise changed_error(url)
+            if not found or int(found["start"]) != start or not start <= int(found["last"]) < stop:
+                raise OSError("the server sent other bytes than were asked for")
+            data: bytes = await response.content.readexactly(int(found["last"]) + 1 - start)
+            return data
+
+        return self._get(url, range(start, stop), read)
+
+    def download(self, url: str) -> Storage:
+        import aiohttp
+
+        async def read(response: Any) -> Storage:
+            response.raise_for_status()
+            copy = Spill()
+            async for chunk in response.content.iter_any():
+                copy.append(chunk)
+            return copy
+
+        return self._get(url, None, read, timeout=aiohttp.ClientTimeout(total=None, sock_read=300))
+
+
+def _range_of(response: Any) -> re.Match[str] | None:
+    is_plain = response.status == 206 and response.headers.get("Content-Encoding", "identity") == "identity"
+    return _RANGE.fullmatch(response.headers.get("Content-Range", "")) if is_plain else None
+
+
+def _version(response: Any) -> object:
+    return response.headers.get("ETag") or response.headers.get("Last-Modified")
