@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import xframe_ckpt as xc
@@ -77,6 +78,32 @@ Sink.reserve = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
 main()"""
     result = run_python("-c", script, "convert", tmp_path / "a.pt", tmp_path / "b.pdparams")
     assert (result.returncode, len(result.stderr.splitlines()), list(listing(tmp_path))) == (130, 1, ["a.pt"])
+
+
+@posix_only
+@pytest.mark.parametrize(("event", "nth", "kept"), [("open", 1, 0), ("os.rename", 1, 1), ("os.rename", 7, 1)])
+def test_sigterm_in_a_program_without_a_handler(tmp_path, event, nth, kept):
+    def state(value):
+        return {f"l{index}": np.full(128, value, "float32") for index in range(4)}
+
+    xc.save(state(0), tmp_path / "model", max_shard_size=600)
+    before = sorted(tmp_path.rglob("*"))
+    script = f"""
+import os, signal, sys, numpy as np, xframe_ckpt as xc
+xc.save({{"a": np.ones(2)}}, sys.argv[1] + ".npz")
+os.remove(sys.argv[1] + ".npz")
+assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+seen = []
+def hook(event, arguments):
+    if event == {event!r} and "safetensors" in str(arguments[0]):
+        seen.append(event)
+        if len(seen) == {nth}:
+            os.kill(os.getpid(), signal.SIGTERM)
+sys.addaudithook(hook)
+xc.save({{f"l{{i}}": np.ones(128, "float32") for i in range(4)}}, sys.argv[1], max_shard_size=600, overwrite=True)"""
+    assert run_python("-c", script, tmp_path / "model").returncode == -signal.SIGTERM
+    assert sorted(tmp_path.rglob("*")) == before
+    assert_same(xc.open(tmp_path / "model"), state(kept))
 
 
 @every_output

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from xframe_ckpt.base.errors import Fix, OutputError
-from xframe_ckpt.base.signals import uninterrupted
+from xframe_ckpt.base.signals import cleaning_up, uninterrupted
 from xframe_ckpt.base.storage import files_read
 from xframe_ckpt.base.text import a_type, count
 
@@ -93,15 +93,16 @@ def _hidden_folder(parent: Path, target: Path) -> Iterator[Path]:
     """Leaves nothing behind on failure, not even the parents that it made."""
     made = [folder for folder in (parent, *parent.parents) if not os.path.lexists(folder)]
     folder = parent / f".{target.name[:64]}.{secrets.token_hex(4)}{STAGING_SUFFIX}"
-    try:
+
+    def remove() -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        for unused in made:
+            with suppress(OSError):
+                unused.rmdir()
+
+    with cleaning_up(remove):
         folder.mkdir(parents=True)
         yield folder
-    finally:
-        with uninterrupted():
-            shutil.rmtree(folder, ignore_errors=True)
-            for unused in made:
-                with suppress(OSError):
-                    unused.rmdir()
 
 
 @contextmanager
