@@ -177,22 +177,87 @@ def test_an_inference_export_with_a_recurrent_layer(paddle, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_sound_files_are_never_called_damaged(torch, tmp_path):
+def test_a_permuted_array_in_protocol_5(torch, tmp_path):
+    permuted = values((2, 3, 4)).transpose(1, 2, 0)
+    torch.save({"stats": permuted}, tmp_path / "a.pt", pickle_protocol=5)
+    assert_same(xc.open(tmp_path / "a.pt")["stats"], permuted)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("collectives", [True, False])
+@pytest.mark.parametrize("form", ["TORCH_SAVE", "SAFETENSORS"])
+def test_the_forms_of_a_distributed_folder(torch, tmp_path, form, collectives):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.filesystem import SerializationFormat
 
-    state, permuted = {"weight": torch.ones(2, 3)}, values((2, 3, 4)).transpose(1, 2, 0)
-    torch.save({"stats": permuted}, tmp_path / "a.pt", pickle_protocol=5)
-    assert_same(xc.open(tmp_path / "a.pt")["stats"], permuted)
-    dcp.save(state, no_dist=True, checkpoint_id=tmp_path / "b", use_collectives=False)
-    dcp.save(
-        state,
-        no_dist=True,
-        storage_writer=dcp.FileSystemWriter(tmp_path / "c", serialization_format=SerializationFormat.SAFETENSORS),
-    )
-    for name in "bc":
-        with pytest.raises(xc.SourceError, match="not supported"):
-            xc.open(tmp_path / name)
+    model = {"w": torch.randn(2, 3), "b": torch.randn(5).bfloat16(), "n": torch.tensor(7), "e": torch.ones(0, 2)}
+    writer = dcp.FileSystemWriter(tmp_path, serialization_format=SerializationFormat[form], thread_count=2)
+    dcp.save({"model": model, "epoch": 3}, no_dist=True, storage_writer=writer, use_collectives=collectives)
+    opened = xc.open(tmp_path)
+    assert_same(opened.select("model"), model)
+    assert opened.skeleton["epoch"] == 3
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_ranks_that_saved_without_collectives(torch, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    whole, replica, folder = torch.randn(4, 3), torch.randn(3), tmp_path / "run"
+    folder.mkdir()
+    for rank, rows in enumerate(whole.chunk(2)):  # each saves alone, and is then given its rank and its rows
+        state = {"w": rows.clone(), "b": replica, "own": torch.full((2,), rank), "epoch": 3, "seed": rank}
+        metadata = dcp.save(state, no_dist=True, checkpoint_id=tmp_path / str(rank), use_collectives=False)
+        stored, offset = metadata.state_dict_metadata["w"], torch.Size([2 * rank, 0])
+        stored.size, stored.chunks[0].offsets = whole.shape, offset
+        for index in list(metadata.storage_data):
+            place = metadata.storage_data.pop(index)
+            place.relative_path = f"__{rank}_0.distcp"
+            metadata.storage_data[type(index)("w", offset) if index.fqn == "w" else index] = place
+        (tmp_path / str(rank) / "__0_0.distcp").rename(folder / f"__{rank}_0.distcp")
+        (folder / f"__{rank}.metadata").write_bytes(pickle.dumps(metadata))
+    opened = xc.open(folder)
+    assert_same({key: opened[key] for key in "wb"}, {"w": whole, "b": replica})
+    assert opened.skeleton["epoch"] == 3 and opened.skeleton["seed"] not in (0, 1)
+    with pytest.raises(xc.CheckpointError, match="different on each"):
+        opened["own"].numpy()
+    (folder / "__1.metadata").unlink()
+    with pytest.raises(xc.SourceError, match=r"lacks __1\.metadata"):
+        xc.open(folder)
+
+
+@pytest.mark.parametrize("as_zip", [True, False])
+def test_protocol_1(torch, tmp_path, as_zip):
+    model = Framework("torch").net()
+    state = {"model": model, "extra": Holder(w=torch.randn(2, 3).T), "best": True, "step": 1 << 40}
+    torch.save(state, tmp_path / "a.pt", pickle_protocol=1, _use_new_zipfile_serialization=as_zip)
+    opened = xc.open(tmp_path / "a.pt")
+    assert_same(opened.select("model"), model.state_dict())
+    assert_same(opened["extra/w"], state["extra"]["w"])
+    assert opened.skeleton["best"] is True and opened.skeleton["step"] == 1 << 40
+
+
+def test_what_numpy_saves(tmp_path):
+    state = {"w": np.asfortranarray(values((2, 3))), "b": values((3,), "float16")}
+    np.save(tmp_path / "dict.npy", state)
+    np.save(tmp_path / "list.npy", np.array(list(state.values()), object))
+    np.save(tmp_path / "lone.npy", state["w"])
+    np.savez_compressed(tmp_path / "a.npz", model=state)
+    assert_same(xc.open(tmp_path / "dict.npy"), state)
+    assert_same(xc.open(tmp_path / "list.npy"), {"0": state["w"], "1": state["b"]})
+    assert_same(xc.open(tmp_path / "lone.npy")[""], state["w"])
+    assert_same(xc.open(tmp_path / "a.npz").select("model"), state)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("form", ["frozen", "mobile", "partly"])
+def test_a_frozen_torchscript_module(torch, tmp_path, form):
+    layer, path = torch.nn.Linear(4, 3).eval(), str(tmp_path / "a.pt")
+    frozen = torch.jit.freeze(torch.jit.script(layer), ["bias"] if form == "partly" else [])
+    (frozen._save_for_lite_interpreter if form == "mobile" else frozen.save)(path)
+    constants = torch.jit.load(path).code_with_constants[1].const_mapping
+    expected = {f"CONSTANTS.{name}": value for name, value in constants.items()}
+    assert any(value.equal(layer.weight) for value in expected.values())
+    assert_same(xc.open(path), expected | ({"bias": layer.bias} if form == "partly" else {}))
 
 
 def test_protocol_2_shares_a_one_byte_array_with_a_key(tmp_path):

@@ -2,14 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from xframe_ckpt.base import Fix, OutputError, ProcessGroup, SourceFile, check_choice, did_you_mean, some, staging
 from xframe_ckpt.checkpoint import Checkpoint
-from xframe_ckpt.formats import folders, npz_file, paddle_file, safetensors_file, torch_file, writing
+from xframe_ckpt.formats import folders, registry, writing
 from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.formats.reading import ByteRange, read_json
 from xframe_ckpt.tensors import LazyTensor
@@ -18,19 +17,7 @@ from xframe_ckpt.transforms.parallel.rank_folders import is_rank_file
 
 PathLike = str | os.PathLike[str]
 
-
-class OutputFormat(NamedTuple):
-    suffixes: tuple[str, ...]
-    layout: str | None  # what a file of this format is taken to be for
-    plan: Callable[..., FilePlan]
-
-
-FORMATS = {
-    "safetensors": OutputFormat((".safetensors",), "torch", safetensors_file.plan),
-    "pdparams": OutputFormat((".pdparams", ".pdopt", ".pdtensor"), "paddle", paddle_file.plan),
-    "torch": OutputFormat((".pt", ".pth", ".bin", ".ckpt", ".pth.tar"), "torch", torch_file.plan),
-    "npz": OutputFormat((".npz",), None, npz_file.plan),
-}
+FORMATS = {format.name: format for format in registry.FORMATS if format.suffixes}
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B?")
 

@@ -9,6 +9,7 @@ from typing import Any
 class Format(Enum):
     MEMORY = "memory"
     SAFETENSORS = "safetensors"
+    NPY = "npy"
     NPZ = "npz"
     PICKLE = "pickle"
     PDPARAMS = "pdparams"

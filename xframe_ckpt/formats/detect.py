@@ -5,7 +5,7 @@ from pathlib import Path
 from xframe_ckpt.base import SourceError, SourceFile
 from xframe_ckpt.base.collector import collector_paused
 from xframe_ckpt.checkpoint import Checkpoint
-from xframe_ckpt.formats import npz_file, paddle_file, paddle_inference, safetensors_file, torch_file, zip_archive
+from xframe_ckpt.formats import registry, zip_archive
 from xframe_ckpt.formats.reading import parsing
 
 _HEAD_BYTES = 512
@@ -18,7 +18,7 @@ _FOREIGN = {
     b"\x28\xb5\x2f\xfd": f"a zstd archive. {_UNPACK}",
     b"7z\xbc\xaf": f"a 7-Zip archive. {_UNPACK}",
     b"Rar!": f"a RAR archive. {_UNPACK}",
-    b"\x93NUMPY": "a lone numpy array. Put it in an .npz file, under a name, with numpy.savez.",
+    zip_archive.MAGIC: f"a zip archive, but not one that torch or numpy wrote. {_UNPACK}",
     b"GGUF": "a GGUF model, which xframe_ckpt does not read. Use the safetensors that it was made from.",
     b"\x89HDF": "an HDF5 (Keras) file, which xframe_ckpt does not read.",
 }
@@ -28,24 +28,10 @@ def read_file(path: Path) -> Checkpoint:
     file = SourceFile(path)
     head = file.read(0, min(file.size, _HEAD_BYTES))
     with parsing(path), collector_paused():
-        if safetensors_file.looks_like(head):
-            return safetensors_file.read(file)
-        if head.startswith(zip_archive.MAGIC):
-            return _read_zip(file)
-        if head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
-            return torch_file.read_legacy(file) if torch_file.LEGACY_MAGIC in head[:32] else paddle_file.read(file)
-        if paddle_inference.looks_like(head):
-            return paddle_inference.read(file)
+        for format in registry.FORMATS:
+            if format.looks_like(head) and (checkpoint := format.read(file)) is not None:
+                return checkpoint
     raise SourceError(f"{path} is {_what_else(path, head)}")
-
-
-def _read_zip(file: SourceFile) -> Checkpoint:
-    archive = zip_archive.Archive(file)
-    if torch_file.top_folder(archive) is not None:
-        return torch_file.read_zip(file, archive)
-    if all(name.endswith(".npy") for name in archive.members):
-        return npz_file.read(file, archive)
-    raise SourceError(f"{file.path} is a zip archive, but not one that torch or numpy wrote. {_UNPACK}")
 
 
 def _what_else(path: Path, head: bytes) -> str:

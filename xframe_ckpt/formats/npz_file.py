@@ -9,21 +9,24 @@ import numpy as np
 from xframe_ckpt.base import OutputError, SourceFile
 from xframe_ckpt.base.storage import MOST_HEADER_BYTES
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
-from xframe_ckpt.formats import record, zip_archive
-from xframe_ckpt.formats.pickles.resolver import NUMPY_CODES
+from xframe_ckpt.formats import npy_file, record, zip_archive
+from xframe_ckpt.formats.pickles.resolver import NUMPY_CODES, Resolver
 from xframe_ckpt.formats.plan import FilePlan, check_dtypes
-from xframe_ckpt.formats.reading import ByteRange
 from xframe_ckpt.tensors import LazyTensor, dtypes
-from xframe_ckpt.tensors.arithmetic import Adjusted
 
 _LABEL = f"{record.NAME}:".encode()
 _LONGEST_COMMENT = 0xFFFF
 
 
-def read(file: SourceFile, archive: zip_archive.Archive) -> Checkpoint:
-    arrays = {
-        name.removesuffix(".npy"): _array(archive.open(name)) for name in archive.members if name.endswith(".npy")
-    }
+def looks_like(head: bytes) -> bool:
+    return head.startswith(zip_archive.MAGIC)
+
+
+def read(file: SourceFile) -> Checkpoint | None:
+    archive, objects = zip_archive.Archive(file), Resolver(file)
+    if not all(name.endswith(".npy") for name in archive.members):
+        return None
+    arrays = {name.removesuffix(".npy"): npy_file.contents(archive.open(name), objects) for name in archive.members}
     skeleton, entries = tree.flatten(arrays, Entry.if_tensor)
     checkpoint = Checkpoint(
         entries, skeleton, None, str(file.path), Origin(Format.NPZ), (file.path,), checksums=archive.checksums()
@@ -32,20 +35,6 @@ def read(file: SourceFile, archive: zip_archive.Archive) -> Checkpoint:
         return checkpoint
     packed = base64.b85decode(archive.comment[len(_LABEL) :])
     return record.apply(checkpoint, zlib.decompressobj().decompress(packed, MOST_HEADER_BYTES))
-
-
-def _array(member: ByteRange) -> LazyTensor | tree.Placeholder:
-    stream, npy = member.open(), np.lib.format
-    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-    try:
-        shape, fortran_order, dtype = read_header(stream)
-    except Exception as error:  # numpy parses it as Python text, with every error that that can give
-        raise ValueError("an array's header is malformed") from error
-    name = NUMPY_CODES.get(dtype.str[1:])
-    if name is None:
-        return tree.Placeholder(f"a numpy array of {dtype.str}")
-    tensor = member.part(stream.tell(), member.size - stream.tell()).array(name, shape, fortran_order)
-    return Adjusted(tensor.shape, name, (tensor,), "byteswap") if dtype.str[0] == ">" else tensor
 
 
 def plan(checkpoint: Checkpoint) -> FilePlan:

@@ -34,6 +34,10 @@ def with_paddle_dtypes(checkpoint: Checkpoint) -> Checkpoint:
     )
 
 
+def looks_like(head: bytes) -> bool:
+    return head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+
 def read(file: SourceFile) -> Checkpoint:
     """Other tools pickle numpy arrays too, so the file is Paddle's only if its names or its suffix say so."""
     root, names, text = resolver.unpickled(file), {}, _record(file)

@@ -14,13 +14,14 @@ from xframe_ckpt.formats import record, zip_archive
 from xframe_ckpt.formats.chunks import Chunk, Chunks
 from xframe_ckpt.formats.pickles import resolver
 from xframe_ckpt.formats.pickles.pickler import Pickler
-from xframe_ckpt.formats.pickles.unpickler import Unpickler, hashable
+from xframe_ckpt.formats.pickles.unpickler import Instance, Unpickler, hashable
 from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.formats.reading import ByteRange, whole_numbers
 from xframe_ckpt.tensors import LazyTensor, Shape, Unreadable, blocks, dtypes
 from xframe_ckpt.tensors.arithmetic import Adjusted
 
-LEGACY_MAGIC = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
+_LEGACY_MAGIC = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
+_LEGACY_MAGIC_AS_TEXT = b"L119547037146038801333356L\n.M"  # the same number in protocol 1
 
 _STORAGE_CLASSES = {
     "bool": "BoolStorage",
@@ -136,30 +137,56 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
 
 
 def _checkpoint(file: SourceFile, root: Any, format: Format) -> Checkpoint:
-    skeleton, entries = tree.flatten(resolver.Resolver(file).resolve(root), Entry.if_tensor)
+    skeleton, entries = tree.flatten(root, Entry.if_tensor)
     return Checkpoint(entries, skeleton, "torch", str(file.path), Origin(format), (file.path,))
 
 
-def top_folder(archive: zip_archive.Archive) -> str | None:
+def looks_like(head: bytes) -> bool:
+    return head.startswith(zip_archive.MAGIC)
+
+
+def looks_legacy(head: bytes) -> bool:
+    return (head.startswith(pickle.PROTO) and _LEGACY_MAGIC in head[:32]) or head.startswith(_LEGACY_MAGIC_AS_TEXT)
+
+
+def read(file: SourceFile) -> Checkpoint | None:
+    archive = zip_archive.Archive(file)
+    return None if _top_folder(archive) is None else read_zip(file, archive)
+
+
+def _top_folder(archive: zip_archive.Archive) -> str | None:
     pickles = (name for name in archive.members if name.endswith("/data.pkl") and name.count("/") == 1)
     return next((name.removesuffix("data.pkl") for name in pickles), None)
 
 
 def read_zip(file: SourceFile, archive: zip_archive.Archive) -> Checkpoint:
-    top = top_folder(archive)
+    top = _top_folder(archive)
 
     def member(name: str) -> bytes | None:
         return archive.open(f"{top}{name}").read() if f"{top}{name}" in archive.members else None
 
     big_endian = member("byteorder") == b"big"
 
-    def storage(identity: Any) -> _Storage:
-        return _Storage(archive.open(f"{top}data/{hashable(identity[2])}"), _storage_dtype(identity[1]), big_endian)
+    def unpickled(name: str) -> Any:
+        def storage(identity: Any) -> _Storage:
+            data = archive.open(f"{top}{name}/{hashable(identity[2])}")
+            return _Storage(data, _storage_dtype(identity[1]), big_endian)
 
-    root = Unpickler(archive.open(f"{top}data.pkl"), _BUILDERS, storage).load()
+        return Unpickler(archive.open(f"{top}{name}.pkl"), _BUILDERS, storage).load()
+
+    resolve, saved = resolver.Resolver(file).resolve, unpickled("data")
+    root = resolve(saved)
     format = Format.TORCHSCRIPT if f"{top}constants.pkl" in archive.members else Format.TORCH
+    if format is Format.TORCHSCRIPT and isinstance(root, dict) and (not root or _is_frozen(saved)):
+        # The weights have lost their names, so they go by those that the module's code has for them.
+        root = root | {f"CONSTANTS.c{index}": value for index, value in enumerate(resolve(unpickled("constants")))}
     checkpoint = record.apply(_checkpoint(file, root, format), member(f"{record.NAME}.json"))
     return replace(checkpoint, checksums=archive.checksums())
+
+
+def _is_frozen(module: Any) -> bool:
+    """Freezing turns attributes into constants, and `training` with them."""
+    return isinstance(module, Instance) and isinstance(module.state, dict) and "training" not in module.state
 
 
 def read_legacy(file: SourceFile) -> Checkpoint:
@@ -187,7 +214,7 @@ def read_legacy(file: SourceFile) -> Checkpoint:
         (elements,) = struct.unpack("<q", file.read(position, 8))
         byte_ranges[key] = whole.part(position + 8, elements * dtypes.itemsize(kinds[key]))
         position += 8 + byte_ranges[key].size
-    return _checkpoint(file, pickles()[0], Format.TORCH_LEGACY)
+    return _checkpoint(file, resolver.Resolver(file).resolve(pickles()[0]), Format.TORCH_LEGACY)
 
 
 def plan(checkpoint: Checkpoint, *, structure: Any = None) -> FilePlan:

@@ -16,7 +16,7 @@ from xframe_ckpt.transforms.roles import families
 def with_known_dtypes(checkpoint: Checkpoint, stated_layout: str | None = None) -> Checkpoint:
     """Paddle's bfloat16 becomes uint16 on its way through numpy. In our own files, a uint16 is just that."""
     is_foreign = (
-        checkpoint.origin.format in (Format.SAFETENSORS, Format.NPZ, Format.PICKLE, Format.MEMORY)
+        checkpoint.origin.format in (Format.SAFETENSORS, Format.NPY, Format.NPZ, Format.PICKLE, Format.MEMORY)
         and not checkpoint.origin.has_record
     )
     says_bfloat16 = "bfloat16" in (checkpoint.config.get("dtype"), checkpoint.config.get("torch_dtype"))

@@ -30,10 +30,20 @@ def _ordered_dict(items: Any = ()) -> Any:
     return Instance("collections.OrderedDict", (items,)) if items else OrderedDict()
 
 
+def _reconstructed(cls: Any, base: Any = None, contents: Any = None) -> Instance:
+    """An object in protocol 1. If its class derives from a container, `contents` is that container."""
+    instance = Instance(cls.name, contents if type(contents) is tuple else ())
+    if type(contents) is dict:
+        instance.items = contents
+    elif type(contents) is list:
+        instance.elements = contents
+    return instance
+
+
 BUILDERS: dict[str, Callable[..., Any]] = {
     "collections.OrderedDict": _ordered_dict,
     "collections.defaultdict": lambda *factory: {},
-    "copyreg._reconstructor": lambda cls, *base: Instance(cls.name),
+    "copyreg._reconstructor": _reconstructed,
     "builtins.tuple": lambda items=(): items if type(items) is tuple else Instance("builtins.tuple", (items,)),
 }
 

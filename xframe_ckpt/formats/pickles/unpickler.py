@@ -173,7 +173,7 @@ class Unpickler:
     def _reading_actions(self) -> dict[bytes, tuple[struct.Struct, Callable[[Any], object]]]:
         """For those that read on from `position`, by lines or for a given length. Each gives a value to push."""
         return {
-            pickle.INT: (_NOTHING, lambda _: int(self._line())),
+            pickle.INT: (_NOTHING, lambda _: _int_or_bool(self._line())),
             pickle.LONG: (_NOTHING, lambda _: int(self._line().rstrip("L"))),
             pickle.GLOBAL: (_NOTHING, lambda _: _global(self._line(), self._line())),
             pickle.LONG1: (_U1, self._integer),
@@ -263,6 +263,11 @@ class Unpickler:
             target.state = state
         elif isinstance(target, OrderedDict) and isinstance(state, dict) and "_metadata" in state:
             vars(target)["_metadata"] = state["_metadata"]
+
+
+def _int_or_bool(text: str) -> int:
+    """Protocol 1 has no instructions for True and False."""
+    return text == "01" if text in ("00", "01") else int(text)
 
 
 def _global(module: Any, name: Any) -> Global:

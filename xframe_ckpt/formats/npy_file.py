@@ -1,0 +1,39 @@
+"""What `numpy.save` writes: a header, then an array's bytes, or a pickle if it was given a dict or other objects."""
+
+import numpy as np
+
+from xframe_ckpt.base import SourceFile
+from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
+from xframe_ckpt.formats.pickles import resolver
+from xframe_ckpt.formats.pickles.unpickler import Unpickler
+from xframe_ckpt.formats.reading import ByteRange
+from xframe_ckpt.tensors import LazyTensor
+from xframe_ckpt.tensors.arithmetic import Adjusted
+
+
+def looks_like(head: bytes) -> bool:
+    return head.startswith(b"\x93NUMPY")
+
+
+def read(file: SourceFile) -> Checkpoint:
+    skeleton, entries = tree.flatten(contents(ByteRange.of(file), resolver.Resolver(file)), Entry.if_tensor)
+    return Checkpoint(entries, skeleton, None, str(file.path), Origin(Format.NPY), (file.path,))
+
+
+def contents(data: ByteRange, objects: resolver.Resolver) -> object:
+    """A tensor, plain containers with tensors in them, or a placeholder."""
+    stream, npy = data.open(), np.lib.format
+    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    try:
+        shape, fortran_order, dtype = read_header(stream)
+    except Exception as error:  # numpy parses it as Python text, with every error that that can give
+        raise ValueError("an array's header is malformed") from error
+    body = data.part(stream.tell(), data.size - stream.tell())
+    if name := resolver.NUMPY_CODES.get(dtype.str[1:]):
+        tensor = body.array(name, shape, fortran_order)
+        return Adjusted(tensor.shape, name, (tensor,), "byteswap") if dtype.str[0] == ">" else tensor
+    if dtype.kind == "O" and len(shape) <= 1:
+        items = objects.resolve(Unpickler(body, resolver.BUILDERS).load().state[-1])
+        if any(isinstance(node, LazyTensor) for _, node in tree.walk(items)):
+            return items if shape else items[0]
+    return tree.Placeholder(f"a numpy array of {dtype.str}")
