@@ -116,7 +116,7 @@ def test_verify_wants_factories_and_a_sensible_tolerance():
         ("convert ranks L --to paddle", "delete 'model.safetensors', pass --overwrite"),
         ("reshard ranks/rank0.safetensors out --tp 2", "Give the folder of all the ranks"),
         ("reshard L out.safetensors --tp 2", "Leave out its suffix"),
-        ("inspect https://example.invalid/owner/name", "hf://owner/name"),
+        ("inspect https://huggingface.co/owner/name", "hf://owner/name"),
         ("inspect .", "Name one of its folders: 'ranks', 'L'"),
     ],
 )

@@ -180,7 +180,7 @@ def test_check_reports_crc_failures_nan_and_inf(tmp_path):
     (tmp_path / "a.pt").write_bytes(data)
     result = cli("inspect", tmp_path / "a.pt", "--check", "--json")
     assert result.exit_code == 1
-    assert json.loads(result.stdout)["faults"] == {"bad": "1 NaN, 2 Inf", "a.pt: archive/data/0": "fails its CRC"}
+    assert json.loads(result.stdout)["faults"] == {"bad": "1 NaN, 2 Inf", "a.pt: archive/data/0": "fails its checksum"}
     assert cli("inspect", SAMPLES / "torch/no_crc.pt", "--check").exit_code == 0
 
 

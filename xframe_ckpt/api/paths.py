@@ -1,6 +1,7 @@
 """Opening a file, a folder, a URL or a model on the Hub. It imports nothing of live models, so it starts quickly."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -27,6 +28,8 @@ from xframe_ckpt.transforms.trainers import accelerate, paddlenlp, runs
 def open_address(address: Address, plan: ShardingPlan, replicas: str) -> Checkpoint:
     if isinstance(address, str) and address.startswith(hub.SCHEME):
         return replace(open_address(hub.fetch(address, rank_folders.is_rank_file), plan, replicas), label=address)
+    if isinstance(address, str) and re.match(r"https://(huggingface|hf)\.co/(?!.*/resolve/)", address):
+        raise SourceError(f"That address is a web page. For a model on Hugging Face, write {hub.SCHEME}owner/name.")
     path = parse(address)
     with opening() as opened:
         checkpoint = _open_path(path, plan, replicas)

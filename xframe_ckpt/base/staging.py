@@ -16,7 +16,7 @@ from xframe_ckpt.base.errors import Fix, OutputError, SourceError
 from xframe_ckpt.base.paths import AnyPath, exists
 from xframe_ckpt.base.remote import uploading
 from xframe_ckpt.base.remote.path import URL, RemotePath
-from xframe_ckpt.base.signals import uninterrupted
+from xframe_ckpt.base.signals import cleaning_up, uninterrupted
 from xframe_ckpt.base.storage import files_read
 from xframe_ckpt.base.text import a_type, count
 
@@ -123,15 +123,16 @@ def _hidden_folder(parent: Path, target: Path) -> Iterator[Path]:
     """Leaves nothing behind on failure, not even the parents that it made."""
     made = [folder for folder in (parent, *parent.parents) if not os.path.lexists(folder)]
     folder = parent / f".{target.name[:64]}.{secrets.token_hex(4)}{STAGING_SUFFIX}"
-    try:
+
+    def remove() -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        for unused in made:
+            with suppress(OSError):
+                unused.rmdir()
+
+    with cleaning_up(remove):
         folder.mkdir(parents=True)
         yield folder
-    finally:
-        with uninterrupted():
-            shutil.rmtree(folder, ignore_errors=True)
-            for unused in made:
-                with suppress(OSError):
-                    unused.rmdir()
 
 
 def file_stage(path: AnyPath, *, overwrite: bool) -> AbstractContextManager[Stage]:
@@ -165,7 +166,7 @@ def _remote_stage(
         uploading.upload(local, names, folder, old)
 
     with _hidden_folder(Path(tempfile.gettempdir()), Path("xframe_ckpt")) as local:
-        local.chmod(0o770)  # the ranks of a job share it, and other users need not
+        local.chmod(0o700)  # other users share the temporary folder
         yield Stage(local, False, commit)
 
 

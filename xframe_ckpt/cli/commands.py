@@ -39,7 +39,7 @@ def _print_version(context: click.Context, parameter: object, is_asked: bool) ->
 def app() -> None:
     """Inspect, convert, diff, reshard and port PyTorch and Paddle checkpoints.
 
-    A checkpoint is a file, a folder or hf://owner/name. Start with `xframe-ckpt inspect CHECKPOINT`.
+    A checkpoint is a file, a folder, a URL or hf://owner/name. Start with `xframe-ckpt inspect CHECKPOINT`.
     """
 
 
@@ -51,7 +51,7 @@ def app() -> None:
 def inspect(source: str, **options: Any) -> object:
     """List a checkpoint's tensors, roles and other values.
 
-    SOURCE is a file, a folder or hf://owner/name.
+    SOURCE is a file, a folder, a URL or hf://owner/name.
     """
     from xframe_ckpt.api import inspection
 

@@ -30,7 +30,7 @@ _CODES = {
     "float8_e5m2fnuz": "F8_E5M2FNUZ",
     "float8_e8m0fnu": "F8_E8M0",
 }
-_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _SUB_BYTE_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 # The metadata's "format". PaddleNLP writes and demands "np", but so might any numpy user: it proves nothing.
 _FORMAT_OF_LAYOUT = {"torch": "pt", "paddle": "np"}
@@ -52,10 +52,10 @@ def read(file: SourceFile) -> Checkpoint:
     entries, whole, first = {}, ByteRange.of(file), dict[object, tuple[FileTensor, int]]()
     for (start, stop), key, code, shape in listed:
         tensor: LazyTensor
-        if code in _DTYPES:
+        if code in DTYPES:
             if (code, shape) not in first:  # a model has few shapes, and each needs checking once
-                size = math.prod(shape) * dtypes.itemsize(_DTYPES[code])
-                first[code, shape] = whole.part(position, size).array(_DTYPES[code], shape), size
+                size = math.prod(shape) * dtypes.itemsize(DTYPES[code])
+                first[code, shape] = whole.part(position, size).array(DTYPES[code], shape), size
             like, size = first[code, shape]
             tensor = FileTensor(like.shape, like.dtype, file, position, like.strides)
         else:
@@ -85,7 +85,7 @@ def _parsed(header: bytes) -> tuple[dict[str, str], list[tuple[list[int], str, s
     if not all(isinstance(value, str) for value in metadata.values()):
         raise ValueError("its metadata has values that are not text")
     listed = [(own["data_offsets"], key, own["dtype"], whole_numbers(own["shape"])) for key, own in tensors.items()]
-    if unknown := {code for _, _, code, _ in listed} - _DTYPES.keys() - _SUB_BYTE_BITS.keys():
+    if unknown := {code for _, _, code, _ in listed} - DTYPES.keys() - _SUB_BYTE_BITS.keys():
         raise ValueError(f"it has the unknown dtype {unknown.pop()!r:.40}")
     return metadata, sorted(listed, key=itemgetter(0))
 

@@ -6,7 +6,6 @@ the gaps between those values and then their differences. Its size tells which. 
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from xframe_ckpt.base import compiled
@@ -117,6 +116,8 @@ def _words(array: Array) -> Array:
 
 def _mantissa_bits(dtype: str) -> int:
     """Anything but a float is all mantissa, and so makes one group."""
+    import ml_dtypes  # slow to import
+
     is_float = dtypes.kind(dtype) == "float"
     return int(ml_dtypes.finfo(dtypes.to_numpy(dtype)).nmant) if is_float else 8 * dtypes.itemsize(dtype) - 1
 
