@@ -119,6 +119,7 @@ def test_an_inference_export_with_a_json_program(paddle, tmp_path):
     net = Net()
     paddle.jit.save(net, str(tmp_path / "net"), input_spec=[paddle.static.InputSpec([None], "int64")])
     check_export(tmp_path / "net.pdiparams", {p.name: p.numpy() for p in net.parameters()}, tmp_path)
+    (tmp_path / "out.pt").unlink()
     assert list(xc.open(tmp_path / "net.json")) == list(xc.open(tmp_path / "net")) == list(xc.open(tmp_path))
     shutil.copy(SAMPLES / "paddle331/jit/net.json", tmp_path)
     with pytest.raises(xc.SourceError, match="not from the same export"):

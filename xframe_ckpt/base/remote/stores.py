@@ -59,7 +59,7 @@ class Store:
         except ImportError:
             raise SourceError(f"{shown} needs fsspec. Install it: pip install 'xframe-ckpt[remote]'") from None
         if scheme not in fsspec.available_protocols():
-            raise SourceError(f"{shown} has the scheme {scheme!r}, which fsspec does not know.")
+            raise SourceError(f"The URL {shown} has the scheme {scheme!r}, which fsspec does not know.")
         with explained(f"reach {shown}"):  # fsspec's error names the package that a scheme needs
             self.files: Any = fsspec.core.url_to_fs(url)[0]
 
