@@ -109,3 +109,85 @@ def test_what_has_no_average_is_refused(torch, tmp_path):
     for sources in ([model, tmp_path / "a.npz"], [tmp_path / "a.npz", model]):
         with pytest.raises(xc.LayoutError, match="either way round"):
             xc.average(sources)
+
+
+def assert_same_logits(model, expected):
+    import torch
+
+    tokens = torch.arange(1, 7)[None]
+    torch.testing.assert_close(model(tokens).logits, expected(tokens).logits, atol=1e-4, rtol=1e-4)
+
+
+@needs_transformers
+@pytest.mark.parametrize("mode", ["compact", "exact", "add"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"tie_word_embeddings": True},
+        {"num_hidden_layers": 3},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}},
+    ],
+)
+def test_a_diff_brings_the_tuned_config(tmp_path, mode, change):
+    base, tuned = transformers_model("llama", tie_word_embeddings=False), transformers_model("llama", 1, **change)
+    base.save_pretrained(tmp_path / "a")
+    tuned.double().save_pretrained(tmp_path / "b")
+    for number, source in enumerate((tmp_path / "b", tuned)):
+        xc.save(xc.make_diff(tmp_path / "a", source, mode=mode), diff := tmp_path / f"{number}.safetensors")
+        report = xc.save(xc.apply_diff(tmp_path / "a", diff), f"{tmp_path}/{number}/")
+        assert_same_logits(type(base).from_pretrained(tmp_path / str(number)), tuned)
+        assert next(iter(change)) in str(report.notes) and "id2label" not in str(report.notes)
+        for other in (base, tmp_path / "a/model.safetensors"):
+            assert next(iter(change)) in str(xc.apply_diff(other, diff).notes)
+
+
+@needs_transformers
+@pytest.mark.parametrize("mode", ["compact", "add"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral"])
+def test_diffs_of_live_models_apply_to_the_saved_folder(tmp_path, name, mode):
+    a, b, c = (transformers_model(name, seed, tie_word_embeddings=True) for seed in range(3))
+    a.save_pretrained(tmp_path / "a")
+    diffs = [xc.make_diff(a, b, mode="compact"), xc.make_diff(b, c, mode=mode)]
+    result = xc.apply_diff(tmp_path / "a", *diffs)
+    assert set(result) == set(xc.open(tmp_path / "a"))
+    xc.save(result, f"{tmp_path}/out/")
+    assert_same_logits(type(a).from_pretrained(tmp_path / "out"), c)
+
+
+@needs_transformers
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_a_tied_live_model_goes_with_folders_in_either_layout_and_order(tmp_path, name):
+    a, b, mean, model = (transformers_model(name, seed, tie_word_embeddings=True) for seed in range(4))
+    mean.load_state_dict({key: (value + b.state_dict()[key]) / 2 for key, value in a.state_dict().items()})
+    a.save_pretrained(tmp_path / "a")
+    b.save_pretrained(tmp_path / "b")
+    xc.convert(tmp_path / "b", f"{tmp_path}/paddle/", to="paddle")
+    for folder in (tmp_path / "b", tmp_path / "paddle"):
+        for sources in ([a, folder], [folder, a]):
+            xc.load(model, xc.average(sources))
+            assert_same_logits(model, mean)
+    xc.load_diff_checkpoint(a, xc.make_diff(tmp_path / "a", tmp_path / "paddle", mode="compact"), ())
+    assert_same_logits(a, b)
+
+
+@needs_transformers
+def test_an_average_minds_the_configs():
+    model = transformers_model("llama")
+    with pytest.raises(xc.MismatchError, match="hidden_act"):
+        xc.average([model, transformers_model("llama", hidden_act="relu")])
+    (note,) = xc.average([model, transformers_model("llama", rms_norm_eps=0.1, use_cache=False)]).notes
+    assert "rms_norm_eps" in note and "use_cache" not in note
+
+
+def test_square_arrays_are_not_averaged_with_a_source_that_has_a_layout(fw):
+    arrays = {"weight": values((4, 4)), "bias": values((4,))}
+    for sources in ([fw.linear(4, 4), arrays], [arrays, fw.linear(4, 4)]):
+        with pytest.raises(xc.LayoutError, match="either way round"):
+            xc.average(sources)
+    assert_same(xc.average([arrays, arrays]), arrays)
+
+
+@pytest.mark.parametrize("weight", [1e-60, 1e308])
+def test_only_the_ratio_of_the_weights_matters(weight):
+    sources = [{"w": np.float32([value])} for value in (1, 3)]
+    assert_same(xc.average(sources, weights=[weight, weight]), {"w": np.float32([2])})

@@ -81,6 +81,8 @@ def average(sources: Sequence[Source], *, weights: Sequence[float] | None = None
     if not isinstance(sources, list | tuple) or not sources:
         raise DiffError("Give the checkpoints to average as a list.")
     weights = _numbers("weights", [1] * len(sources) if weights is None else weights, len(sources), "source")
+    exponent = math.frexp(max(map(abs, weights)))[1]
+    weights = [math.ldexp(weight, 1 - exponent) for weight in weights]  # exact, and keeps them in float32's range
     if abs(sum(weights)) <= 1e-9 * max(map(abs, weights)):
         raise DiffError("The weights add up to zero, so they have no mean.")
     return averaging.average([verified(open_weights(source)) for source in sources], weights)

@@ -73,9 +73,9 @@ def _of_one_kind(key: str, base: LazyTensor, delta: LazyTensor) -> LazyTensor:
     return converted
 
 
-def check_layout(base: Checkpoint, delta: Checkpoint) -> None:
-    """A square delta adds either way round. Arrays in memory are taken to have been made for their base."""
-    if delta.layout or not (base.layout and delta.files):
+def check_layout(base: Checkpoint, delta: Checkpoint, *, trust_memory: bool = True) -> None:
+    """A square delta adds either way round. `trust_memory` takes arrays in memory to be made for their base."""
+    if delta.layout or not base.layout or (trust_memory and not delta.files):
         return
     known = infer_roles(base).entries
     linear = [

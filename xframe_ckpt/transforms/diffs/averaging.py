@@ -6,8 +6,8 @@ from dataclasses import replace
 from xframe_ckpt.base import MismatchError, some
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.tensors import LAZY, LazyTensor, dtypes, measures, sums
-from xframe_ckpt.transforms.diffs import additive, chain, quantized_bases
-from xframe_ckpt.transforms.library_keys import with_keys_like
+from xframe_ckpt.transforms.diffs import additive, chain, config_changes, quantized_bases
+from xframe_ckpt.transforms.library_keys import as_loaded, with_keys_like
 
 
 def average(sources: Sequence[Checkpoint], weights: Sequence[float]) -> Checkpoint:
@@ -29,6 +29,7 @@ def average(sources: Sequence[Checkpoint], weights: Sequence[float]) -> Checkpoi
         if extra := [key for key in model if key not in first and not _is_dispensable(model, key, first)]:
             raise _error(extra, model, first)
     notes = [f"Kept the first source's {some(unequal, 3)}: integers are not averaged."] * bool(unequal)
+    notes += config_changes.check_alike(models)
     files = tuple(file for source in sources for file in source.files)
     label = f"the average of {some([source.label for source in sources], 3)}"
     return first.updated(entries, label=label, files=files, checksums=()).noting(*notes)
@@ -38,9 +39,10 @@ def _like(source: Checkpoint, first: Checkpoint) -> Checkpoint:
     model = chain.model_part(with_keys_like(source, first, first), like=first)
     model = replace(model, layout=chain.layout_of(model, first))
     known = replace(first, layout=chain.layout_of(first, model))
-    additive.check_layout(known, model)
-    additive.check_layout(model, known)
-    return chain.aligned(model, known)
+    additive.check_layout(known, model, trust_memory=False)
+    additive.check_layout(model, known, trust_memory=False)
+    model = chain.aligned(model, known)
+    return model if source.libraries else as_loaded(model, first)
 
 
 def _tensor(model: Checkpoint, key: str, first: Checkpoint) -> LazyTensor:
@@ -75,5 +77,7 @@ def _is_dispensable(model: Checkpoint, key: str, first: Checkpoint) -> bool:
 
 def _error(keys: list[str], holder: Checkpoint, other: Checkpoint) -> MismatchError:
     return MismatchError(
-        f"{holder.label} has {some(keys, 3)}, which {other.label} lacks. Are they checkpoints of one model?", keys=keys
+        f"{holder.label} has {some(keys, 3)}, which {other.label} lacks. Are they checkpoints of one model? "
+        "If they are, but of different libraries, convert one with a recipe first.",
+        keys=keys,
     )

@@ -11,9 +11,10 @@ from xframe_ckpt.checkpoint.evidence import UNKNOWN_LAYOUT
 from xframe_ckpt.rules import wrappers
 from xframe_ckpt.tensors import LAZY, measures
 from xframe_ckpt.tensors.gathered import Gatherer
-from xframe_ckpt.transforms.diffs import additive, configs, lora, quantized_bases, recorded, siblings
+from xframe_ckpt.transforms.diffs import additive, configs, lora, quantized_bases, recorded, siblings, tied
+from xframe_ckpt.transforms.diffs.lora.keys import model_class
 from xframe_ckpt.transforms.layouts.conversion import convert_layout
-from xframe_ckpt.transforms.library_keys import with_keys_like
+from xframe_ckpt.transforms.library_keys import as_loaded, as_saved, with_keys_like
 from xframe_ckpt.transforms.locating.models import Wanted, locate
 from xframe_ckpt.transforms.parallel.rank_folders import ACCESSORY_PREFIX, has_accessory_prefix
 from xframe_ckpt.transforms.quantization import decoding
@@ -59,6 +60,7 @@ def chain(
         brought |= {} if is_diff(link) else {link.label: list(link)}
         before = [first.label, f"{number - 1} more"] if number > 3 else [each.label for each in links[:number]]
         result = replace(result, label=" + ".join([*before, link.label]))
+    result = steps.as_stored(result)
     return replace(result, files=tuple(file for link in links for file in link.files), links=brought)
 
 
@@ -72,8 +74,12 @@ class _Steps:
     start: Checkpoint | None = None
     totals: additive.Sums = field(default_factory=additive.Sums)
     added: set[object] = field(default_factory=set)
+    # While the result has a live model's keys for a diff's sake: that model, and the keys that it had before.
+    loaded: tuple[Checkpoint, Collection[str]] | None = None
 
     def take(self, result: Checkpoint, link: Checkpoint, scale: float) -> Checkpoint:
+        if self.loaded and (not recorded.mode_of(link) or _lacking(result, link)):
+            result = self.as_stored(result)
         result = result if lora.is_adapter(link) else with_keys_like(result, link, _keys(link))
         dequantized = False
         if not (self.all_diffs or is_diff(link)):
@@ -91,7 +97,10 @@ class _Steps:
                 result = _with_ties_kept(base, result, {key for key in base if result[key] != base[key]})
         else:
             link = replace(link, layout=layout_of(link, base))
-            result = _with_ties_kept(base, self._applied(base, link, scale), _keys(link))
+            base, ties = self._as_live(base, link), recorded.ties_of(link)
+            whole = tied.completed(base, ties)
+            result = _with_ties_kept(whole, self._applied(whole, link, scale), _keys(link))
+            result = tied.without(result, whole.keys() - base.keys(), ties) if ties else result
             result = configs.with_config_updated(base, result)
             grown = (
                 [key for key in result if key in base and result[key].shape != base[key].shape] if base.folder else []
@@ -102,9 +111,28 @@ class _Steps:
                 )
         return decoding.in_usual_dtype(result) if dequantized else result
 
+    def _as_live(self, base: Checkpoint, link: Checkpoint) -> Checkpoint:
+        """A diff of live models has their keys, which their library changes when it saves them."""
+        if base.libraries or not (base.config and recorded.mode_of(link)) or not (lacking := _lacking(base, link)):
+            return base
+        if not (found := model_class(base)) or not any(key in found.model for key in lacking):
+            return base
+        loaded = as_loaded(base, found.model)
+        if len(_lacking(loaded, link)) >= len(lacking):
+            return base
+        self.loaded = found.model, list(base)
+        return loaded
+
+    def as_stored(self, result: Checkpoint) -> Checkpoint:
+        """Undoes `_as_live`, as late as can be, so that a long chain converts once."""
+        if not self.loaded:
+            return result
+        (model, keys), self.loaded = self.loaded, None
+        return as_saved(replace(result, libraries=model.libraries), keys)
+
     def _applied(self, base: Checkpoint, link: Checkpoint, scale: float) -> Checkpoint:
         if recorded.mode_of(link):
-            return _with_doubts(self._recorded(base, link, scale), base, link)
+            return recorded.with_tuned_config(_with_doubts(self._recorded(base, link, scale), base, link), link)
         if recorded.has_lost_record(link):
             raise DiffError(f"{link.label} is a diff that has lost its metadata. Use the file as it was written.")
         lora.check_not_lone_adapter(link, base)
@@ -179,6 +207,13 @@ def _with_ties_kept(base: Checkpoint, result: Checkpoint, listed: Collection[str
     return result.updated(followers).noting(*notes)
 
 
+def _lacking(base: Checkpoint, diff: Checkpoint) -> list[str]:
+    """The keys that one of our diffs needs of its base, and does not find."""
+    whole = tied.completed(base, recorded.ties_of(diff))
+    changes = recorded.changes_of(diff).items()
+    return [key for key, change in changes if key not in whole and change.operation not in ("set", "remove")]
+
+
 def _keys(link: Checkpoint) -> Collection[str]:
     """Those of the base that the link is about."""
     section = link.sections.get(recorded.SECTION)
@@ -197,7 +232,7 @@ def aligned(base: Checkpoint, link: Checkpoint) -> Checkpoint:
         return base
     base = infer_roles(base)
     try:
-        return base if base.layout in (None, layout) else convert_layout(base, Target(layout))
+        return base if base.layout in (None, layout) else convert_layout(tied.labelled(base), Target(layout))
     except UnknownRoleError:
         raise LayoutError(
             f"{link.label} is in the {layout} layout, and nothing says how {base.label}, in the {base.layout} layout, "

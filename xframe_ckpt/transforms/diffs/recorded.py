@@ -13,7 +13,7 @@ from xframe_ckpt.formats.reading import parsing
 from xframe_ckpt.tensors import LAZY, LazyTensor, dtypes, executor, measures
 from xframe_ckpt.tensors.gathered import Gatherer
 from xframe_ckpt.tensors.leaves import one_for_each_file
-from xframe_ckpt.transforms.diffs import compact
+from xframe_ckpt.transforms.diffs import compact, config_changes, tied
 
 SECTION = "diff"
 MODES = ("exact", "add", "compact")
@@ -125,6 +125,10 @@ def make(base: Checkpoint, tuned: Checkpoint, mode: str) -> Checkpoint:
         section["structure"] = values.to_json(values.storable(skeleton, []))
     if (settings := quantization_settings(tuned)) != quantization_settings(base):
         section[QUANTIZATION] = settings
+    if config := config_changes.between(base, tuned):
+        section["config"] = config
+    if ties := tied.between(base, tuned):
+        section["ties"] = ties
     new, removed = len(tuned.keys() - base.keys()), len(base.keys() - tuned.keys())
     notes = [f"{changed - new:,} changed, {len(tuned) - changed:,} unchanged, {new:,} new, {removed:,} removed."]
     if mode == "compact":
@@ -146,6 +150,18 @@ def changes_of(diff: Checkpoint) -> dict[str, TensorChange]:
         if mode_of(diff) not in MODES:
             raise ContentsError(f"it is a diff of the mode {mode_of(diff)!r}. Upgrade xframe_ckpt to read it.")
         return {key: TensorChange(*fields) for key, fields in diff.sections[SECTION]["tensors"].items()}
+
+
+def ties_of(diff: Checkpoint) -> dict[str, list[list[str]]]:
+    with parsing(diff.label):
+        ties = diff.sections[SECTION].get("ties", {}) if mode_of(diff) else {}
+        return {side: [list(map(str, group)) for group in groups] for side, groups in ties.items()}
+
+
+def with_tuned_config(result: Checkpoint, diff: Checkpoint) -> Checkpoint:
+    with parsing(diff.label):
+        changes = diff.sections[SECTION].get("config")
+        return config_changes.applied(result, changes) if changes else result
 
 
 def apply(base: Checkpoint, diff: Checkpoint, fingerprints: Fingerprints) -> Checkpoint:

@@ -1,5 +1,7 @@
 """Our own additive diffs, scaled, or several of them that were all made from one base."""
 
+from dataclasses import replace
+
 from xframe_ckpt.base import DiffError, some
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.tensors import measures
@@ -29,4 +31,6 @@ def added(
             )
     notes = [f"The scale does not apply to {some(whole, 3)}, which the diff replaces or removes."]
     result = alone.with_entries({key: entries[key] for key in (*alone, *entries) if key in entries})
+    if alone.config == start.config:  # the earlier diffs may have changed it
+        result = replace(result, config=current.config)
     return result.noting(*current.notes[len(start.notes) :], *notes * (scale != 1 and bool(whole)))
