@@ -14,9 +14,9 @@ ROOT = Path(__file__).parents[1]
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")]
 
 
-def tables(script, *flags, paths=(), sized=True):
+def tables(script, *flags, paths=(), sized=True, width=128):
     """Each printed table, as its rows' cells by their first cell."""
-    environment = os.environ | {"LLAMA_WIDTH": "128", "PYTHONPATH": os.pathsep.join(map(str, paths))}
+    environment = os.environ | {"LLAMA_WIDTH": str(width), "PYTHONPATH": os.pathsep.join(map(str, paths))}
     command = [sys.executable, ROOT / "benchmarks" / script, *["--layers", "1"] * sized, "--runs", "1", *flags]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -27,7 +27,9 @@ def tables(script, *flags, paths=(), sized=True):
 
 def test_each_cpu_job_agrees_with_its_peer_and_has_a_floor(torch):
     only = ["dtype float16", "float16 delta", "FP8", "split", "safetensors into torch", "inspect .pt"]
-    (rows,) = tables("run.py", "--only", *only, paths=[ROOT, ROOT / "adapters"])
+    (rows,) = tables(
+        "run.py", "--only", *only, paths=[ROOT, ROOT / "adapters"], width=512
+    )  # FP8's peer needs whole blocks
     assert list(rows) == [
         "safetensors to .pdparams, --dtype float16",
         ".pdparams to safetensors, --dtype float16",

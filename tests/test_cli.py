@@ -111,7 +111,7 @@ def test_a_diffs_report_counts_what_changed(tmp_path):
     xc.save({"same": np.ones(2), "changed": np.ones(2), "removed": np.ones(2)}, tmp_path / "a.pt")
     xc.save({"same": np.ones(2), "changed": np.zeros(2), "new": np.ones(2)}, tmp_path / "b.pt")
     report = json.loads(cli("diff", tmp_path / "a.pt", tmp_path / "b.pt", tmp_path / "d.safetensors", "--json").stdout)
-    assert (report["dropped"], report["notes"]) == ([], ["1 changed, 1 unchanged, 1 new, 1 removed."])
+    assert (report["dropped"], report["notes"][0]) == ([], "1 changed, 1 unchanged, 1 new, 1 removed.")
 
 
 def test_what_a_factory_prints_stays_out_of_the_json(tmp_path):

@@ -117,7 +117,7 @@ def test_the_example_that_needs_no_framework():
 @pytest.mark.slow
 def test_the_example_that_resumes_in_torch(torch, paddle):
     assert re.search(
-        r"optimizer +under 'optimizer/' +restored.*outputs +agree",
+        r"optimizer +under 'optimizer/' +restored.*models +agree",
         run_python(ROOT / "examples" / "torch_from_paddle.py").stdout,
         re.S,
     )

@@ -85,7 +85,7 @@ def test_a_transfer_is_data_and_reads_little_more_than_it_gives(tmp_path):
 def test_an_unknown_node_is_an_error():
     with pytest.raises(NotImplementedError):
         LazyTensor((2,), "float32").numpy()
-    with pytest.raises(NotImplementedError):
+    with pytest.raises(xc.MismatchError, match="is computed"):
         tracing.retraced(LazyTensor((2,), "float32"), lambda node: None, "float32")
 
 

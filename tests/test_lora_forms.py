@@ -148,3 +148,13 @@ def test_a_lora_model_of_another_config_is_refused(torch, tmp_path, options, wor
     model = trained(transformers_model("llama"), tmp_path / "other", **{"target_modules": ["q_proj"], **options})
     with pytest.raises(xc.MismatchError, match=words):
         xc.load(model, tmp_path / "lora")
+
+
+def test_a_lora_run_is_restored_into_its_model(torch, tmp_path):
+    model = adapted("llama", tmp_path, target_modules=["q_proj", "v_proj"])
+    resumed, expected = copy.deepcopy(model), logits(model)
+    with torch.no_grad():
+        for parameter in filter(lambda parameter: parameter.requires_grad, resumed.parameters()):
+            parameter.zero_()
+    assert xc.restore(tmp_path / "lora", {"model": resumed}).ok
+    assert_close(logits(resumed), expected)

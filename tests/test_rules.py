@@ -371,3 +371,12 @@ def test_a_fold_needs_the_weights_name_and_has_no_inverse():
         xc.FoldWeightNorm("decoder.*")
     with pytest.raises(xc.RuleError, match="no inverse"):
         xc.Rules(FOLD).inverse()
+
+
+def test_rotary_takes_a_head_count_from_a_config_without_a_width(tmp_path):
+    state = {"wq.weight": np.arange(8.0)[:, None], "wk.weight": np.arange(4.0)[:, None]}
+    xc.save(state, tmp_path / "a.safetensors")
+    (tmp_path / "params.json").write_text('{"n_heads": 2, "n_kv_heads": 1}')
+    xc.convert(tmp_path, tmp_path / "out" / "b.pt", layout="torch", rules=xc.Rotary("w*.weight", to="halves", dim=0))
+    result = xc.open(tmp_path / "out" / "b.pt")
+    assert [result[key].numpy().ravel().tolist() for key in state] == [[0, 2, 1, 3, 4, 6, 5, 7], [0, 2, 1, 3]]

@@ -258,8 +258,13 @@ class Rotary(_AlongAxis):
                 f"Its bias is called {stray!r} by now. Rename the two together, before this rule or after it."
             )
 
-    def _heads(self, entry: Entry, table: Table) -> int:
-        (size,), head_size = self.sizes_of([entry], table), table.heads([entry]).size
+    def _heads(self, entry: Entry, table: Table, key: str) -> int:
+        (size,), stated = self.sizes_of([entry], table), table.heads([entry])
+        layer = key.rpartition(".")[0].rpartition(".")[2]
+        count = {"wq": stated.heads, "q_proj": stated.heads, "wk": stated.kv_heads, "k_proj": stated.kv_heads}.get(
+            layer
+        )
+        head_size = stated.size or (size // count if count and not size % count else None)
         if self.heads is None and (not head_size or size % head_size):
             raise RuleError("No config.json or params.json gives a head size that fits it. Give heads=.")
         return self.heads or size // (head_size or 1)
@@ -268,9 +273,9 @@ class Rotary(_AlongAxis):
         (entry,) = entries
         self._check_bias_is_beside(keys[0], table)
         axis = table.axis(entry, self.dim)
-        rows = orders.rotary(entry.shape[axis], self._heads(entry, table), self.to)
+        rows = orders.rotary(entry.shape[axis], self._heads(entry, table, keys[0]), self.to)
         return [entry.after(f"rotary to {self.to}", LAZY.take(entry.tensor, rows, axis))]
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
-        heads = self._heads(seen[0], table) if seen and table else self.heads
+        heads = self._heads(seen[0], table, self.key) if seen and table else self.heads
         return replace(self, heads=heads, to="pairs" if self.to == "halves" else "halves")
