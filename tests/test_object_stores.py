@@ -59,10 +59,10 @@ def _has_made_a_bucket():
     return True
 
 
-@pytest.fixture(params=[pytest.param("s3", marks=pytest.mark.slow), "memory", "file"])
+@pytest.fixture(params=[pytest.param("s3", marks=pytest.mark.slow), "memory", "local"])
 def root(request, tmp_path):
-    if request.param == "file":
-        return tmp_path.as_uri()
+    if request.param == "local":  # fsspec's own name for the disk, which stands in for SFTP and the like
+        return f"local://{tmp_path.as_posix()}"
     return f"{request.getfixturevalue('minio') if request.param == 's3' else 'memory://top'}/{secrets.token_hex(4)}"
 
 
@@ -153,3 +153,14 @@ def test_a_manager_saves_prunes_and_resumes(root, torch):
     assert_same(resumed.train(1).model.state_dict(), run.model.state_dict())
     manager.save(5, resumed.parts)
     assert manager.latest() == 5
+
+
+def test_a_source_is_not_replaced_under_another_spelling(root, tmp_path):
+    xc.save(state(1), url := f"{root}/m[1].safetensors")
+    xc.save(state(1), path := tmp_path / "a b.safetensors")
+    pairs = [(url, f"{root}//m[1].safetensors"), (path, path.as_uri()), (f"local://{path.as_posix()}", path)]
+    for source, output in pairs:
+        with pytest.raises(xc.OutputError, match="also an input"):
+            xc.save(source, output, overwrite=True)
+    with pytest.raises(xc.OutputError, match="cannot have a query"):
+        xc.save(state(1), f"{root}/b?token=secret")

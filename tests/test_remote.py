@@ -1,8 +1,10 @@
 """Sources behind HTTP URLs, and on the Hub."""
 
 import contextvars
+import re
 import sys
 import traceback
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -115,10 +117,13 @@ def test_a_server_that_ignores_or_shortens_ranges(server, tmp_path, quirk):
 def test_a_server_that_fails_gives_an_error_that_hides_the_token(server, tmp_path, fault):
     xc.save(STATE, tmp_path / "a.pt")
     vars(server).update(fault, token="secret")
-    address = server.url.replace("//", "//user:" + "secret@") + "/a.pt?token=" + "secret"
+    address = server.url.replace("//", "//user:secret@") + "/a.pt?token=secret"
     with pytest.raises(xc.SourceError, match="Cannot read http://127.0.0.1") as caught:
         xc.save(address, tmp_path / "b.pt")
-    assert "secret" not in "".join(traceback.format_exception(caught.value)) and not (tmp_path / "b.pt").exists()
+    assert (
+        not re.search(r"\bsecret", "".join(traceback.format_exception(caught.value)))
+        and not (tmp_path / "b.pt").exists()
+    )
 
 
 @pytest.mark.parametrize("after", [2, 3, 6, 20])
@@ -201,3 +206,23 @@ def test_which_of_the_hubs_files_an_address_needs():
     }.items():
         assert hub._wanted(names, inside, "", lambda name: False) == expected
     assert hub._ADDRESS.fullmatch("a/b@refs/pr/1/old").groups() == ("a/b", "refs/pr/1", "old")
+
+
+def test_no_error_quotes_a_login_or_a_query(server, tmp_path):
+    server.status, url = 500, server.url.replace("//", "//bob:secret@") + "/a.pt?a=b'c&token=secret"
+    for source in (url, f" {url}", url.replace("http", "HTTP"), Path(url), url.replace("bob:", "bob:secret/")):
+        with pytest.raises(xc.SourceError) as caught:
+            xc.open(source)
+        assert "secret" not in str(caught.value)
+    result = cli("convert", LLAMA, tmp_path / "a.pt", "--rules", url, "--json")
+    assert result.exit_code == 2 and "secret" not in result.output
+
+
+def test_a_listing_behind_a_token_and_a_config_that_is_refused(server, tmp_path):
+    xc.reshard(LLAMA, tmp_path / "ranks", 2)
+    xc.save(LLAMA, tmp_path / "whole")
+    server.token = "secret"
+    assert xc.compare(f"{server.url}/ranks?token=secret", LLAMA).ok
+    server.has_listings = False
+    server.before = lambda request: "/config.json" in request.path and setattr(request, "path", "/config.json")
+    assert "refused" in str(xc.save(f"{server.url}/whole?token=secret", tmp_path / "copy"))

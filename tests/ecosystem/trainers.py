@@ -87,7 +87,7 @@ def start_deepspeed():
 def save_engine(engine):
     engine.save_checkpoint("run")
     dist.barrier()
-    for script in Path("run").glob("zero_to_*.py"):  # DeepSpeed's own code, which it copies in
+    for script in Path("run").rglob("zero_to_*.py"):  # DeepSpeed's own code, which it copies in
         script.unlink(missing_ok=True)
 
 

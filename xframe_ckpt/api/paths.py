@@ -35,6 +35,9 @@ def open_address(address: Address, plan: ShardingPlan, replicas: str) -> Checkpo
         checkpoint = _open_path(path, plan, replicas)
     if file := opened.replaced_file():
         raise SourceError(f"{file.path} was replaced while {path} was being opened. Try again.")
+    folder = checkpoint.folder
+    if isinstance(folder, RemotePath) and not checkpoint.config and str(folder / "config.json") in folder.store.refused:
+        checkpoint = checkpoint.noting(f"The server refused {folder / 'config.json'}, so the model has no config.")
     return mark_special(with_known_dtypes(steps.as_whole(checkpoint)))
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from xframe_ckpt.base.errors import SourceError
 from xframe_ckpt.base.remote.path import URL, RemotePath
 from xframe_ckpt.base.remote.stores import Info, concurrently, explained
-from xframe_ckpt.base.storage import LocalFile, SourceFile
+from xframe_ckpt.base.storage import LocalFile, SourceFile, check_not_url
 
 AnyPath = Path | RemotePath
 Address = str | os.PathLike[str] | RemotePath
@@ -25,7 +25,14 @@ def is_address(value: object) -> bool:
 def parse(address: Address) -> AnyPath:
     if isinstance(address, RemotePath):
         return address
-    return RemotePath.of(address) if isinstance(address, str) and URL.match(address) else Path(address).expanduser()
+    if not (isinstance(address, str) and (url := URL.match(address))):
+        check_not_url(path := Path(address))
+        return path.expanduser()
+    if url["scheme"].lower() == "file":
+        from urllib.request import url2pathname  # slow to import
+
+        return Path(url2pathname(address[url.end("scheme") + 3 :].removeprefix("localhost")))
+    return RemotePath.of(address)
 
 
 @dataclass

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from xframe_ckpt.base.errors import Fix, OutputError, SourceError
-from xframe_ckpt.base.paths import AnyPath, exists
+from xframe_ckpt.base.paths import AnyPath, exists, parse
 from xframe_ckpt.base.remote import uploading
 from xframe_ckpt.base.remote.path import URL, RemotePath
 from xframe_ckpt.base.signals import cleaning_up, uninterrupted
@@ -39,10 +39,10 @@ def output_path(path: object) -> AnyPath:
     """A local path, or the URL of a file system that can be written to."""
     if not (isinstance(path, str) and (url := URL.match(path))):
         return local_path(path)
-    if url["scheme"] in ("http", "https", "hf"):
-        raise OutputError(f"Cannot write to a {url['scheme']}:// URL. Write the output locally, then upload it.")
+    if url["scheme"].lower() in ("http", "https", "hf"):
+        raise OutputError(f"Cannot write to a {url['scheme']}:// URL, which can only be read. Write somewhere else.")
     try:
-        return RemotePath.of(path)
+        return parse(path)
     except SourceError as error:
         raise OutputError(error.problem) from None
 
@@ -70,7 +70,7 @@ def _place(path: AnyPath) -> object:
     Links are not followed: replacing one leaves the file that it points to alone.
     """
     if isinstance(path, RemotePath):
-        return path
+        return _place(Path(path.path)) if path.scheme == "local" else path.place
     with suppress(OSError):
         return os.stat(path.parent)[1:3], os.lstat(path)[1:3], path.name.casefold()  # [1:3] is the inode and device
     return path

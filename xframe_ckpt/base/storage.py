@@ -4,6 +4,7 @@ Files are never mapped: a mapped file that someone overwrites kills the process.
 """
 
 import os
+import re
 import stat
 import threading
 import weakref
@@ -52,6 +53,12 @@ def _keep_descriptors_spare(descriptor: int) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 <= soft < descriptor + _SPARE_DESCRIPTORS:
             resource.setrlimit(resource.RLIMIT_NOFILE, (2 * soft if hard < 0 else min(2 * soft, hard), hard))
+
+
+def check_not_url(path: Path) -> None:
+    """Such a path is not quoted, since a URL may hold a password."""
+    if (url := re.match(r"[A-Za-z][\w+]+:(?=[/\\])", str(path))) and not os.path.lexists(path):
+        raise SourceError(f"A {url[0]}// URL must be given as a str, and only for a checkpoint. Other files are local.")
 
 
 class Storage(Protocol):
@@ -118,6 +125,7 @@ class LocalFile(SourceFile):
     path: Path
 
     def __init__(self, path: Path) -> None:
+        check_not_url(path)
         try:
             if not stat.S_ISREG(path.stat().st_mode):
                 raise SourceError(f"{path} is not a regular file. Save it to one first.")

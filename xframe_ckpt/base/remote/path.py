@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
@@ -11,7 +12,9 @@ from xframe_ckpt.base.errors import SourceError
 from xframe_ckpt.base.remote.stores import Store
 from xframe_ckpt.base.remote.web import WebStore
 
-URL = re.compile(r"(?P<scheme>[a-z][a-z0-9+]+)://(?P<login>[^/?]*@)?(?P<host>[^/?]*)(?P<path>[^?]*)(?P<query>.*)", re.S)
+URL = re.compile(
+    r"\s*(?P<scheme>[a-z][a-z0-9+]+)://(?P<login>[^/?]*@)?(?P<host>[^/?]*)(?P<path>[^?]*)(?P<query>.*)", re.S | re.I
+)
 _WEB = ("http", "https")
 
 
@@ -29,14 +32,21 @@ class RemotePath:
 
     @classmethod
     def of(cls, url: str) -> RemotePath:
-        if not (parts := URL.fullmatch(url)):
-            raise SourceError("A URL should look like s3://bucket/key or https://host/path.")
-        is_web = parts["scheme"] in _WEB
-        path = PurePosixPath("/", unquote(parts["path"].partition("#")[0]) if is_web else parts["path"])
+        parts = URL.fullmatch(url)
+        if not parts or re.search(r":(?!\d+\Z)[^\]]*\Z", parts["host"]):  # not quoted, since it may be a password
+            raise SourceError("A URL should look like s3://bucket/key or https://host/path. Escape any / in a login.")
+        scheme = parts["scheme"].lower()
+        url, is_web = scheme + url[parts.end("scheme") :], scheme in _WEB
+        if not is_web and (parts["query"] or "::" in url):
+            raise SourceError(f"A {scheme}:// URL cannot have a query or '::'. Give such settings to fsspec itself.")
+        path = PurePosixPath("/" + (unquote(parts["path"].partition("#")[0]) if is_web else parts["path"]).lstrip("/"))
         store = (WebStore if is_web else Store)(url)
-        return cls(
-            parts["scheme"], parts["host"], path, parts["login"] or "", parts["query"], store, url if is_web else None
-        )
+        return cls(scheme, parts["host"], path, parts["login"] or "", parts["query"], store, url if is_web else None)
+
+    @property
+    def place(self) -> object:
+        """The same for any spelling of one file."""
+        return type(self.store.files), posixpath.normpath(f"{self.host}{self.path}").lstrip("/")
 
     @property
     def url(self) -> str:

@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 # What the file systems call the things that change when a file does.
 _VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "LastModified", "last_modified", "mtime", "created")
-_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]+")
+_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?\S+")
 
 
 class Info(NamedTuple):
@@ -53,6 +53,7 @@ class Store:
     lists_everything = True
 
     def __init__(self, url: str) -> None:
+        self.refused: set[str] = set()  # the URLs, less their secrets, that were taken as absent for lack of permission
         scheme, shown = url.partition(":")[0], without_secrets(url)
         try:
             import fsspec

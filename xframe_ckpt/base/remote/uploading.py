@@ -11,7 +11,18 @@ from xframe_ckpt.base.remote.stores import concurrently, explained
 from xframe_ckpt.base.signals import uninterrupted
 
 _UPLOADS = 2  # the file systems upload the parts of one file at once, and hold each in memory
-_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "oci"}  # where an upload appears whole
+_OBJECT_STORES = {
+    "s3",
+    "s3a",
+    "gs",
+    "gcs",
+    "az",
+    "abfs",
+    "abfss",
+    "oss",
+    "oci",
+    "memory",
+}  # where an upload appears whole
 
 
 def upload(local: Path, names: Sequence[str], folder: RemotePath, old: Sequence[RemotePath]) -> None:

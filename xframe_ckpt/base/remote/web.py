@@ -1,16 +1,19 @@
 """HTTP, with fsspec's session and settings. Its own reads do not check that a server sent the right range."""
 
+import html
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urljoin, urlsplit
 
-from xframe_ckpt.base.remote.stores import Info, Result, Store, changed_error
+from xframe_ckpt.base.remote.stores import Info, Result, Store, changed_error, without_secrets
 from xframe_ckpt.base.spill import Spill
 from xframe_ckpt.base.storage import Storage
 
 _RANGE = re.compile(r"bytes (?P<start>\d+)-(?P<last>\d+)/(?P<size>\d+)")
-_ABSENT = (401, 403, 404, 410)  # a bucket that may not be listed refuses the keys that it lacks
+_LINK = re.compile(r"""href=["']([^"']+)""", re.I)
+_ABSENT = (404, 410)
+_REFUSED = (401, 403)  # which is also how a bucket that may not be listed answers for a key that it lacks
 
 
 class WebStore(Store):
@@ -33,14 +36,18 @@ class WebStore(Store):
 
     def info(self, url: str) -> Info | None:
         async def read(response: Any) -> Info | None:
-            if response.status in _ABSENT:
+            if response.status in _REFUSED:
+                self.refused.add(unquote(without_secrets(url)))
+            if response.status in _ABSENT + _REFUSED:
                 return None
             if response.status != 416:  # which is the answer for an empty file
                 response.raise_for_status()
             if response.url.path.endswith("/"):
                 return Info(0, None, is_folder=True)
+            first = await response.content.read(2)  # all of a range's body, so that the connection can be used again
+            if response.status != 416 and response.content_type == "text/html" and first[:1] in b"< \r\n":
+                return None  # some servers answer with a page for any file that they lack
             if found := _range_of(response):
-                await response.content.read(2)  # so that the connection can be used again
                 return Info(int(found["size"]), _version(response))
             return Info(0, _version(response), has_ranges=response.status == 416)
 
@@ -48,12 +55,20 @@ class WebStore(Store):
 
     def listing(self, url: str) -> dict[str, bool]:
         """The links on the folder's page, if it has one."""
-        folder = url.partition("?")[0].rstrip("/") + "/"
-        if self.info(folder) is None:
-            return {}
-        links = (each.removeprefix(folder) for each in self.files.ls(folder, detail=False))
-        names = {unquote(link).rstrip("/"): link.endswith("/") for link in links}
-        return {name: is_folder for name, is_folder in names.items() if re.fullmatch(r"[^./\\?#][^/\\?#]*", name)}
+        address, mark, query = url.partition("?")
+        folder = address.rstrip("/") + "/"
+
+        async def read(response: Any) -> str:
+            if response.status in _ABSENT + _REFUSED:
+                return ""
+            response.raise_for_status()
+            return str(await response.text(errors="replace"))
+
+        page, inside = self._get(folder + mark + query, None, read), unquote(urlsplit(folder).path)
+        links = (urlsplit(urljoin(folder, html.unescape(link))) for link in _LINK.findall(page))
+        paths = (unquote(link.path) for link in links if link.hostname == urlsplit(folder).hostname)
+        names = {path.removeprefix(inside).rstrip("/"): path.endswith("/") for path in paths}
+        return {name: is_folder for name, is_folder in names.items() if re.fullmatch(r"[^./\\][^/\\]*", name)}
 
     def fetch(self, url: str, start: int, stop: int, info: Info) -> bytes:
         async def read(response: Any) -> bytes:
