@@ -28,21 +28,21 @@ with ThreadPoolExecutor(16) as pool:
 """
 JOBS = {
     "safetensors to .pdparams": (".safetensors", ".pdparams"),
-    "safetensors to .pt": (".safetensors", ".pt"),
     ".pt to .pdparams": (".pt", ".pdparams"),
     ".pdparams to safetensors": (".pdparams", ".safetensors"),
 }
 
 
 def benchmark(data, scratch, url, options):
-    print("| From a URL | Ours | Memory | Download | Times the download |\n|---" + "|--:" * 4 + "|")
+    print("| From a URL | Ours | Memory | Download | Times the download | From the disk |\n|---" + "|--:" * 5 + "|")
     for name, (suffix, output) in JOBS.items():
         path = data / f"model-bfloat16{suffix}"
         run.prepare([path], data, options)
         floor = [sys.executable, "-c", DOWNLOAD, f"{url}/{path.name}", path.stat().st_size, "OUT"]
-        job = run.Job([path], floor, [*run.OURS, "convert", f"{url}/{path.name}", "OUT"], output=output)
-        ours, memory, *_, download, ratio = run.cells(**run.medians(name, job, scratch, options))
-        print(f"| {name} | {ours} | {memory} | {download} | {ratio} |", flush=True)
+        remote, local = ([*run.OURS, "convert", source, "OUT"] for source in (f"{url}/{path.name}", path))
+        job = run.Job([path], floor, remote, local, output)
+        ours, memory, from_disk, _, _, download, ratio = run.cells(**run.medians(name, job, scratch, options))
+        print(f"| {name} | {ours} | {memory} | {download} | {ratio} | {from_disk} |", flush=True)
 
 
 if __name__ == "__main__":
@@ -50,7 +50,7 @@ if __name__ == "__main__":
     parser.add_argument("--layers", type=int, default=22, help="22 make 2.2 GB")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--delay", default="0.05", help="in seconds")
-    settings = parser.parse_args(namespace=types.SimpleNamespace(cold=False, without_peers=True))
+    settings = parser.parse_args(namespace=types.SimpleNamespace(cold=False, without_peers=False, peer_runs=1))
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as outputs:
         Path(folder, "config.json").write_text(json.dumps(llama.config(settings.layers)))
         server = subprocess.Popen([sys.executable, SERVER, folder, settings.delay], stdout=subprocess.PIPE, text=True)

@@ -82,4 +82,4 @@ def test_the_diff_benchmark_runs(tmp_path):
 def test_the_remote_benchmark_runs():
     pytest.importorskip("aiohttp")
     (rows,) = tables("remote.py", "--delay", "0", paths=[ROOT, ROOT / "adapters"])
-    assert len(rows) == 4 and all(float(cells[-1]) > 0 for cells in rows.values())
+    assert len(rows) == 3 and all(float(cells[-2]) > 0 for cells in rows.values())

@@ -55,6 +55,8 @@ def read(file: SourceFile) -> Checkpoint:
         if code in DTYPES:
             if (code, shape) not in first:  # a model has few shapes, and each needs checking once
                 size = math.prod(shape) * dtypes.itemsize(DTYPES[code])
+                if size != stop - start:
+                    raise ValueError(f"the offsets of {key[:100]!r} do not fit its shape")
                 first[code, shape] = whole.part(position, size).array(DTYPES[code], shape), size
             like, size = first[code, shape]
             tensor = FileTensor(like.shape, like.dtype, file, position, like.strides)

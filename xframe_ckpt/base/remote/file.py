@@ -102,15 +102,13 @@ class RemoteFile(SourceFile):
 
     def _fetch_into(self, buffer: memoryview, offset: int) -> None:
         while buffer.nbytes:
-            wanted = min(buffer.nbytes, _REQUEST_BYTES)
             with explained(f"read {self.path}"):
-                data = self.path.store.fetch(self.path.url, offset, offset + wanted, self._info)
+                done = self.path.store.fetch(self.path.url, offset, buffer[:_REQUEST_BYTES], self._info)
             self._has_fetched = True
-            if not 0 < len(data) <= wanted:
+            if not done:
                 self.check()
-                raise SourceError(f"Cannot read {self.path}: the server sent {len(data):,} bytes, not {wanted:,}.")
-            buffer[: len(data)] = data
-            buffer, offset = buffer[len(data) :], offset + len(data)
+                raise SourceError(f"Cannot read {self.path}: the server sent no bytes.")
+            buffer, offset = buffer[done:], offset + done
 
     def is_current(self) -> bool:
         if self._copy:

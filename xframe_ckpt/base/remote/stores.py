@@ -83,13 +83,18 @@ class Store:
         inside = (each for each in found if each["name"].strip("/") != own)
         return {each["name"].rstrip("/").rpartition("/")[2]: each["type"] == "directory" for each in inside}
 
-    def fetch(self, url: str, start: int, stop: int, info: Info) -> bytes:
-        """It may give fewer bytes than were asked for."""
+    def fetch(self, url: str, start: int, buffer: memoryview, info: Info) -> int:
+        """Returns how much of `buffer` it filled."""
         if self.files.async_impl:
-            return bytes(self.files.cat_file(url, start=start, end=stop))
-        with self.files.open(url, "rb", cache_type="none") as file:  # by default it would read megabytes ahead
-            file.seek(start)
-            return bytes(file.read(stop - start))
+            data = self.files.cat_file(url, start=start, end=start + buffer.nbytes)
+        else:
+            with self.files.open(url, "rb", cache_type="none") as file:  # by default it would read megabytes ahead
+                file.seek(start)
+                data = file.read(buffer.nbytes)
+        if len(data) > buffer.nbytes:
+            raise OSError("the server sent other bytes than were asked for")
+        buffer[: len(data)] = data
+        return len(data)
 
     def download(self, url: str) -> Storage:
         """For a file that has no ranges."""

@@ -70,8 +70,10 @@ class WebStore(Store):
         names = {path.removeprefix(inside).rstrip("/"): path.endswith("/") for path in paths}
         return {name: is_folder for name, is_folder in names.items() if re.fullmatch(r"[^./\\][^/\\]*", name)}
 
-    def fetch(self, url: str, start: int, stop: int, info: Info) -> bytes:
-        async def read(response: Any) -> bytes:
+    def fetch(self, url: str, start: int, buffer: memoryview, info: Info) -> int:
+        stop = start + buffer.nbytes
+
+        async def read(response: Any) -> int:
             if response.status in (404, 416):
                 raise changed_error(url)
             response.raise_for_status()
@@ -80,10 +82,12 @@ class WebStore(Store):
                 raise changed_error(url)
             if not found or int(found["start"]) != start or not start <= int(found["last"]) < stop:
                 raise OSError("the server sent other bytes than were asked for")
-            data: bytes = await response.content.readexactly(int(found["last"]) + 1 - start)
-            return data
+            part, done = buffer[: int(found["last"]) + 1 - start], 0
+            async for chunk, _ in response.content.iter_chunks():  # as they came, with no copy between
+                part[done : (done := done + len(chunk))] = chunk
+            return done
 
-        return self._get(url, range(start, stop), read)
+        return self._get(url, range(start, stop), read, read_bufsize=1 << 20)
 
     def download(self, url: str) -> Storage:
         import aiohttp
