@@ -15,6 +15,7 @@ from xframe_ckpt.tensors.dtypes import Array
 from xframe_ckpt.tensors.scratch import Scratch
 
 _GAP = np.dtype("<u4")
+_MANTISSA_BITS = {"bfloat16": 7, "float16": 10, "float32": 23, "float64": 52}  # ml_dtypes knows, but is slow to import
 _FEW = 8  # gaps are stored when fewer than one value in this many changed
 _OWN_BLOCK = 1024  # a group of this many values is worth a Huffman table of its own
 # Differences have almost no repeats, and a match that is found by chance costs more than its bytes would.
@@ -116,10 +117,9 @@ def _words(array: Array) -> Array:
 
 def _mantissa_bits(dtype: str) -> int:
     """Anything but a float is all mantissa, and so makes one group."""
-    import ml_dtypes  # slow to import
-
-    is_float = dtypes.kind(dtype) == "float"
-    return int(ml_dtypes.finfo(dtypes.to_numpy(dtype)).nmant) if is_float else 8 * dtypes.itemsize(dtype) - 1
+    if dtype.startswith("float8"):  # as in float8_e4m3fn
+        return int(dtype.partition("m")[2][0])
+    return _MANTISSA_BITS.get(dtype, 8 * dtypes.itemsize(dtype) - 1)
 
 
 def _groups(words: Array, mantissa_bits: int) -> Array:
