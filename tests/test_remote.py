@@ -70,6 +70,19 @@ def test_only_the_bytes_that_are_needed_are_fetched(server, tmp_path, suffix):
         assert "layers" in str(getattr(result := job(), "output", result)) and server.sent < size / 12
 
 
+def test_opening_a_pickle_of_repeated_layers_seldom_waits_for_the_server(server, tmp_path, monkeypatch):
+    from xframe_ckpt.base.remote.jumps import Jumps
+
+    rows = {"q": 256, "k": 128, "v": 128, "norm": 1, "up": 400, "down": 400}
+    state = {f"layers.{n}.{name}": values((size, 256), seed=n) for n in range(20) for name, size in rows.items()}
+    xc.save(state, path := tmp_path / "a.pdparams")
+    waits, predicted = [], Jumps.predicted  # it is asked once for each read that is not in the cache
+    monkeypatch.setattr(Jumps, "predicted", lambda self: waits.append(1) or predicted(self))
+    opened = xc.open(f"{server.url}/a.pdparams")
+    assert 0 < len(waits) < len(state) / 4 and server.sent < path.stat().st_size / 12
+    assert_same(opened, state)
+
+
 def test_a_rank_fetches_little_more_than_its_share(server, tmp_path):
     save_file(
         state := {key: noise((1024, 256), "float32", n) for n, key in enumerate("abcd")}, tmp_path / "a.safetensors"

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 
 from xframe_ckpt.base.errors import SourceError
+from xframe_ckpt.base.remote.jumps import Jumps
 from xframe_ckpt.base.remote.path import RemotePath
 from xframe_ckpt.base.remote.stores import Info, changed_error, concurrently, explained
 from xframe_ckpt.base.storage import SourceFile, remote_files
@@ -29,7 +30,7 @@ class RemoteFile(SourceFile):
         with explained(f"read {path}"):
             self._copy = None if info.has_ranges else path.store.download(path.url)
         super().__init__(path, self._copy.size if self._copy else info.size)
-        self._info, self._expected = info, list[int]()
+        self._info, self._expected, self._jumps = info, list[int](), Jumps()
         self._pages, self._pages_lock = OrderedDict[int, Future[bytes]](), threading.Lock()
         self._checked, self._has_fetched = time.monotonic(), False
         remote_files.add(self)
@@ -41,8 +42,7 @@ class RemoteFile(SourceFile):
             self._fetch_into(buffer, offset)
         elif buffer.nbytes:
             first, last = offset // _PAGE, (offset + buffer.nbytes - 1) // _PAGE
-            if first not in self._pages:
-                self._fetch_expected(first)
+            self._fetch_ahead(offset, offset + buffer.nbytes)
             buffer[:] = b"".join(self._read_pages(first, last + 1))[offset % _PAGE :][: buffer.nbytes]
 
     def read_ranges(self, buffer: memoryview, offsets: memoryview) -> None:
@@ -60,11 +60,21 @@ class RemoteFile(SourceFile):
     def expect(self, offsets: Iterable[int]) -> None:
         self._expected = sorted({offset // _PAGE for offset in offsets if 0 <= offset < self.size})
 
-    def _fetch_expected(self, page: int) -> None:
-        at = bisect.bisect_left(self._expected, page)
-        if self._expected[at : at + 1] == [page]:
-            pages = self._expected[at : at + _EXPECTED_AT_ONCE]
-            concurrently(lambda own: self._read_pages(own, min(own + 2, self._page_count)), pages)
+    def _fetch_ahead(self, start: int, stop: int) -> None:
+        """If a read has to wait for the server anyway, fetch those that are likely to follow it at the same time."""
+        page = start // _PAGE
+        with self._pages_lock:
+            self._jumps.note(start, stop)
+            if page in self._pages:
+                return
+            if not self._expected:
+                spans = [(span.start // _PAGE, span.stop // _PAGE + 1) for span in self._jumps.predicted()]
+            elif self._expected[(at := bisect.bisect_left(self._expected, page)) : at + 1] == [page]:
+                spans = [(own, own + 2) for own in self._expected[at : at + _EXPECTED_AT_ONCE]]
+            else:
+                return
+        inside = [(first, min(last, self._page_count)) for first, last in spans if first < self._page_count]
+        concurrently(lambda span: self._read_pages(*span), inside)
 
     @property
     def _page_count(self) -> int:
