@@ -1,18 +1,23 @@
-"""The docs' examples run, page by page, and the reference is true."""
+"""The docs' examples run, and print what the docs show. With RECORD=1, output that differs is written into the page."""
 
+import contextlib
 import importlib
-import inspect
+import io
+import os
 import re
 import shlex
 import sys
 
 import pytest
 
-import xframe_ckpt as xc
 from kit import ROOT, cli, run_python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"(?:<!-- (?P<mark>[^\n]*) -->\n)?```(?P<language>\w+)\n(?P<text>.*?)```", re.S)
+PAGES = [*sorted(ROOT.glob("README*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+GENERATED = ("reference.md", "commands.md")  # their examples are doctests, or stand for the reader's own files
+NEED_BOTH_FRAMEWORKS = ("porting.md", "exports.md")
+BLOCK = re.compile(
+    r"(?:<!-- (?P<mark>[^\n]*) -->\n)?```(?P<language>\w+)\n(?P<text>.*?)```\n(?:\n```text\n(?P<shown>.*?)```\n)?", re.S
+)
 COMMAND = re.compile(r"^\$ xframe-ckpt (.*)\n((?:(?!\$ ).*\n)*)", re.M)  # and what it prints, where that is shown
 MODEL = re.compile(r"hf://([\w.-]+/[\w.-]+)")
 
@@ -23,8 +28,15 @@ def as_pattern(shown):
     return re.compile(re.sub(r"[\d\\.]+(e\\-\d+|\\ s\b)", lambda _: r"[\d.e-]+(?: s)?", "".join(lines)))
 
 
+def check_output(page, before, shown, printed):
+    """`before` is the text in the page just before the output."""
+    if shown and not as_pattern(shown).fullmatch(printed):
+        assert os.environ.get("RECORD"), f"{before}\n{printed}"
+        page.write_text(page.read_text("utf-8").replace(before + shown, before + printed), "utf-8")
+
+
 def blocks(page):
-    found = BLOCK.finditer(page.read_text("utf-8"))
+    found = BLOCK.finditer("" if page.name in GENERATED else page.read_text("utf-8"))
     return [
         block.groupdict()
         for block in found
@@ -39,7 +51,8 @@ def offline_blocks(page):
         if not any(name in block["text"] for name in absent):
             kept.append(block)
         elif block["language"] == "python":  # later blocks use its imports
-            kept.append({**block, "text": "\n".join(re.findall(r"^(?:import|from) .*", block["text"], re.M))})
+            imports = "\n".join(re.findall(r"^(?:import|from) .*", block["text"], re.M))
+            kept.append({**block, "text": imports, "shown": None})
         else:
             absent.update(word for word in block["text"].split() if "." in word)
     return kept
@@ -51,31 +64,36 @@ def models(page):
 
 @pytest.fixture
 def run_blocks(torch, paddle, big_tmp, monkeypatch):
-    for folder in ("examples", "tests"):
-        (big_tmp / folder).symlink_to(ROOT / folder)
+    (big_tmp / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(big_tmp)
     monkeypatch.setattr(sys, "path", list(sys.path))
 
-    def run(blocks):
+    def run(page, blocks):
         names = {}
         if any("mobilenet" in block["text"] for block in blocks):
             importlib.import_module("tiny").import_timm()
         for block in blocks:
             if block["language"] == "python":
-                exec(block["text"], names)
+                names = {} if "import xframe_ckpt" in block["text"] else names  # it claims to stand alone
+                with contextlib.redirect_stdout(io.StringIO()) as printed:
+                    exec(block["text"], names)
+                assert block["shown"] or not printed.getvalue(), "The page should show what this prints."
+                check_output(page, f"{block['text']}```\n\n```text\n", block["shown"], printed.getvalue())
+                assert page.name in NEED_BOTH_FRAMEWORKS or not {"torch", "paddle"} <= set(names)
             elif block["language"] == "toml":
                 (big_tmp / block["mark"].removeprefix("file: ")).write_text(block["text"])
             for command, shown in COMMAND.findall(block["text"]):
                 result = cli(*shlex.split(command))
-                assert result.exit_code == (2 if shown.startswith("error:") else 0), f"{command}\n{result.output}"
-                assert not shown or as_pattern(shown).fullmatch(result.output), f"{command}\n{result.output}"
+                check_output(page, f"$ xframe-ckpt {command}\n", shown, result.output)
+                is_error = bool(shown) and result.output.startswith("error:")
+                assert result.exit_code == 2 * is_error, f"{command}\n{result.output}"
 
     return run
 
 
 @pytest.mark.parametrize("page", list(filter(offline_blocks, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, run_blocks):
-    run_blocks(offline_blocks(page))
+    run_blocks(page, offline_blocks(page))
 
 
 @pytest.mark.hub
@@ -83,25 +101,12 @@ def test_examples_run(page, run_blocks):
 def test_examples_that_download_run(page, run_blocks, pretrained):
     for name in models(page):
         pretrained(name)
-    run_blocks(blocks(page))
-
-
-def signature(name):
-    own = inspect.signature(getattr(xc, name))
-    parameters = [each.replace(annotation=each.empty) for each in own.parameters.values()]
-    return f"xc.{name}{own.replace(parameters=parameters, return_annotation=own.empty)}".replace("'", '"')
-
-
-def test_the_reference_has_every_public_name_as_it_is():
-    text = " ".join((ROOT / "docs" / "api.md").read_text().split())
-    for name in xc.__all__:
-        is_called = not name.endswith("Error") and name not in ("Backend", "Checkpoint", "LoadResult")
-        assert (signature(name) if is_called else f"`{name}`") in text
+    run_blocks(page, blocks(page))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / path if path else page
         assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else []
