@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-fast lint test-huge test-ecosystem bench sweep table
+.PHONY: demo test test-fast lint test-huge test-ecosystem bench sweep table check-release
 
 demo: $(VENV)/.package
 	$(BIN)/xframe-ckpt inspect examples/tiny-llama
@@ -42,6 +42,10 @@ sweep: $(VENV)/.development
 
 table: $(VENV)/.development
 	HF_HUB_OFFLINE=1 $(BIN)/python tools/make_table.py
+
+check-release: $(VENV)/.development
+	$(PIP) build
+	$(BIN)/python tools/check_release.py
 
 $(VENV)/.package: pyproject.toml setup.py xframe_ckpt/base/_kernels.c
 	$(PYTHON) -m venv $(VENV)

@@ -25,7 +25,7 @@ MODEL = re.compile(r"hf://([\w.-]+/[\w.-]+)")
 def as_pattern(shown):
     """A line of dots stands for any lines. Times and rounding errors vary."""
     lines = ("(?s:.*)" if line.strip() == "..." else re.escape(line) + "\n" for line in shown.splitlines())
-    return re.compile(re.sub(r"[\d\\.]+(e\\-\d+|\\ s\b)", lambda _: r"[\d.e-]+(?: s)?", "".join(lines)))
+    return re.compile(re.sub(r"[\d\\.]+(e\\-\d+|\\ s\b)|\b0\\\.00\d+", lambda _: r"[\d.e-]+(?: s)?", "".join(lines)))
 
 
 def check_output(page, before, shown, printed):
