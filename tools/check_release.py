@@ -28,9 +28,10 @@ assert xc.load(theirs, ours).ok and (theirs.weight.numpy() == ours.weight.T.deta
 
 
 def run(*command, cwd, **environment):
-    result = subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    result = subprocess.run(command, cwd=cwd, env=os.environ | environment, **output)
     if result.returncode:
-        sys.exit(f"{command} failed:\n{result.stdout}{result.stderr}")
+        sys.exit(f"{command} failed:\n{result.stdout}")
     return result.stdout.strip()
 
 
@@ -54,7 +55,7 @@ def install_and_run(package, environment):
         ):
             run("venv/bin/xframe-ckpt", *job.split(), cwd=folder)
         run("venv/bin/python", "-c", IN_FRAMEWORKS, cwd=folder, PYTHONPATH=sysconfig.get_path("purelib"))
-        return run("venv/bin/xframe-ckpt", "--version", cwd=folder)
+        return run("venv/bin/xframe-ckpt", "--version", cwd=folder).replace("\n", ", ")
 
 
 def run_old_examples(commit, folder):
