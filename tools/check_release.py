@@ -5,6 +5,8 @@ from each. Then it runs the examples in each earlier release's docs, unchanged, 
 """
 
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -14,6 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 EARLIER_RELEASES = {"0.1.0": "37b9b67"}
+BLOCK = re.compile(r"(?:<!-- ([^\n]*) -->\n)?```(\w+)\n(.*?)```", re.S)
 NO_COMPILER = {"CC": "/nonexistent"}
 # The frameworks' own loaders are the oracles.
 IN_FRAMEWORKS = """
@@ -58,13 +61,33 @@ def install_and_run(package, environment):
         return run("venv/bin/xframe-ckpt", "--version", cwd=folder).replace("\n", ", ")
 
 
+def as_program(page):
+    """A page's examples, in order, as one Python program."""
+    lines = []
+    for mark, language, text in BLOCK.findall(page.read_text("utf-8")):
+        if mark == "not run":
+            continue
+        if language == "python":
+            lines.append(text)
+        elif language == "toml":
+            lines.append(f"__import__('pathlib').Path({mark.removeprefix('file: ')!r}).write_text({text!r})")
+        for command in re.findall(r"^\$ xframe-ckpt (.*)", text, re.M):
+            arguments = [sys.executable, "-m", "xframe_ckpt", *shlex.split(command)]
+            lines.append(f"__import__('subprocess').run({arguments}, check=True)")
+    return "\n".join(lines)
+
+
 def run_old_examples(commit, folder):
     run("git", "clone", ROOT, folder, cwd=ROOT)
     run("git", "checkout", commit, cwd=folder)
-    for package in ("xframe_ckpt", "adapters"):
-        shutil.rmtree(folder / package)
-        (folder / package).symlink_to(ROOT / package)
-    return run(sys.executable, "-m", "pytest", "-q", "tests/test_docs.py", "-k", "example", cwd=folder).splitlines()[-1]
+    programs = list(filter(None, map(as_program, [folder / "README.md", *folder.glob("docs/*.md")])))
+    scripts = list(folder.glob("examples/*.py"))
+    for arguments in [*(("-c", program) for program in programs), *((script,) for script in scripts)]:
+        with tempfile.TemporaryDirectory() as empty:
+            for name in ("examples", "tests"):
+                Path(empty, name).symlink_to(folder / name)
+            run(sys.executable, *arguments, cwd=empty, PYTHONPATH=f"{ROOT}{os.pathsep}{ROOT / 'adapters'}")
+    return f"{len(programs)} pages and {len(scripts)} scripts ran"
 
 
 def main():
