@@ -1,15 +1,17 @@
 """What a release wrote opens whole in every later one. Never regenerate a folder of tests/stored; add one."""
 
+import json
 import pickle
 
 import numpy as np
 import pytest
 
 import xframe_ckpt as xc
-from kit import ROOT, SAMPLES, assert_close, assert_same, values
+from kit import ROOT, SAMPLES, Framework, assert_close, assert_same, values
 from training import Run
 
-V1 = ROOT / "tests" / "stored" / "v1"
+V1 = ROOT / "tests" / "stored" / "v1"  # from release 0.1.0
+V2 = ROOT / "tests" / "stored" / "v2"  # from release 0.2.0; test_compact.py opens its compact diff
 
 
 def original():
@@ -38,12 +40,13 @@ def test_a_version_1_diff_plan_and_folder_of_ranks(tmp_path):
     assert xc.compare(tmp_path / "rank2.safetensors", V1 / "ranks" / "rank2.safetensors").ok
 
 
-def test_a_version_1_step_folder(other):
+@pytest.mark.parametrize("stored", [V1, V2], ids=lambda path: path.name)
+def test_a_step_folder(other, stored):
     run = Run(other, "cosine")
-    report = xc.CheckpointManager(V1 / "run").restore(run.parts)
+    report = xc.CheckpointManager(stored / "run").restore(run.parts)
     run.steps = report.step
     assert report.values == {"logs": {"loss": 0.5}}
-    assert_close(other.out_in(run.train(2).model[0].weight), xc.open(V1 / "trained.safetensors")["0.weight"])
+    assert_close(other.out_in(run.train(2).model[0].weight), xc.open(stored / "trained.safetensors")["0.weight"])
 
 
 def test_a_pickled_model_with_attached_rules(other):
@@ -58,7 +61,45 @@ def test_a_pickled_model_with_attached_rules(other):
 
 
 def test_a_version_2_record(tmp_path):
-    report = xc.convert(V1.with_name("v2") / "guessed.pdparams", tmp_path / "back.pt")
+    report = xc.convert(V2 / "guessed.pdparams", tmp_path / "back.pt")
     expected = {"mixer.weight": values((4, 4)), "experts.up_proj": values((2, 4, 4))}
     assert_same(xc.open(tmp_path / "back.pt"), expected)
     assert "guess" in report.actions["mixer.weight"]
+
+
+def test_a_step_with_a_metric_and_one_from_two_pipeline_stages(torch):
+    assert xc.CheckpointManager(V2 / "run").best() == 3
+    fw = Framework("torch")
+    model = fw.holder(**{name: fw.linear(4, 4) for name in ("shared", "stage0", "stage1")}, norm=fw.batch_norm(4))
+    adam = torch.optim.Adam(model.parameters())
+    assert xc.CheckpointManager(V2 / "stages").restore({"model": model, "optimizer": adam}).ok
+    assert_same(dict(sorted(model.state_dict().items())), dict(sorted(xc.open(V2 / "stages.safetensors").items())))
+    assert len(adam.state) == 8
+
+
+def test_a_rule_file_that_stacks_and_folds():
+    state = {"experts.0.weight": values((2, 2)), "experts.1.weight": values((2, 2), seed=1), "pair": values((2, 3))}
+    state |= {"conv.weight_g": np.full((1, 1, 1), 10, "float32"), "conv.weight_v": np.array([[[3, 4]]], "float32")}
+    result = xc.Rules.read(V2 / "rules.toml").apply(state)
+    assert_same(result["experts.weight"], np.stack([state["experts.0.weight"], state["experts.1.weight"]]))
+    assert_same(result["pair.1"], state["pair"][1])
+    assert_same(result["conv.weight"], np.array([[[6, 8]]], "float32"))
+
+
+def test_a_pickled_model_with_an_attached_stack(other):
+    other.skip_unless_it_pickles()
+    model = pickle.loads((V2 / f"attached-{other.name}.pickle").read_bytes())
+    assert_same(model.state_dict(), {"experts.weight": np.stack([values((2, 2), seed=e) for e in range(3)])})
+
+
+def test_expert_ranks_and_a_diff_that_changes_the_config(tmp_path):
+    assert xc.compare(V2 / "expert-ranks", V2 / "mixtral").ok
+    xc.save(xc.apply_diff(V2 / "mixtral", V2 / "diff-with-config.safetensors"), tmp_path / "tuned")
+    assert json.loads((tmp_path / "tuned" / "config.json").read_text())["rms_norm_eps"] == 0.25
+    assert_same(xc.open(tmp_path / "tuned")["model.norm.weight"], np.full(4, 2, "float32"))
+
+
+def test_a_lone_quantized_file_knows_its_scheme(tmp_path):
+    for name, source in (("a.npz", V2 / "quantized.safetensors"), ("b.npz", SAMPLES / "quantized" / "packed-4")):
+        xc.convert(source, tmp_path / name, dtype="float32")
+    assert_same(dict(np.load(tmp_path / "a.npz")), dict(np.load(tmp_path / "b.npz")))
