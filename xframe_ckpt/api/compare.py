@@ -20,7 +20,18 @@ _REAL_VALUES = "Quantized weights were compared by their real values."
 
 @dataclass(frozen=True)
 class Comparison:
-    """`different` says for each key how it differs."""
+    """The report of `xc.compare`.
+
+    Attributes:
+        ok: True if both sources have the same keys, and no tensor differs.
+        a: The name of the first source.
+        b: The name of the second source.
+        equal: The keys whose tensors are the same, or within the tolerance.
+        different: For each key whose tensors differ, a description of how.
+        only_in_a: The keys that only the first source has.
+        only_in_b: The keys that only the second source has.
+        notes: Remarks on the comparison, as sentences.
+    """
 
     a: str
     b: str
@@ -50,11 +61,30 @@ class Comparison:
 
 @public
 def compare(a: Source, b: Source, *, tolerance: float | None = None) -> Comparison:
-    """Whether two sources have the same tensors under the same keys, as they are stored, with no change of layout.
+    """Check whether two sources hold the same tensors under the same keys.
 
-    The bits must be the same. With `tolerance`, dtypes may differ, and values by that much. A live transformers model
-    is compared with a file under the keys that `save_pretrained` would give it. Quantized weights are compared by their
-    real values, unless both sides store them in the same way.
+    Tensors are compared as they are stored, so convert one source first if the two are for different frameworks. Values
+    that are not tensors, such as an epoch, are not compared. Quantized weights are dequantized first, unless both sides
+    store them in the same way. A live transformers model is compared with a file under the keys that `save_pretrained`
+    would give it.
+
+    Args:
+        a: A file, a folder, a URL, `"hf://owner/name"`, a `Checkpoint`, a dict of tensors, a model, or a list of a base
+            and its diffs.
+        b: The source to compare it with.
+        tolerance: The largest absolute difference to allow between two values. The dtypes may then differ too. By
+            default the dtypes and every bit must be the same.
+
+    Returns:
+        A `Comparison`. A difference is not an error, so check its `ok`.
+
+    Example:
+        >>> import numpy as np, xframe_ckpt as xc
+        >>> a, b = {"bias": np.array([1.0, 2.0])}, {"bias": np.array([1.0, 2.25])}
+        >>> xc.compare(a, b).different
+        {'bias': '1 value off by up to 0.25'}
+        >>> xc.compare(a, b, tolerance=0.5).ok
+        True
     """
     if tolerance is not None:
         check_tolerance(tolerance)

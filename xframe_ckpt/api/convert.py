@@ -41,10 +41,37 @@ def save(
     dry_run: bool = False,
     distributed: bool = False,
 ) -> WriteReport:
-    """Write `source` as it is, in its own layout. The suffix picks the format; a path without one is a folder.
+    """Write a source to a file or folder as it is, without converting its layout.
 
-    A dict may hold models and optimizers as well as tensors. If a model is sharded across processes, or with
-    `distributed`, all of them must make the call, and each writes its share.
+    Use `xc.convert` to write it for the other framework. The output appears whole or not at all. If a model is sharded
+    across processes, all of them must make the call, and each writes its own part.
+
+    Args:
+        source: A file, a folder, a URL, `"hf://owner/name"`, a `Checkpoint`, a dict of tensors, a model, or a list of a
+            base and its diffs. A dict may also hold models, optimizers and plain values.
+        path: The file, folder or URL to write. Its suffix picks the format, as in `xc.convert`. A folder gets
+            safetensors by default.
+        rules: Rules to run on the source: a rule, a list of rules, a `Rules` or the path of a rule file.
+        overwrite: If True, replace an existing output. In a folder, this also deletes an older checkpoint of another
+            format.
+        format: The file format. A folder takes `"safetensors"`, `"pdparams"` or `"torch"`. A file whose suffix names no
+            format also takes `"npz"`.
+        max_shard_size: Split a folder's weights into files of at most this size, with an index: a number of bytes, or
+            text such as `"5GB"` or `"500MiB"`. A larger tensor gets a file of its own.
+        dry_run: If True, plan the job and return its report, but write nothing.
+        distributed: If True, share the work among the processes that `torchrun` or `paddle.distributed.launch` started.
+            All of them must make the call.
+
+    Returns:
+        A `WriteReport`.
+
+    Raises:
+        OutputError: The output exists, is one of the inputs, or cannot be written.
+
+    Example:
+        import numpy as np
+
+        xc.save({"model": {"weight": np.ones((2, 4), "float32")}, "epoch": 3}, "last.safetensors")
     """
 
     def plan() -> WriteJob:
@@ -77,12 +104,63 @@ def convert(
     dry_run: bool = False,
     distributed: bool = False,
 ) -> WriteReport:
-    """Write `source` in the layout `to` ("torch" or "paddle"), which the suffix of `path` implies.
+    """Convert a checkpoint for another framework or file format.
 
-    `layout` says what the source is, where it does not say so itself; "same" changes no layout.
-    `roles` maps key patterns to "linear_out_in", "linear_in_out" or "keep". `recipe` names shipped rules.
-    `like` is the model that will load the result, and settles the roles on its side. A matrix whose role is still
-    unknown is refused, unless `guess`. A LoRA adapter that is written to a folder becomes peft's or PaddleFormers'.
+    Linear weights are transposed and the keys of built-in layers are renamed where the two frameworks differ. No
+    framework is needed, and the tensors are streamed, so memory does not grow with the model. The output appears whole
+    or not at all.
+
+    The suffix of `path` picks the format and the layout:
+
+    - `.safetensors`, `.pt`, `.pth`, `.pth.tar`, `.bin` and `.ckpt` get the torch layout.
+    - `.pdparams`, `.pdopt` and `.pdtensor` get the Paddle layout.
+    - `.npz` keeps the source's layout.
+    - A path with no suffix, or with a trailing `/`, is a folder, and needs `to` or `like`. It also gets a source
+      folder's config and tokenizer files.
+
+    When a training checkpoint changes layout, only its model is written; `xc.restore` moves the rest. A LoRA adapter
+    that is written to a folder gets peft's form for torch, and PaddleFormers' for Paddle.
+
+    Args:
+        source: A file, a folder, a URL, `"hf://owner/name"`, a `Checkpoint`, a dict of tensors, a model, or a list of a
+            base and its diffs.
+        path: The file, folder or URL to write.
+        to: The layout to write, `"torch"` or `"paddle"`. By default it is that of `like`, or the one that the suffix
+            implies.
+        layout: The layout that the source is in, `"torch"` or `"paddle"`, if it does not say so itself. `"same"` turns
+            the layout conversion off.
+        roles: How the source stores its matrices, as a dict from key pattern to `"linear_out_in"`, `"linear_in_out"` or
+            `"keep"` (also spelled `"no_transpose"`).
+        rules: Rules to run on the source: a rule, a list of rules, a `Rules` or the path of a rule file.
+        recipe: The name of a shipped set of rules to or from another library's keys, such as `"paddlenlp"`.
+            `xframe-ckpt recipes` lists them.
+        like: The model that will load the result, or a checkpoint of it. Its layers show which matrices to transpose.
+            Shapes that do not fit it are errors, and keys that do not are warnings.
+        select: Take only the keys under this prefix, such as `"state_dict"` or `"encoder."`, and remove the prefix.
+        dtype: Cast floating-point tensors to this dtype: a name such as `"bfloat16"`, or a numpy, torch or Paddle
+            dtype. Quantized weights are dequantized. What the model's library keeps in float32 stays float32.
+        overwrite: If True, replace an existing output. In a folder, this also deletes an older checkpoint of another
+            format.
+        guess: If True, a matrix whose role is unknown gets the proposed role instead of raising `LayoutError`. The
+            output's metadata records the guess.
+        format: The file format. A folder takes `"safetensors"`, `"pdparams"` or `"torch"`. A file whose suffix names no
+            format also takes `"npz"`. By default a folder gets pdparams for Paddle and safetensors for torch.
+        max_shard_size: Split a folder's weights into files of at most this size, with an index: a number of bytes, or
+            text such as `"5GB"` or `"500MiB"`. A larger tensor gets a file of its own.
+        dry_run: If True, plan the job and return its report, but write nothing.
+        distributed: If True, share the work among the processes that `torchrun` or `paddle.distributed.launch` started.
+            All of them must make the call.
+
+    Returns:
+        A `WriteReport`, whose `actions` say what was done to each tensor, and why.
+
+    Raises:
+        LayoutError: Nothing shows whether a matrix must be transposed, or which framework to write for.
+        OutputError: The output exists, is one of the inputs, or cannot be written.
+
+    Example:
+        print(xc.convert("examples/tiny-llama", "llama.pdparams"))
+        xc.convert("llama.pdparams", "llama-fp16/", to="torch", dtype="float16", max_shard_size="5GB")
     """
 
     def plan() -> WriteJob:

@@ -36,11 +36,33 @@ from xframe_ckpt.transforms.target import Target
 
 @public
 def make_diff(base: Source, tuned: Source, *, mode: str = "exact") -> Checkpoint:
-    """What turns `base` into `tuned`, to be written with `save`. Unchanged tensors are left out.
+    """Compute the diff that turns a base model into a tuned one.
 
-    "compact" restores every bit, from a file that is usually less than half the model's size. It is compressed now,
-    into a temporary file. "exact" restores every bit too, from the XOR, which is as large as the tensors. "add" stores
-    `tuned - base`, for other tools, and says in its notes how many values that will not restore.
+    Unchanged tensors are left out. The diff records a fingerprint of each tensor, so applying it to another base, or
+    twice, is an error.
+
+    Args:
+        base: A file, a folder, a URL, `"hf://owner/name"`, a `Checkpoint`, a dict of tensors, a model, or a list of a
+            base and its diffs.
+        tuned: The changed model. It may be in another format or framework than `base`.
+        mode: `"compact"` restores every bit, from a file that is usually under half the model's size. It is compressed
+            during this call, into a temporary file. `"exact"` restores every bit too, but is as large as the changed
+            tensors. `"add"` stores `tuned - base`, which can be scaled and which other tools can read, but which may
+            lose the last bit of some values.
+
+    Returns:
+        A `Checkpoint`, to write with `xc.save` or to pass to `xc.apply_diff`. A compact or exact diff can be saved only
+        as safetensors.
+
+    Raises:
+        DiffError: The two sources have no key in common.
+
+    Example:
+        >>> import numpy as np, xframe_ckpt as xc
+        >>> base, tuned = {"bias": np.array([1.0, 2.0])}, {"bias": np.array([1.0, 2.5])}
+        >>> diff = xc.make_diff(base, tuned, mode="compact")
+        >>> xc.apply_diff(base, diff)["bias"].numpy()
+        array([1. , 2.5])
     """
     check_choice("mode", mode, recorded.MODES)
     before, after = comparable(open_weights(base), open_weights(tuned))
@@ -58,12 +80,33 @@ def make_diff(base: Source, tuned: Source, *, mode: str = "exact") -> Checkpoint
 def apply_diff(
     base: Source, *diffs: Source, scale: float | Sequence[float] = 1.0, grow: bool = False, untie: bool = False
 ) -> Checkpoint:
-    """`base` with the diffs applied in turn, lazily. A file that does not say what it is counts as additive.
+    """Apply diffs or LoRA adapters to a base model, in order.
 
-    `scale` multiplies additive diffs and adapters: one number for all, or one for each. Several additive diffs of one
-    base are summed in float32 and rounded once.
-    `grow` extends a base tensor with zeros where an additive diff is longer, as after tokens were added.
-    `untie` lets a LoRA change one of two tied tensors.
+    The base is not changed. To change a live model in place, use `xc.load_diff_checkpoint`. Additive diffs are summed
+    in at least float32, and rounded once.
+
+    Args:
+        base: A file, a folder, a URL, `"hf://owner/name"`, a `Checkpoint`, a dict of tensors, a model, or a list of a
+            base and its diffs.
+        *diffs: Each is a diff from `xc.make_diff` or a LoRA adapter's folder. Any other source is taken for an additive
+            diff: its tensors are added to the base's, and those that the base lacks are set.
+        scale: A factor for additive diffs and adapters: one number for all, or a list with one for each diff. Compact
+            and exact diffs cannot be scaled.
+        grow: If True, extend a base tensor with zeros where an additive diff is longer, as it is after tokens were
+            added.
+        untie: If True, an adapter may change one of two tied tensors, such as the embedding and the output head. The
+            result then holds both.
+
+    Returns:
+        A `Checkpoint` whose tensors are computed when they are read. Pass it to `xc.save`, `xc.convert` or `xc.load`.
+
+    Raises:
+        DiffError: A diff was made from another base, has been applied already, or does not fit.
+
+    Example:
+        >>> import numpy as np, xframe_ckpt as xc
+        >>> xc.apply_diff({"bias": np.array([1.0])}, {"bias": np.array([4.0])}, scale=0.5)["bias"].numpy()
+        array([3.])
     """
     scales = _numbers("scale", [scale] * len(diffs) if isinstance(scale, Real) else scale, len(diffs), "diff")
     with collector_paused():
@@ -73,10 +116,26 @@ def apply_diff(
 
 @public
 def average(sources: Sequence[Source], *, weights: Sequence[float] | None = None) -> Checkpoint:
-    """The mean of several checkpoints of one model, lazily. They may differ in format, framework and dtype.
+    """Average several checkpoints of one model.
 
-    `weights` has one number for each source, and is divided by its sum. The values are summed in float32 and rounded
-    once. The result has the first source's keys, dtypes, layout and config, and its integer tensors.
+    The sources may differ in format, framework and dtype. Of a training checkpoint, only the model is taken. Floats are
+    summed in at least float32, and rounded once. BatchNorm's statistics are averaged too.
+
+    Args:
+        sources: A list of sources.
+        weights: One number for each source. They are divided by their sum. By default all count equally.
+
+    Returns:
+        A `Checkpoint` whose tensors are computed when they are read. It has the first source's keys, dtypes, layout,
+        config and integer tensors.
+
+    Raises:
+        DiffError: The sources are not of one model, or `weights` does not fit them.
+
+    Example:
+        >>> import numpy as np, xframe_ckpt as xc
+        >>> xc.average([{"bias": np.array([1.0])}, {"bias": np.array([5.0])}], weights=[3, 1])["bias"].numpy()
+        array([2.])
     """
     if not isinstance(sources, list | tuple) or not sources:
         raise DiffError("Give the checkpoints to average as a list.")
@@ -113,11 +172,33 @@ def load_diff_checkpoint(
     layout: str | None = None,
     roles: Mapping[str, str] | None = None,
 ) -> LoadResult:
-    """Add `state_dict` to the model's values for `existing_keys`, and set its other keys. In place, and not strict.
+    """Apply a diff to a torch or Paddle model, in place.
 
-    A dict of arrays is in the model's layout unless its shapes or its tensors' framework say otherwise. `layout` and
-    `roles` describe the diff, as in `convert`. A diff from `make_diff`, or a LoRA, says for itself what to do with each
-    key, so it needs none of these.
+    A diff from `xc.make_diff`, or a LoRA adapter, says what to do with each key, so `existing_keys`, `layout` and
+    `roles` are ignored for it. For any other source, `existing_keys` decides. Keys that the diff lacks keep their
+    values. If the model is sharded across processes, all of them must make the call.
+
+    Args:
+        model: A `torch.nn.Module` or a `paddle.nn.Layer`.
+        state_dict: The diff, as a dict of tensors or any other source.
+        existing_keys: The keys whose tensors are added to the model's. The diff's other tensors replace the model's.
+        layout: The layout that the diff is in, `"torch"` or `"paddle"`. By default a dict of numpy arrays is taken to
+            be in the model's layout, unless its shapes say otherwise. `"same"` turns the layout conversion off.
+        roles: How the diff stores its matrices, as a dict from key pattern to `"linear_out_in"`, `"linear_in_out"` or
+            `"keep"`.
+
+    Returns:
+        A `LoadResult`. Missing and unexpected keys are listed there, and are not errors.
+
+    Raises:
+        DiffError: The diff was made from other weights than the model has, or `existing_keys` does not fit it.
+
+    Example:
+        import torch
+
+        model = torch.nn.Linear(4, 4)
+        diff = {"bias": torch.ones(4), "weight": torch.eye(4)}
+        xc.load_diff_checkpoint(model, diff, existing_keys={"bias"})  # adds to the bias, and replaces the weight
     """
     if isinstance(existing_keys, str) or not isinstance(existing_keys, Iterable):
         raise DiffError(f"existing_keys must be a collection of keys, not {existing_keys!r}.")

@@ -34,6 +34,25 @@ _ROLES = {
 
 @dataclass(frozen=True)
 class Inspection:
+    """The report of the `inspect` command.
+
+    Attributes:
+        ok: False if `--check` found a fault.
+        source: The name of what was read.
+        format: The file format, and the number of files if there are several.
+        layout: `"torch"`, `"paddle"`, or null if the source does not say.
+        families: The model families that were recognised, such as `"Llama"`.
+        elements: The total number of values in the tensors.
+        nbytes: Their total size in bytes.
+        tensors: For each key, its `dtype`, `shape` and `role`, and the `reason` for that role.
+        values: For each value that is not a tensor, its text, shortened.
+        placeholders: The names of the pickled classes that were not loaded, because no code from a file is run.
+        faults: For each key that `--check` found fault with, the fault. It is null without `--check`.
+        quantized: For each quantized weight, its `scheme`, its real `shape` and `role`, and the `keys` that store it.
+            If the scheme is null, `obstacle` says why it cannot be read.
+        models: The names of the teachers and students, if the file is from a distillation.
+    """
+
     source: str
     format: str
     layout: str | None
@@ -43,10 +62,10 @@ class Inspection:
     tensors: dict[str, dict[str, Any]]
     values: dict[str, str]
     placeholders: list[str]
-    faults: dict[str, str] | None  # None unless the data was read
+    faults: dict[str, str] | None
     every_key: bool = field(repr=False)
-    quantized: dict[str, dict[str, Any]] = field(default_factory=dict)  # each weight's scheme, real shape and keys
-    models: list[str] = field(default_factory=list)  # the teachers and students, if it is from a distillation
+    quantized: dict[str, dict[str, Any]] = field(default_factory=dict)
+    models: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:

@@ -45,14 +45,49 @@ def load(
     tp_rank: int | None = None,
     plan: PlanSource = None,
 ) -> LoadResult:
-    """Load any source, in either layout, into a torch or Paddle model, in place.
+    """Load a checkpoint from either framework into a torch or Paddle model, in place.
 
-    Everything is checked before the model changes. `strict=False` allows missing and unexpected keys, and
-    `on_mismatch="skip"` tensors of the wrong shape. With `tp_size` and `tp_rank`, the model is that rank's
-    shard, cut as `plan`, its parallel layers or its family say. The other options are those of `convert`.
-    A LoRA adapter by itself loads into a model that has LoRA layers, and leaves the rest of it as it is.
+    Linear weights are transposed and the keys of built-in layers are renamed where the two frameworks differ. Floats
+    are cast to the model's dtype. The weights are found even if they are nested in a training checkpoint, or have a
+    prefix such as `module.`. Keys, shapes and dtypes are all checked before the model changes.
 
-    If the model is sharded across processes, all of them must make the call, and each reads its own blocks.
+    A LoRA adapter's folder loads into a model that has LoRA layers, and leaves its other weights as they are. If the
+    model is sharded across processes, all of them must make the call, and each reads only its own part.
+
+    Args:
+        model: A `torch.nn.Module` or a `paddle.nn.Layer`.
+        source: A file, a folder, a URL, `"hf://owner/name"`, a `Checkpoint`, a dict of tensors, a model, or a list of a
+            base and its diffs.
+        strict: If True, missing and unexpected keys are errors. If False, they are only listed in the result. Loading
+            nothing at all is an error either way.
+        layout: The layout that the source is in, `"torch"` or `"paddle"`, if it does not say so itself. `"same"` turns
+            the layout conversion off.
+        roles: How the source stores its matrices, as a dict from key pattern to `"linear_out_in"`, `"linear_in_out"` or
+            `"keep"` (also spelled `"no_transpose"`).
+        rules: Rules to run on the source: a rule, a list of rules, a `Rules` or the path of a rule file.
+        recipe: The name of a shipped set of rules to or from another library's keys, such as `"paddlenlp"`.
+            `xframe-ckpt recipes` lists them.
+        select: Take only the keys under this prefix, such as `"state_dict"` or `"encoder."`, and remove the prefix.
+        on_mismatch: What to do with a tensor of the wrong shape: `"error"`, or `"skip"` it and list it in the result.
+        guess: If True, a matrix whose role is unknown gets the proposed role instead of raising `LayoutError`.
+        tp_size: The number of tensor-parallel ranks, if `model` is one rank's shard. Give it with `tp_rank`.
+        tp_rank: The rank that `model` is, from 0 to `tp_size - 1`. Only that rank's share is read.
+        plan: How tensors are cut across ranks: a dict from key pattern to cut, or the path of a TOML file. By default
+            this comes from the model's parallel layers, the source's metadata or its architecture.
+
+    Returns:
+        A `LoadResult`. Like the result of torch's `load_state_dict`, it unpacks as `(missing_keys, unexpected_keys)`.
+
+    Raises:
+        MismatchError: The keys, shapes or dtypes do not fit the model.
+        LayoutError: Nothing shows whether a matrix must be transposed.
+
+    Example:
+        import paddle, torch
+
+        torch.save(torch.nn.Linear(4, 2).state_dict(), "linear.pt")
+        result = xc.load(paddle.nn.Linear(4, 2), "linear.pt")
+        print(result.ok, result.reasons)
     """
     strictness, is_shard = Strictness.of(strict, on_mismatch), tp_size is not None or tp_rank is not None
     part, group = ModelPart(model, whole=not is_shard), process_group_for(None if is_shard else model)
@@ -78,9 +113,17 @@ def run_load(plan: PartPlan) -> LoadResult:
 
 @public
 def state_dict(model: Any, *, keep_vars: bool = False) -> dict[str, Any]:
-    """The model's state dict: its live parameters and buffers if `keep_vars`, and otherwise detached tensors.
+    """Return a model's state dict, in the same way for torch and Paddle.
 
-    An entry that an attached rule has changed is a copy either way.
+    Rules that were attached with `xc.attach` are applied. An entry that such a rule changes is always a copy.
+
+    Args:
+        model: A `torch.nn.Module` or a `paddle.nn.Layer`.
+        keep_vars: If True, return the model's own parameters and buffers. If False, return tensors that are detached
+            from autograd.
+
+    Returns:
+        A dict from key to tensor, in the model's framework and layout.
     """
     adapter = adapter_of(model)
     members = {
@@ -101,7 +144,24 @@ def state_dict(model: Any, *, keep_vars: bool = False) -> dict[str, Any]:
 
 @public
 def set_state_dict(model: Any, state: Mapping[str, Any], *, strict: bool = False) -> LoadResult:
-    """The inverse of `state_dict`: it does not transpose or rename. Everything is checked before the model changes."""
+    """Copy a state dict into a torch or Paddle model, in place. This is the inverse of `xc.state_dict`.
+
+    Attached rules are undone, but nothing else is transposed or renamed, so use `xc.load` for the other framework's
+    weights. Everything is checked before the model changes. The tensors may be the model's own, so two weights can be
+    swapped.
+
+    Args:
+        model: A `torch.nn.Module` or a `paddle.nn.Layer`.
+        state: A mapping from key to a numpy, torch or Paddle tensor, in the model's layout. A `Checkpoint` will do.
+        strict: If True, missing and unexpected keys are errors. If False, they are only listed in the result.
+
+    Returns:
+        A `LoadResult`, which unpacks as `(missing_keys, unexpected_keys)`.
+
+    Raises:
+        MismatchError: A shape or dtype does not fit, or with `strict`, a key does not.
+        LayoutError: `state` comes from the other framework's file, and its square weights would load untransposed.
+    """
     live = LiveModel(model)
     source = _with_layout_checked(open_weights(state), live.state_dict_view)
     source = replace(source, module_versions=tree.module_versions(source.skeleton))

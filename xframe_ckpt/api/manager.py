@@ -60,11 +60,30 @@ _ABANDONED = re.compile(rf"\.step-\d+\.[0-9a-f]+{re.escape(staging.STAGING_SUFFI
 
 
 class CheckpointManager:
-    """Saves and restores named parts by step, in `folder`.
+    """Save and restore the steps of a training run, in a form that either framework can resume from.
 
-    It keeps the last `keep` steps, each step that is a multiple of `keep_every`, and the `keep_best` steps with the
-    best metric: the lowest if `mode` is "min", and the highest if it is "max". With none of these it keeps all.
-    If a part is sharded across processes, or with `distributed`, all of them must make each call.
+    Each step is a folder such as `step-00000100/`. All steps are kept, unless `keep`, `keep_every` or `keep_best` is
+    given. Then a step stays if any of those keeps it, and the step that was just saved always stays. Only one job
+    should write to a folder at a time.
+
+    Args:
+        folder: The run's folder or URL. The first save creates it.
+        keep: Keep this many of the latest steps.
+        keep_every: Keep every step whose number is a multiple of this.
+        keep_best: Keep this many steps with the best `metric`, of those that were saved with one.
+        mode: `"min"` if the lowest metric is the best, or `"max"` if the highest is.
+        distributed: If True, every process of the job must call `save` and `restore`, and each rank's own state is
+            saved. That is always so if a part is sharded across processes.
+
+    Example:
+        import torch
+
+        model = torch.nn.Linear(4, 2)
+        parts = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+        manager = xc.CheckpointManager("run", keep=3)
+        start = 0 if manager.latest() is None else manager.restore(parts).step
+        for step in range(start + 1, 6):
+            manager.save(step, parts)  # after training for a step
     """
 
     def __init__(
@@ -87,19 +106,31 @@ class CheckpointManager:
         self._snapshots, self._saving = Snapshots(), cast(Background | None, None)
 
     def steps(self) -> list[int]:
-        """The whole steps that a manager wrote here, oldest first."""
+        """List the steps that are completely saved. This does not wait for a background save.
+
+        Returns:
+            The steps' numbers, in increasing order.
+        """
         names = listing(self.folder) if is_dir(self.folder) else ()
         numbers = sorted(int(found[1]) for name in names if (found := _STEP.fullmatch(name)))
         return list(itertools.compress(numbers, for_each(is_file, (self._path(step) / _MARKER for step in numbers))))
 
     def latest(self) -> int | None:
-        """The highest step, once any background save has ended."""
+        """Find the highest saved step, after waiting for any background save.
+
+        Returns:
+            The step's number, or None if there are no steps.
+        """
         self._join()
         return max(self.steps(), default=None)
 
     @public
     def best(self) -> int | None:
-        """The step with the best metric, of those that were saved with one, once any background save has ended."""
+        """Find the step with the best metric, after waiting for any background save.
+
+        Returns:
+            The step's number, or None if no step was saved with a metric. Of equally good steps, it is the latest.
+        """
         self._join()
         return next(iter(self._by_metric()), None)
 
@@ -107,10 +138,24 @@ class CheckpointManager:
     def save(
         self, step: int, parts: Mapping[str, Any], *, wait: bool = True, metric: float | None = None
     ) -> Path | str:
-        """Save models, optimizers, schedulers and plain values, and the random generators. Returns the step's folder.
+        """Save a training step, together with the global random generators of Python, numpy and the framework.
 
-        The step appears whole and synced, or not at all, and only then do old steps go. With `wait=False` this returns
-        once the parts are copied to host memory, and a thread writes them. `metric` is for `keep_best` and `best`.
+        The step appears whole and synced to disk, or not at all. Only then are old steps deleted. Saving a step again
+        replaces it.
+
+        Args:
+            step: The step's number, 0 or more.
+            parts: A dict from a name of your choice to a model, an optimizer, a scheduler, a gradient scaler, a tensor,
+                a random generator, any other object with a state dict, or a plain value such as a dict of logs.
+            wait: If False, return as soon as the parts are copied to host memory, and write them in a background
+                thread. If that fails, the next `wait`, `save` or `restore` raises its error.
+            metric: A number that rates the step, such as the validation loss, for `keep_best` and `best`.
+
+        Returns:
+            The step's folder, as a `Path`. A URL is a `str`.
+
+        Raises:
+            OutputError: The step could not be written. The earlier steps are unchanged.
         """
         path, handlers = self._path(whole_number("step", step, 0)), handlers_for(parts)
         group = process_group_for(parts, self._distributed)
@@ -146,7 +191,11 @@ class CheckpointManager:
 
     @public
     def wait(self) -> None:
-        """Wait for the background save, if there is one, and raise its error."""
+        """Wait until the background save has ended, if there is one.
+
+        Raises:
+            OutputError: The background save failed.
+        """
         if self._saving:
             self._saving.wait()
 
@@ -165,9 +214,38 @@ class CheckpointManager:
         optimizer_step: int | None = None,
         optimizer_order: str | None = None,
     ) -> RestoreReport:
-        """`xc.restore` from the latest step, or from `step`, and the random generators too.
+        """Restore the parts from a saved step, as `xc.restore` does, and the global random generators too.
 
-        If the latest step is damaged, this warns and takes the one before.
+        Every tensor's checksum is checked before anything changes.
+
+        Args:
+            parts: A dict from name to the object to fill in place, as in `save`. Plain values come back in the report's
+                `values` instead.
+            step: The step to restore. By default it is the latest; if that one is damaged, this warns and takes the one
+                before.
+            strict: If True, missing keys, unexpected keys and a part with no saved state are errors. If False, they are
+                only reported.
+            rules: Rules for each model, by the part's name: `{"network": [xc.Rename(...)]}`.
+            layout: The layout that the checkpoint is in, `"torch"` or `"paddle"`, if it does not say so itself.
+                `"same"` turns the layout conversion off.
+            on_mismatch: `"error"`, or `"skip"` to load only the tensors that have the right shape, and to leave alone
+                an optimizer that no longer fits.
+            select: Where each part is in the checkpoint, by the part's name: `{"network": "Student."}`. It is needed
+                only if several places fit.
+            roles: Roles for each model's matrices, by the part's name: `{"network": {"*.proj": "linear_out_in"}}`.
+            optimizer_step: Adam's step count, for when the checkpoint cannot give it. That happens after a long run in
+                Paddle, which stores only powers of the betas, and for a parameter that rules join from several with
+                different counts.
+            optimizer_order: For a torch optimizer that only numbers its parameters, or a moving average saved as a
+                plain list: `"file"` if they are in the order of the checkpoint's keys, or `"model"` if in the live
+                model's. It is needed only if both fit.
+
+        Returns:
+            A `RestoreReport`, whose `step` is the step that was restored.
+
+        Raises:
+            SourceError: There is no such step, or it is damaged.
+            MismatchError: A part does not fit its saved state.
         """
         request = Request(strict, on_mismatch, layout, rules, roles, select, optimizer_step, optimizer_order)
         handlers, group = handlers_for(parts), process_group_for(parts, self._distributed)

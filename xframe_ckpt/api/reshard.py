@@ -61,12 +61,58 @@ def reshard(
     dry_run: bool = False,
     distributed: bool = False,
 ) -> WriteReport:
-    """Write `source`, whole or of any number of ranks, to `folder` as `tp_size` ranks.
+    """Write a checkpoint as one file for each tensor-parallel rank.
 
-    How each tensor is cut comes from `plan` (patterns to cuts, or a TOML file), the parallel layers of the model
-    `like`, the source's xframe metadata, or its architecture. With `ep_size`, each layer's experts are dealt out among
-    the ranks in that many runs. `format` is "safetensors", "meta", "accessory" or "paddlenlp"; by default, the
-    source's. The other options are those of `convert` and `open`.
+    The source may be whole, or a folder of any number of ranks. How each tensor is cut comes from the first of these
+    that says: `plan`, the parallel layers of `like`, the source's xframe metadata, and its architecture. A tensor that
+    none of them mentions is copied whole to every rank.
+
+    Args:
+        source: A file, a folder, a URL, `"hf://owner/name"`, a `Checkpoint`, a dict of tensors, a model, or a list of a
+            base and its diffs.
+        folder: The folder or URL to write.
+        tp_size: The number of ranks to write.
+        ep_size: For a mixture of experts, the number of groups to divide each layer's experts into. It must divide
+            `tp_size`. Rank `r` holds group `r % ep_size`, and ranks with the same group cut its matrices between them.
+        plan: How tensors are cut: a dict from key pattern to a cut such as `"column"`, `"row"` or `"replicated"`, or
+            the path of a TOML file.
+        like: A model whose tensor-parallel layers show how each tensor is cut.
+        overwrite: If True, replace an existing output. In a folder, this also deletes an older checkpoint of another
+            format.
+        to: The layout to write, `"torch"` or `"paddle"`. By default it is the one that `format` requires, or else the
+            source's.
+        layout: The layout that the source is in, `"torch"` or `"paddle"`, if it does not say so itself. `"same"` turns
+            the layout conversion off.
+        roles: How the source stores its matrices, as a dict from key pattern to `"linear_out_in"`, `"linear_in_out"` or
+            `"keep"` (also spelled `"no_transpose"`).
+        rules: Rules to run on the source: a rule, a list of rules, a `Rules` or the path of a rule file.
+        recipe: The name of a shipped set of rules to or from another library's keys, such as `"paddlenlp"`.
+            `xframe-ckpt recipes` lists them. `"trtllm"` writes a checkpoint for TensorRT-LLM, with cuts of its own.
+        select: Take only the keys under this prefix, such as `"state_dict"` or `"encoder."`, and remove the prefix.
+        dtype: Cast floating-point tensors to this dtype: a name such as `"bfloat16"`, or a numpy, torch or Paddle
+            dtype. Quantized weights are dequantized.
+        format: The files to write: `"safetensors"` (`rank0.safetensors`), `"meta"` (`consolidated.00.pth`),
+            `"accessory"` (`consolidated.00-of-02.model.pth`) or `"paddlenlp"` (`model_state.tp00.pdparams`). By default
+            a folder of ranks keeps its format. Any other source gets `"paddlenlp"` for Paddle, `"meta"` with the recipe
+            of that name, and otherwise `"safetensors"`.
+        replicas: What to do if the ranks of the source hold different copies of a replicated tensor: `"error"`, take
+            the `"first"`, or take their `"mean"`.
+        guess: If True, a matrix whose role is unknown gets the proposed role instead of raising `LayoutError`.
+        dry_run: If True, plan the job and return its report, but write nothing.
+        distributed: If True, share the work among the processes that `torchrun` or `paddle.distributed.launch` started.
+            All of them must make the call.
+
+    Returns:
+        A `WriteReport`.
+
+    Raises:
+        MismatchError: Nothing says how to cut the model, or its sizes or heads do not divide among the ranks.
+        OutputError: The output exists, is one of the inputs, or cannot be written.
+
+    Example:
+        xc.reshard("examples/tiny-llama", "four-ranks", 4)
+        xc.reshard("four-ranks", "two-ranks", 2, to="paddle")
+        xc.convert("two-ranks", "whole.safetensors")  # a folder of ranks is an ordinary source
     """
 
     def make_plan() -> WriteJob:

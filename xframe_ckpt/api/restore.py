@@ -44,13 +44,48 @@ def restore(
     optimizer_order: str | None = None,
     recipe: str | None = None,
 ) -> RestoreReport:
-    """Restore `parts` (models, optimizers, schedulers, scalers) from either framework's checkpoint.
+    """Restore models, optimizers and other training state from either framework's checkpoint.
 
-    Each is found by its name, or by its keys and shapes; `select` gives a part's prefix where those cannot tell.
-    `rules` and `roles` are by part too. Either all the parts change, or none does. `optimizer_step` is for an Adam from
-    Paddle whose step count cannot be recovered, or a parameter made of several with different counts.
-    `optimizer_order` is for a torch optimizer that only numbers its parameters: "file" if it had them in the order of
-    the file's keys, and "model" if in the live model's. `recipe` is for a trainer with its own keys, like "megatron".
+    Each part is found in the checkpoint by its keys and shapes, and by its name if several places fit. All the parts
+    are checked before any of them changes. SGD, Adam and AdamW can move between the frameworks; other optimizers
+    restore only within their own.
+
+    Args:
+        source: A training checkpoint: a file, a trainer's or a `CheckpointManager`'s folder, or any other source.
+        parts: A dict from a name of your choice to the object to fill in place: a model, an optimizer, a scheduler, a
+            gradient scaler, a tensor, a random generator, or any other object with a state dict. A model with `ema`,
+            `swa` or `avg` as a word of its name takes the averaged weights.
+        strict: If True, missing keys, unexpected keys and a part with no saved state are errors. If False, they are
+            only reported.
+        rules: Rules for each model, by the part's name: `{"network": [xc.Rename(...)]}`.
+        layout: The layout that the checkpoint is in, `"torch"` or `"paddle"`, if it does not say so itself. `"same"`
+            turns the layout conversion off.
+        on_mismatch: `"error"`, or `"skip"` to load only the tensors that have the right shape, and to leave alone an
+            optimizer that no longer fits.
+        select: Where each part is in the checkpoint, by the part's name: `{"network": "Student."}`. It is needed only
+            if several places fit.
+        roles: Roles for each model's matrices, by the part's name: `{"network": {"*.proj": "linear_out_in"}}`.
+        optimizer_step: Adam's step count, for when the checkpoint cannot give it. That happens after a long run in
+            Paddle, which stores only powers of the betas, and for a parameter that rules join from several with
+            different counts.
+        optimizer_order: For a torch optimizer that only numbers its parameters, or a moving average saved as a plain
+            list: `"file"` if they are in the order of the checkpoint's keys, or `"model"` if in the live model's. It is
+            needed only if both fit.
+        recipe: The name of a shipped set of rules for a trainer that has keys of its own, such as `"megatron"`.
+
+    Returns:
+        A `RestoreReport`. Its `values` hold the checkpoint's plain values, such as the epoch.
+
+    Raises:
+        MismatchError: A part does not fit its saved state, or several places fit it equally well.
+        SourceError: The checkpoint cannot be read, or has no state for a part.
+
+    Example:
+        import paddle, torch
+
+        torch.save({"model": torch.nn.Linear(4, 2).state_dict(), "epoch": 3}, "last.pt")
+        report = xc.restore("last.pt", {"network": paddle.nn.Linear(4, 2)})
+        print(report.values["epoch"])
     """
     request = Request(strict, on_mismatch, layout, rules, roles, select, optimizer_step, optimizer_order, recipe)
     handlers, group = handlers_for(parts), process_group_for(parts)

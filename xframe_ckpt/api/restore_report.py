@@ -18,10 +18,19 @@ _LARGEST_VALUE_BYTES = 64 << 20
 
 @dataclass
 class RestoreReport:
-    """By part: `origins` (where it was found), `results` (a model's `LoadResult`), `notes`, and `skipped` (why).
+    """The report of `xc.restore` and `CheckpointManager.restore`.
 
-    `values` are the checkpoint's plain values: the epoch, the step, logs. `unusable` names the optimizers and lone
-    tensors whose dtypes were too small for some of the saved values.
+    Attributes:
+        ok: True if no part was skipped or is unusable, and each model's `LoadResult` is ok.
+        origins: For each part that was restored, where in the checkpoint it was found.
+        results: For each model, its `LoadResult`.
+        notes: For each part, remarks as sentences. Those under `"the checkpoint"` name any weights or optimizer that no
+            part took.
+        skipped: For each part that was left unchanged, the reason.
+        values: The checkpoint's other top-level values, such as the epoch or logs. Tensors among them become numpy
+            arrays or numbers.
+        step: The training step, or None if the checkpoint does not say.
+        unusable: The names of the optimizers and lone tensors whose dtypes were too small for some saved values.
     """
 
     origins: dict[str, str] = field(default_factory=dict)
@@ -29,7 +38,7 @@ class RestoreReport:
     notes: dict[str, list[str]] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
-    step: int | None = None  # where the checkpoint says
+    step: int | None = None
     unusable: list[str] = field(default_factory=list)
 
     @property

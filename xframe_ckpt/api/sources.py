@@ -25,11 +25,29 @@ Source = Any  # a path, a URL, "hf://owner/name", a Checkpoint, a dict of tensor
 
 @public
 def open(source: Source, *, plan: PlanSource = None, replicas: str = "error") -> Checkpoint:
-    """Look into a checkpoint without reading its tensors.
+    """Open a checkpoint without reading its tensors.
 
-    `source` is a file, folder or URL, "hf://owner/name", a dict of any framework's tensors, a live model, or a list of
-    these: a base and the diffs on it. A folder of ranks is seen merged. `plan` says how they were cut, where no
-    family does, and `replicas` what to do with copies that differ: "error", "first" or "mean".
+    The format is detected from the contents, and no framework is needed. A folder of shards or of tensor-parallel ranks
+    opens as one whole model, and a training run's folder opens as its latest step.
+
+    Args:
+        source: A file, a folder, a URL, `"hf://owner/name"`, a `Checkpoint`, a dict of tensors, a model, or a list of a
+            base and its diffs.
+        plan: For a folder of tensor-parallel ranks, how its tensors were cut: a dict from key pattern to cut, or the
+            path of a TOML file. It is needed only if the files and the architecture do not say.
+        replicas: What to do if the ranks of the source hold different copies of a replicated tensor: `"error"`, take
+            the `"first"`, or take their `"mean"`.
+
+    Returns:
+        A `Checkpoint`, which maps each key to a tensor that is read on demand.
+
+    Raises:
+        SourceError: The source is missing, damaged or not a checkpoint.
+
+    Example:
+        checkpoint = xc.open("examples/tiny-llama")
+        print(checkpoint["lm_head.weight"].shape)  # reads no tensor
+        values = checkpoint["model.norm.weight"].numpy()  # reads this one only
     """
     return open_source(source, ShardingPlan.of(plan), replicas)
 

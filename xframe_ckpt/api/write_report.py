@@ -13,10 +13,25 @@ from xframe_ckpt.formats.plan import FilePlan
 
 @dataclass(frozen=True)
 class WriteReport:
-    """What was written, or with `dry_run` what would be. `actions` says for each key what was done and why."""
+    """The report of `xc.save`, `xc.convert` and `xc.reshard`. After a dry run, it says what would be written.
+
+    Attributes:
+        ok: Always True, because a job that fails raises an error. Read `notes` for warnings.
+        source: The name of what was read.
+        path: The file or folder that was written, as a `Path`. A URL is a `str`.
+        files: The names of the files that were written.
+        nbytes: Their total size in bytes.
+        layout: The output's layout, `"torch"` or `"paddle"`, or None if it is not known.
+        actions: For each key of the output, what was done to its tensor, and why.
+        fates: An older name for `actions`.
+        dropped: The source's keys that are not in the output under any name.
+        notes: Remarks and warnings, as sentences. A cast that overflowed is reported here.
+        summary: The other rows of the printed report, such as the counts of tensors.
+        dry_run: True if nothing was written.
+    """
 
     source: str
-    path: Path | str  # a URL is a str
+    path: Path | str
     files: list[str]
     nbytes: int
     layout: str | None
@@ -26,7 +41,7 @@ class WriteReport:
     summary: dict[str, str]
     dry_run: bool
     ok: bool = True
-    fates: dict[str, str] = field(init=False)  # the older name of `actions`
+    fates: dict[str, str] = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fates", self.actions)

@@ -35,10 +35,30 @@ def _literal(value: object) -> str:
 
 
 class CheckpointError(Exception):
-    """The base of all our errors.
+    """The base class of every error that xframe_ckpt raises.
 
-    `problem` says what is wrong, and `where` what was being done, outermost first. `details` has the keys or places
-    that the message lists, in full. `fixes` are the options of the failed call that get past it.
+    A bad argument raises this class, or the subclass for what the argument is about. Catch only the classes that
+    `xframe_ckpt` exports; any further subclass is private. Besides its message, an error holds the same facts as data.
+
+    Attributes:
+        problem: What is wrong, as text.
+        where: What was being done, outermost first, such as `["Cannot restore 'ema'"]`.
+        details: A dict of what the message lists, in full, under names such as `missing`, `unexpected`, `mismatched`,
+            `places` and `keys`.
+        fixes: A list of ways to get past the error. Each has a `purpose` as text, and `options`, a dict of keyword
+            arguments. Pass those to the call that failed, or to the function named by `call` if that is not None. A
+            value of `...` is for you to fill in.
+
+    Example:
+        import torch
+
+        model = torch.nn.Linear(4, 2)
+        state = {"student": model.state_dict(), "teacher": torch.nn.Linear(4, 2).state_dict()}
+        try:
+            xc.load(model, state)
+        except xc.MismatchError as error:
+            assert error.details["places"] == ["student/", "teacher/"]
+            xc.load(model, state, **error.fixes[0].options)
     """
 
     def __init__(self, message: str, *fixes: Fix, **details: Any) -> None:
@@ -76,11 +96,14 @@ class OutputError(CheckpointError):
 
 
 class LayoutError(CheckpointError):
-    """There is not enough evidence to tell how a tensor is stored."""
+    """Nothing shows how a tensor is stored, or the arguments contradict what does.
+
+    The usual fixes are `layout`, `roles` and `like`.
+    """
 
 
 class MismatchError(CheckpointError):
-    """Keys, shapes, dtypes or values do not fit their destination, which is unchanged."""
+    """Keys, shapes, dtypes, values or counts do not fit their destination, which is unchanged."""
 
 
 class RuleError(CheckpointError):
@@ -88,7 +111,7 @@ class RuleError(CheckpointError):
 
 
 class DiffError(CheckpointError):
-    """A diff does not go with its base, or was taken for a model."""
+    """A diff or an adapter does not fit its base, or was given where a whole model is needed."""
 
 
 class CheckpointWarning(UserWarning):

@@ -24,15 +24,27 @@ class MissingKeyError(CheckpointError, KeyError):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint(Mapping[str, LazyTensor]):
-    """An ordered, read-only mapping from key to lazy tensor. Get one from `xc.open`.
+    """A read-only, ordered mapping from key to tensor, whose values are read only on demand.
 
-    Besides the mapping's methods, `select`, `extras` and `layout` are public.
+    `xc.open`, `xc.make_diff`, `xc.apply_diff` and `xc.average` return one, and any call that takes a source accepts
+    one. The keys of nested dicts are joined with `/`, as in `"state_dict/fc.weight"`. Each value is a `LazyTensor`.
+
+    Attributes:
+        layout: `"torch"`, `"paddle"`, or None if the source does not say which framework it is for.
+        extras: A dict of the values that are not tensors, such as an epoch or a config, by key.
+
+    Example:
+        >>> import numpy as np, xframe_ckpt as xc
+        >>> checkpoint = xc.open({"model": {"fc.bias": np.zeros(2)}, "epoch": 3})
+        >>> list(checkpoint), list(checkpoint.select("model")), checkpoint.extras
+        (['model/fc.bias'], ['fc.bias'], {'epoch': 3})
     """
 
     entries: Mapping[str, Entry]
     skeleton: Any = field(default_factory=dict)
-    layout: str | None = None  # "torch", "paddle", or None where the source does not say
+    layout: str | None = None
 
+    # The rest is internal.
     label: str = "the checkpoint"  # what errors call it
     origin: Origin = field(default_factory=Origin)
     files: tuple[AnyPath, ...] = ()
@@ -88,7 +100,18 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return start or ""
 
     def select(self, prefix: str) -> Checkpoint:
-        """The part under `prefix`, without the prefix: "state_dict", "encoder." or "state_dict/model"."""
+        """Take the tensors under a prefix, and remove the prefix from their keys.
+
+        Args:
+            prefix: The name of a nested dict or the start of the keys, such as `"state_dict"`, `"encoder."` or
+                `"state_dict/model"`. The final `/` or `.` may be left out.
+
+        Returns:
+            A `Checkpoint`.
+
+        Raises:
+            SourceError: No key has that prefix.
+        """
         if not prefix:
             return self
         start = self.with_separator(prefix)

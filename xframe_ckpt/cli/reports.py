@@ -8,6 +8,13 @@ from xframe_ckpt.base import count, printable, table
 
 @dataclass(frozen=True)
 class RecipeList:
+    """The report of the `recipes` command.
+
+    Attributes:
+        ok: Always true.
+        recipes: For each recipe's name, the architectures that it knows.
+    """
+
     recipes: dict[str, list[str]]
     ok: bool = True
 
@@ -17,6 +24,16 @@ class RecipeList:
 
 @dataclass(frozen=True)
 class MatchReport:
+    """The report of the `match` command.
+
+    Attributes:
+        ok: True if there are no open questions.
+        path: The rule file that was written, or null.
+        rule_count: The number of rules.
+        questions: What could not be settled, as sentences.
+        toml: The text of the rule file.
+    """
+
     path: Path | None
     rule_count: int
     questions: list[str]

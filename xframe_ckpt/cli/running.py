@@ -24,7 +24,7 @@ class Job(click.Command):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.params.append(click.Option(["--json"], is_flag=True, help="Report as JSON."))
+        self.params.append(click.Option(["--json"], is_flag=True, help="Print the report, or the error, as JSON."))
 
     def invoke(self, ctx: click.Context) -> NoReturn:
         as_json = ctx.params.pop("json")

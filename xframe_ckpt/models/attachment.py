@@ -81,10 +81,29 @@ class Handle:
 
 
 def attach(layer: Any, rules: RuleSource = ()) -> Handle:
-    """Declare how `layer`'s stored form differs from its live one. Call it last in `__init__`.
+    """Attach rules to a layer, so that its state dict has other keys or shapes than its live parameters.
 
-    The rules run from the layer's own names, relative to it, to the stored ones. From then on the framework's
-    `state_dict` and loaders speak the stored names, on the layer and on any parent.
+    From then on the framework's own `state_dict` runs the rules, and its loader undoes them, on this layer and on any
+    parent. What the model computes does not change. The rules survive `copy.deepcopy` and pickling. Call this last in
+    `__init__`, once the parameters exist.
+
+    Args:
+        layer: A `torch.nn.Module` or a `paddle.nn.Layer`.
+        rules: Rules from the layer's own keys, relative to it, to the stored ones: a rule, a list of rules, a `Rules`
+            or the path of a rule file. Each must have an inverse.
+
+    Returns:
+        A handle, whose `remove()` method takes the rules off again.
+
+    Raises:
+        RuleError: A rule matches no key of the layer, or cannot be undone.
+
+    Example:
+        import torch
+
+        layer = torch.nn.Linear(4, 2)
+        xc.attach(layer, [xc.Transpose("weight", to="kernel")])
+        assert layer.state_dict()["kernel"].shape == (4, 2)
     """
     adapter, rule_list = adapter_of(layer), RuleList(rules)
     _, layer = next(adapter.layers(layer))  # a paddle.Model's network
@@ -104,7 +123,17 @@ def attach(layer: Any, rules: RuleSource = ()) -> Handle:
 
 @contextmanager
 def rules_disabled(model: Any) -> Iterator[None]:
-    """Within the block, `model` and its layers ignore their attached rules, so a state dict is all live tensors."""
+    """Turn off a model's attached rules for the duration of a `with` block.
+
+    Inside the block, a state dict holds the live tensors under their own names. `xc.suspended` is an older name for
+    this function.
+
+    Args:
+        model: A `torch.nn.Module` or a `paddle.nn.Layer`. The rules of all its sublayers are turned off too.
+
+    Returns:
+        A context manager.
+    """
     found = (vars(layer).get(ATTACHMENT) for _, layer in adapter_of(model).layers(model))
     attachments = [attachment for attachment in found if attachment]
     for attachment in attachments:

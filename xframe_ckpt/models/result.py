@@ -13,10 +13,22 @@ class _Keys(NamedTuple):
 
 
 class LoadResult(_Keys):
-    """A named tuple of `missing_keys` (in the model's order) and `unexpected_keys` (in the source's).
+    """The report of `xc.load`, `xc.set_state_dict` and `xc.load_diff_checkpoint`.
 
-    Its attributes say more: `ok`; `loaded` and `mismatched` (lists of keys); `casts` (key to both dtypes);
-    `reasons` (key to what was done and why); `unusable` (key to why the model cannot run with it); and `notes`.
+    It is a named tuple `(missing_keys, unexpected_keys)`, like the result of torch's `load_state_dict`, with more
+    attributes.
+
+    Attributes:
+        ok: True if no key is missing, unexpected or unusable, so the model is ready to run.
+        missing_keys: The model's keys that got no value, in the model's order.
+        unexpected_keys: The source's keys that the model has no place for, in the source's order.
+        loaded: The keys that got a value.
+        mismatched: The keys that `on_mismatch="skip"` left out. They are in `missing_keys` too.
+        casts: For each key that was cast, the source's dtype and the model's.
+        reasons: For each key that was changed, was skipped or has a role, what was done to it, and why.
+        unusable: For each key that the model cannot run with, the reason: its values overflowed in a cast, or it is
+            still on the meta device.
+        notes: Remarks and warnings, as sentences.
     """
 
     loaded: list[str]

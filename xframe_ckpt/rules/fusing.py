@@ -103,7 +103,25 @@ class _Parts(_AlongAxis):
 
 @dataclass(frozen=True, repr=False)
 class Fuse(_Parts):
-    """Join `keys` end to end, or with `tp_size`, each rank's share of them in turn."""
+    """Concatenate several tensors into one, such as an MLP's gate and up projections.
+
+    Args:
+        keys: A list of two or more patterns, in the order in which to join their tensors.
+        to: The pattern of the fused key.
+        dim: The axis: `"out"` or `"in"` for a weight's output or input axis in either layout, or a number. With
+            `"out"`, a weight's bias is handled with it. A missing bias among others counts as zeros.
+        sizes: The sizes that the parts must have along `dim`: a list, or `"equal"`. The rule's inverse needs them, or
+            else `like`.
+        tp_size: Interleave the parts for this many ranks, so that an even split of the result gives each rank its share
+            of every part.
+        optional: If True, the rule may match no key.
+
+    Example:
+        >>> import numpy as np, xframe_ckpt as xc
+        >>> state = {"mlp.gate.bias": np.array([1, 2]), "mlp.up.bias": np.array([3, 4])}
+        >>> xc.Rules(xc.Fuse(["*.gate.bias", "*.up.bias"], "*.gate_up.bias")).apply(state)
+        {'mlp.gate_up.bias': array([1, 2, 3, 4])}
+    """
 
     keys: Sequence[str]
     to: str
@@ -125,7 +143,18 @@ class Fuse(_Parts):
 
 @dataclass(frozen=True, repr=False)
 class Split(_Parts):
-    """The inverse of `Fuse`. `sizes` is a list or "equal"; without it they come from the destination model."""
+    """Split a tensor into several. This is the inverse of `Fuse`.
+
+    Args:
+        key: The pattern of the fused key.
+        to: A list of two or more patterns, which name the parts in order.
+        dim: The axis: `"out"` or `"in"` for a weight's output or input axis in either layout, or a number. With
+            `"out"`, a weight's bias is handled with it.
+        sizes: The parts' sizes along `dim`: a list, or `"equal"`. By default they come from the model that is being
+            loaded, or from `like`. Equal parts are never assumed.
+        tp_size: The number of ranks that the parts were interleaved for.
+        optional: If True, the rule may match no key.
+    """
 
     key: str
     to: Sequence[str]
@@ -171,7 +200,23 @@ class _Attention(_AlongAxis):
 
 @dataclass(frozen=True, repr=False)
 class FuseQKV(_Attention):
-    """Fuse as `fuse_qkv` does. Head counts that are not given come from the source's config."""
+    """Fuse an attention layer's query, key and value projections, as `xc.fuse_qkv` does.
+
+    Args:
+        q: The pattern of the query weight's key.
+        k: The pattern of the key weight's key.
+        v: The pattern of the value weight's key.
+        to: The pattern of the fused key.
+        dim: The axis: `"out"` or `"in"` for a weight's output or input axis in either layout, or a number. With
+            `"out"`, a weight's bias is handled with it. A missing bias among others counts as zeros.
+        order: The order of the fused rows: `"concat"`, `"per_head"`, `"per_group"` or a list of indices. See
+            `xc.fuse_qkv`.
+        heads: The number of query heads. By default it comes from the source's config.
+        kv_heads: The number of key and value heads. By default it comes from the config, if that agrees with `heads`.
+            Otherwise it equals `heads`.
+        tp_size: Arrange the rows so that an even split among this many ranks gives each its own heads.
+        optional: If True, the rule may match no key.
+    """
 
     q: str
     k: str
@@ -201,7 +246,24 @@ class FuseQKV(_Attention):
 
 @dataclass(frozen=True, repr=False)
 class SplitQKV(_Attention):
-    """The inverse of `FuseQKV`."""
+    """Split a fused attention projection into query, key and value. This is the inverse of `FuseQKV`.
+
+    Args:
+        key: The pattern of the fused key.
+        q: The pattern of the query weight's key.
+        k: The pattern of the key weight's key.
+        v: The pattern of the value weight's key.
+        dim: The axis: `"out"` or `"in"` for a weight's output or input axis in either layout, or a number. With
+            `"out"`, a weight's bias is handled with it.
+        order: The order of the fused rows: `"concat"`, `"per_head"`, `"per_group"` or a list of indices. See
+            `xc.fuse_qkv`.
+        heads: The number of query heads. By default it comes from the source's config. For `"concat"`, the shapes of
+            the model that is being loaded will do instead.
+        kv_heads: The number of key and value heads. By default it comes from the config, if that agrees with `heads`.
+            Otherwise it equals `heads`.
+        tp_size: The number of ranks that the rows were arranged for.
+        optional: If True, the rule may match no key.
+    """
 
     key: str
     q: str
@@ -226,9 +288,17 @@ class SplitQKV(_Attention):
 
 @dataclass(frozen=True, repr=False)
 class Rotary(_AlongAxis):
-    """Reorder each head of Q or K `to` "halves" (Hugging Face's order) or "pairs" (Meta's).
+    """Reorder the rows within each head of a query or key projection, for the other rotary embedding convention.
 
-    `heads` is this tensor's own count, so K's is the number of KV heads. Without it, the config's head size decides.
+    Args:
+        key: The pattern of the keys, such as `"*.q_proj.weight"`.
+        dim: The axis: `"out"` or `"in"` for a weight's output or input axis in either layout, or a number. With
+            `"out"`, a weight's bias is handled with it.
+        heads: The number of heads in this tensor, so the number of KV heads for a key projection. By default it follows
+            from the head size in the source's config.
+        to: The order to produce: `"halves"` (Hugging Face's) or `"pairs"` (Meta's). The tensor is taken to be in the
+            other order.
+        optional: If True, the rule may match no key.
     """
 
     key: str

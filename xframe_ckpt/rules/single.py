@@ -19,7 +19,18 @@ from xframe_ckpt.tensors.dequantized import Dequantized
 
 @dataclass(frozen=True, repr=False)
 class Rename(Rule):
-    """Give other names to the keys that match `old`: `Rename("stages.{n}.*", "layer{n+1}.*")`."""
+    """Rename the keys that match a pattern.
+
+    Args:
+        old: The pattern of the keys to rename.
+        new: The pattern of their new names.
+        optional: If True, the rule may match no key.
+
+    Example:
+        >>> import numpy as np, xframe_ckpt as xc
+        >>> list(xc.Rules(xc.Rename("stages.{n}.*", "layer{n+1}.*")).apply({"stages.0.conv.bias": np.zeros(2)}))
+        ['layer1.conv.bias']
+    """
 
     old: str
     new: str
@@ -35,7 +46,12 @@ class Rename(Rule):
 
 @dataclass(frozen=True, repr=False)
 class Drop(Rule):
-    """Leave out the keys that match. It has no inverse."""
+    """Leave out the tensors that match a pattern. This rule has no inverse.
+
+    Args:
+        key: The pattern of the keys to leave out.
+        optional: If True, the rule may match no key.
+    """
 
     key: str
 
@@ -50,7 +66,15 @@ class Drop(Rule):
 
 @dataclass(frozen=True, repr=False)
 class Transpose(Rule):
-    """Transpose the matrices that match, and rename them if `to` is given. A change of layout then skips them."""
+    """Transpose matrices, and optionally rename them.
+
+    The layout conversion leaves these matrices alone, so they are never transposed twice.
+
+    Args:
+        key: The pattern of the keys. Each tensor that it matches must have two axes.
+        to: The pattern of their new names. By default they keep their names.
+        optional: If True, the rule may match no key.
+    """
 
     key: str
     to: str | None = None
@@ -75,7 +99,15 @@ class Transpose(Rule):
 
 @dataclass(frozen=True, repr=False)
 class Permute(Rule):
-    """Reorder the axes, as `numpy.transpose` does."""
+    """Reorder the axes of tensors, as `numpy.transpose` does.
+
+    The layout conversion leaves alone a matrix or a stack of experts that this rule has transposed.
+
+    Args:
+        key: The pattern of the keys.
+        axes: The old axes in their new order, such as `[0, 2, 3, 1]`. Negative numbers count from the end.
+        optional: If True, the rule may match no key.
+    """
 
     key: str
     axes: Sequence[int]
@@ -105,7 +137,14 @@ class Permute(Rule):
 
 @dataclass(frozen=True, repr=False)
 class Reshape(Rule):
-    """Give the same elements another shape. One size may be -1."""
+    """Give tensors another shape, with the same elements in the same order.
+
+    Args:
+        key: The pattern of the keys.
+        shape: The new shape. One size may be -1.
+        from_shape: The shape that the tensors must have before. The rule's inverse needs it, or else `like`.
+        optional: If True, the rule may match no key.
+    """
 
     key: str
     shape: Sequence[int]
@@ -155,7 +194,17 @@ def _resolved(shape: Sequence[int], entry: Entry) -> tuple[int, ...]:
 
 @dataclass(frozen=True, repr=False)
 class Cast(Rule):
-    """Convert to `dtype`. A wildcard passes over other kinds: casting "*" to a float leaves integers alone."""
+    """Convert tensors to another dtype.
+
+    A pattern with wildcards skips tensors of another kind, so casting `"*"` to a float dtype leaves integers alone.
+    `xc.load` and the calls that write files warn of values that overflow; `Rules.apply` does not.
+
+    Args:
+        key: The pattern of the keys.
+        dtype: The new dtype: a name such as `"float16"`, or a numpy, torch or Paddle dtype.
+        from_dtype: The dtype that the tensors must have before. The rule's inverse needs it, or else `like`.
+        optional: If True, the rule may match no key.
+    """
 
     key: str
     dtype: Any
@@ -193,7 +242,13 @@ def cast_entry(entry: Entry, dtype: str) -> Entry:
 
 @dataclass(frozen=True, repr=False)
 class Tie(Rule):
-    """Offer the tensor `key` under the name `alias` too. An `alias` that is already there must be equal."""
+    """Add a second key for a tensor, as for an output head that shares the embedding's weight.
+
+    Args:
+        key: The pattern of the existing key.
+        alias: The pattern of the second key. If that key exists already, its tensor must be identical.
+        optional: If True, the rule may match no key.
+    """
 
     key: str
     alias: str

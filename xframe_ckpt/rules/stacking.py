@@ -92,9 +92,20 @@ class _Stacking(Rule):
 
 @dataclass(frozen=True, repr=False)
 class Stack(_Stacking):
-    """Stack numbered tensors along the new axis `dim`: `Stack("*.experts.{e}.up.weight", "*.experts.up")`.
+    """Stack numbered tensors, such as a layer's experts, along a new axis.
 
-    The capture that `to` lacks gives the order. It must count from 0 with no gap.
+    Args:
+        key: The pattern of the numbered keys. It has exactly one `{name}` that `to` lacks, which must count from 0 with
+            no gap.
+        to: The pattern of the stack's key.
+        dim: The position of the new axis. With 0, the weights' biases are stacked too.
+        optional: If True, the rule may match no key.
+
+    Example:
+        >>> import numpy as np, xframe_ckpt as xc
+        >>> experts = {f"experts.{e}.weight": np.zeros((4, 2)) for e in range(3)}
+        >>> xc.Rules(xc.Stack("experts.{e}.weight", "experts.weight")).apply(experts)["experts.weight"].shape
+        (3, 4, 2)
     """
 
     def sides(self) -> tuple[str, str]:
@@ -140,7 +151,15 @@ class Stack(_Stacking):
 
 @dataclass(frozen=True, repr=False)
 class Unstack(_Stacking):
-    """The inverse of `Stack`: `Unstack("*.experts.up", "*.experts.{e}.up.weight")`."""
+    """Split a stack into numbered tensors. This is the inverse of `Stack`.
+
+    Args:
+        key: The pattern of the stack's key, such as `"experts.weight"`.
+        to: The pattern of the numbered keys, such as `"experts.{e}.weight"`. It has exactly one `{name}` that `key`
+            lacks.
+        dim: The axis to split along. With 0, the stack's bias is split too.
+        optional: If True, the rule may match no key.
+    """
 
     def sides(self) -> tuple[str, str]:
         return self.to, self.key

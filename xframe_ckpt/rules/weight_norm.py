@@ -24,10 +24,16 @@ _BLOCK = 1 << 18  # elements read at a time to find the norms
 
 @dataclass(frozen=True, repr=False)
 class FoldWeightNorm(Rule):
-    """Compute the weight `key` from its weight norm's magnitude and direction: `FoldWeightNorm("*.weight")`.
+    """Replace a weight norm's magnitude and direction with the plain weight that they compute.
 
-    They are `weight_g` and `weight_v`, or torch's `parametrizations.weight.original0` and `original1`. `dim` is
-    the weight norm's own, and is needed only where Paddle's flat magnitudes fit several axes. It has no inverse.
+    It reads `weight_g` and `weight_v`, or torch's `parametrizations.weight.original0` and `original1`. This rule has no
+    inverse.
+
+    Args:
+        key: The pattern of the weight to make, such as `"*.weight"`.
+        dim: The `dim` that the weight norm was built with, 0 or more. It is needed only if Paddle's flat magnitudes fit
+            several axes.
+        optional: If True, the rule may match no key.
     """
 
     key: str

@@ -24,10 +24,15 @@ class Memory(NamedTuple):
 
 @runtime_checkable
 class Backend(Protocol):
-    """Operations on one library's tensors. Provisional for third parties: methods may be added.
+    """The protocol of tensor operations that xframe_ckpt needs from a framework.
 
-    Dtypes are names such as "bfloat16", devices are "cpu" or like "cuda:0", and axes are never negative.
-    A result is detached from autograd, lies on its input's device, and may be a view of that input.
+    Only the author of an adapter for another framework needs it. It is provisional: a later release may add methods.
+
+    Dtypes are names such as `"bfloat16"`, devices are names such as `"cpu"` or `"cuda:0"`, and axes are never negative.
+    A result is detached from autograd, is on its input's device, and may be a view of that input.
+
+    Attributes:
+        name: The framework's name, such as `"torch"`.
     """
 
     name: str
@@ -35,23 +40,29 @@ class Backend(Protocol):
     def owns(self, value: object) -> bool:
         """Whether `value` is one of this backend's tensors."""
 
-    def shape(self, tensor: Any) -> Shape: ...
+    def shape(self, tensor: Any) -> Shape:
+        """The size of each axis."""
 
-    def dtype(self, tensor: Any) -> str: ...
+    def dtype(self, tensor: Any) -> str:
+        """The name of the tensor's dtype."""
 
-    def device(self, tensor: Any) -> str: ...
+    def device(self, tensor: Any) -> str:
+        """The name of the tensor's device."""
 
     def memory(self, tensor: Any) -> Memory | None:
-        """None for a tensor that has no memory: an empty, lazy or uninitialised one."""
+        """The tensor's device, address and strides, or None if it is empty, lazy or uninitialised."""
 
-    def permute(self, tensor: Any, axes: Sequence[int]) -> Any: ...
+    def permute(self, tensor: Any, axes: Sequence[int]) -> Any:
+        """The tensor with its axes in the order `axes`."""
 
-    def reshape(self, tensor: Any, shape: Shape) -> Any: ...
+    def reshape(self, tensor: Any, shape: Shape) -> Any:
+        """The same elements, in C order, in another shape."""
 
     def take(self, tensor: Any, indices: Sequence[int], axis: int) -> Any:
         """The slices at `indices` along `axis`. A `range` is the fast case."""
 
-    def concat(self, tensors: Sequence[Any], axis: int) -> Any: ...
+    def concat(self, tensors: Sequence[Any], axis: int) -> Any:
+        """The tensors joined along `axis`."""
 
     def cast(self, tensor: Any, dtype: str) -> Any:
         """Convert the values, rounding to nearest even."""
@@ -62,7 +73,8 @@ class Backend(Protocol):
     def add(self, a: Any, b: Any) -> Any:
         """The sum in `a`'s dtype. Floats are added in at least float32 and rounded once."""
 
-    def subtract(self, a: Any, b: Any) -> Any: ...
+    def subtract(self, a: Any, b: Any) -> Any:
+        """`a - b`, computed and rounded as in `add`."""
 
     def xor(self, a: Any, b: Any) -> Any:
         """The XOR of the bits of two tensors of one dtype, as that dtype."""
@@ -74,7 +86,7 @@ class Backend(Protocol):
         """Overwrite `destination` in place with a tensor of its shape and dtype."""
 
     def to_host(self, tensor: Any) -> Array:
-        """The bits, in the dtype's storage_dtype. May share the tensor's memory: do not write to it."""
+        """The bits as a numpy array, with bfloat16 and float8 as integers. It may be a view, so do not write to it."""
 
     def from_host(self, bits: Array, dtype: str, device: str | None = None) -> Any:
         """The inverse of `to_host`. May keep `bits` as its memory."""
@@ -83,7 +95,7 @@ class Backend(Protocol):
         """A new tensor, whose bits `fill(box, out)` supplies in blocks of the backend's choosing."""
 
     def host_view(self, tensor: Any) -> Array | None:
-        """A writable array of the storage dtype over the tensor's own memory, or None where there can be none."""
+        """Like `to_host`, but a writable view of the tensor's own memory, or None if there can be none."""
 
 
 @runtime_checkable

@@ -57,15 +57,38 @@ def fuse_qkv(
     dim: int = 0,
     tp_size: int = 1,
 ) -> Any:
-    """One new tensor from the Q, K and V weights or biases, along `dim`: 0 for torch's weights, -1 for Paddle's.
+    """Fuse an attention layer's query, key and value weights, or their biases, into one tensor.
 
-    `order` is "concat", "per_head", "per_group", or indices into Q, K and V laid end to end. With `tp_size`,
-    `split` of the result gives each rank its own heads; KV heads are repeated if there are more ranks.
-    Three absent biases give None, and one absent among others counts as zeros.
+    Libraries order the fused rows in different ways, which all give the same shape, so `order` has no default:
 
-    >>> import numpy as np
-    >>> fuse_qkv(np.array([0, 1, 2, 3]), np.array([4, 5]), np.array([6, 7]), order="per_group", heads=4, kv_heads=2)
-    array([0, 1, 4, 6, 2, 3, 5, 7])
+    - `"concat"` is all of Q, then all of K, then all of V, as in torch's `MultiheadAttention`, GPT-2 and Phi-3.
+    - `"per_head"` is the Q, K and V of each head in turn, as in GPT-NeoX and BLOOM.
+    - `"per_group"` is, for each KV head, its query heads and then its K and V, as in Megatron-Core.
+    - A list of indices takes those rows of Q, K and V laid end to end. It is used as it is, whatever `tp_size` is.
+
+    Args:
+        q: The query weight or bias: a numpy, torch or Paddle tensor, or one from a `Checkpoint`.
+        k: The key weight or bias. Any of the three biases may be None, and then counts as zeros.
+        v: The value weight or bias.
+        order: `"concat"`, `"per_head"`, `"per_group"` or a list of indices.
+        heads: The number of query heads. `"per_head"` and `"per_group"` need it, and so does `"concat"` with `tp_size`
+            if K is smaller than Q.
+        kv_heads: The number of key and value heads. By default it equals `heads`.
+        dim: The output axis: 0 for torch's weights, and -1 for Paddle's.
+        tp_size: Arrange the rows so that `xc.split` among this many ranks gives each its own heads. KV heads are
+            repeated if there are more ranks than KV heads.
+
+    Returns:
+        A new tensor with the type, dtype and device of the inputs, or None if all three are None.
+
+    Raises:
+        MismatchError: The sizes do not fit the head counts, or the heads cannot be shared among the ranks.
+
+    Example:
+        >>> import numpy as np, xframe_ckpt as xc
+        >>> q, k, v = np.array([0, 1, 2, 3]), np.array([4, 5]), np.array([6, 7])
+        >>> xc.fuse_qkv(q, k, v, order="per_group", heads=4, kv_heads=2)
+        array([0, 1, 4, 6, 2, 3, 5, 7])
     """
     parts = [q, k, v]
     if all(part is None for part in parts):
@@ -96,11 +119,27 @@ def _with_zero_biases(parts: list[Any], heads: int | None, kv_heads: int | None)
 def split_qkv(
     fused: Any, *, order: Order, heads: int | None = None, kv_heads: int | None = None, dim: int = 0, tp_size: int = 1
 ) -> tuple[Any, Any, Any]:
-    """The inverse of `fuse_qkv`: new Q, K and V tensors. Repeated KV heads must agree.
+    """Split a fused weight or bias into query, key and value. This is the inverse of `xc.fuse_qkv`.
 
-    >>> import numpy as np
-    >>> split_qkv(np.arange(4), order="concat", heads=2, kv_heads=1)
-    (array([0, 1]), array([2]), array([3]))
+    Args:
+        fused: A numpy, torch or Paddle tensor, or one from a `Checkpoint`. It may be None, for a layer with no bias.
+        order: The order of the fused rows: `"concat"`, `"per_head"`, `"per_group"` or a list of indices. See
+            `xc.fuse_qkv`.
+        heads: The number of query heads. It must be given, because equal parts are never assumed.
+        kv_heads: The number of key and value heads. By default it equals `heads`.
+        dim: The output axis: 0 for torch's weights, and -1 for Paddle's.
+        tp_size: The number of ranks that the rows were arranged for.
+
+    Returns:
+        A tuple `(q, k, v)` of new tensors, or of three Nones if `fused` is None.
+
+    Raises:
+        MismatchError: The size does not fit the head counts, or the copies of a repeated KV head differ.
+
+    Example:
+        >>> import numpy as np, xframe_ckpt as xc
+        >>> xc.split_qkv(np.arange(4), order="concat", heads=2, kv_heads=1)
+        (array([0, 1]), array([2]), array([3]))
     """
     if fused is None:
         return None, None, None

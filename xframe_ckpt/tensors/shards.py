@@ -41,11 +41,24 @@ def share(size: int, parts: int, index: int) -> range:
 
 
 def split(tensor: Tensor, tp_size: int, tp_rank: int, dim: int = 0) -> Tensor:
-    """Rank `tp_rank`'s shard of `tensor`: a contiguous, detached copy of the same type, dtype and device.
+    """Return one rank's shard of a tensor.
 
-    >>> import numpy as np
-    >>> split(np.arange(6), 3, 1)
-    array([2, 3])
+    Args:
+        tensor: A numpy, torch or Paddle tensor, or one from a `Checkpoint`.
+        tp_size: The number of ranks. It must divide the size of the axis.
+        tp_rank: The rank whose shard to return, from 0 to `tp_size - 1`.
+        dim: The axis to split. A negative number counts from the end.
+
+    Returns:
+        A contiguous, detached copy, with the type, dtype and device of `tensor`.
+
+    Raises:
+        MismatchError: The axis does not divide evenly, or there is no such rank or axis.
+
+    Example:
+        >>> import numpy as np, xframe_ckpt as xc
+        >>> xc.split(np.arange(6), tp_size=3, tp_rank=1)
+        array([2, 3])
     """
     backend = backend_of(tensor)
     check_rank(tp_size, tp_rank)
@@ -80,11 +93,22 @@ def joined(tensors: Sequence[Any], dim: int) -> Any:
 
 
 def merge(shards: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """The inverse of `split`: all the ranks' shards, in order, as one new tensor.
+    """Concatenate the ranks' shards into one tensor. This is the inverse of `xc.split`.
 
-    >>> import numpy as np
-    >>> merge([np.arange(2), np.arange(2, 4)])
-    array([0, 1, 2, 3])
+    Args:
+        shards: A list of the shards in rank order. They must have the same framework, dtype and device.
+        dim: The axis to join along. A negative number counts from the end.
+
+    Returns:
+        A new tensor, with the type, dtype and device of the shards.
+
+    Raises:
+        MismatchError: There are no shards, or they do not fit together.
+
+    Example:
+        >>> import numpy as np, xframe_ckpt as xc
+        >>> xc.merge([np.array([0, 1]), np.array([2, 3])])
+        array([0, 1, 2, 3])
     """
     shards = list(shards)
     if not shards:

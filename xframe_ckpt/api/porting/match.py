@@ -28,13 +28,31 @@ _ON_ORDER = "Paired by order, not by name."
 
 @public
 def match(source: Source, model: Source, *, by_order: bool = False, select: str | None = None) -> Rules:
-    """The rules that make `source` load into `model`, from names, roles, shapes and structure.
+    """Work out the rules that rename a checkpoint's keys to a model's.
 
-    With `by_order`, layers that their names do not pair are paired by their order within their kind, as a Paddle
-    inference export's must be. The rule file marks those pairs. `select` takes one of several models, as in
-    select="Student".
+    Layers are paired by their names, shapes and numbering. Whatever that does not settle becomes one of the result's
+    `questions`, and the rules refuse to run until those are answered. Check the loaded model with `xc.verify`.
 
-    What cannot be settled is in the result's `questions`, and such rules do not load until those are answered.
+    Args:
+        source: A file, a folder, a URL, `"hf://owner/name"`, a `Checkpoint`, a dict of tensors, a model, or a list of a
+            base and its diffs.
+        model: The model to load it into, or a checkpoint of that model.
+        by_order: If True, layers that cannot be paired by name are paired by their order among layers of the same kind.
+            A Paddle inference export usually needs this. The rule file marks those pairs.
+        select: The prefix of the one model to take from a file that holds several, such as `"Student"`.
+
+    Returns:
+        A `Rules`, to pass as `rules` to `xc.load` or `xc.convert`, or to `write` to a file and edit.
+
+    Raises:
+        MismatchError: No layer could be paired, or `by_order` was given for a source that has lost its order.
+
+    Example:
+        import torch
+
+        old = torch.nn.ModuleDict({"query": torch.nn.Linear(4, 4), "key": torch.nn.Linear(4, 4)})
+        new = torch.nn.ModuleDict({"q_proj": torch.nn.Linear(4, 4), "k_proj": torch.nn.Linear(4, 4)})
+        xc.load(new, old, rules=xc.match(old, new))
     """
     if (target := open_target(model)) is None:
         raise SourceError("match needs a model, or a checkpoint of one, to match the source with.")

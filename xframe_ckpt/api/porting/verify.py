@@ -25,7 +25,17 @@ _INNER = 10  # values inside a model are noisier than its outputs, so they get t
 
 @dataclass(frozen=True)
 class Verification:
-    """`error` is the largest difference over the largest output. `layer` is the first model's name for the culprit."""
+    """The report of `xc.verify`.
+
+    Attributes:
+        ok: True if the outputs agree, and no difference between the layers shows a fault that the outputs hide.
+        error: The largest difference between the outputs, divided by the first model's largest absolute output.
+        layers_paired: How many of the first model's layers have the same weights as a layer of the second.
+        layer: The first layer that differs, by its name in the first model, or None.
+        other_layer: That layer's name in the second model, or None.
+        cause: The likely cause of the difference, or None if `ok`.
+        warnings: What the run could not check, and settings that differ between the models, as sentences.
+    """
 
     ok: bool
     error: float
@@ -48,12 +58,36 @@ class Verification:
 
 @public
 def verify(model_a: Any, model_b: Any, *inputs: Any, tolerance: float = 1e-5) -> Verification:
-    """Run two models on the same inputs, and compare their outputs and the layers that have the same weights.
+    """Run two models on the same inputs, and find the first layer at which they differ.
 
-    The first model is run once more, on another input, to see that its output depends on that.
-    Either side may also be the path of a Paddle inference export, or a callable, which gets the inputs as they are.
-    An input is numpy's or either framework's tensor, or the path of an .npy or .npz file. Compare in float32: half
-    precision differs by far more than any sensible tolerance.
+    Use it to check a port, because weights that load cleanly may still compute something else. Layers are paired by the
+    values of their weights, so their names need not match. Both models run in eval mode without gradients, and are left
+    as they were. Use float32: half precision differs by far more than any useful tolerance.
+
+    If the outputs agree, the first model may run once more on a changed input, to check that its output depends on the
+    input.
+
+    Args:
+        model_a: The reference: a torch or Paddle model, the path of a Paddle inference export, or any callable. An
+            export shows only its weights and outputs, and a callable only its outputs.
+        model_b: The port, which may be of the same kinds.
+        *inputs: The positional arguments of the forward pass. Each model gets numpy, torch and Paddle tensors as its
+            own framework's, with float64 cast to its dtype. A callable gets them as they are. The path of an `.npy`
+            file stands for its array, and that of an `.npz` file for its arrays in order.
+        tolerance: The largest difference to allow between the outputs, as a fraction of the largest output.
+
+    Returns:
+        A `Verification`. A difference is not an error, so check its `ok`, and read its `warnings`.
+
+    Raises:
+        CheckpointError: A forward pass failed, or returned nothing to compare.
+
+    Example:
+        import numpy as np, paddle, torch
+
+        original, port = torch.nn.Linear(4, 4), paddle.nn.Linear(4, 4)
+        xc.load(port, original)
+        print(xc.verify(original, port, np.random.rand(2, 4)))
     """
     check_tolerance(tolerance)
     given = [value for each in inputs for value in _read(each)]
