@@ -136,3 +136,25 @@ def test_an_error_as_json():
     error = json.loads(result.stdout)["error"]
     assert (result.exit_code, error["type"], result.stderr) == (2, "LayoutError", f"error: {error['message']}\n")
     assert [fix["flags"] for fix in error["fixes"]] == [["--to", "torch"], ["--to", "paddle"]]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["inspect", LLAMA, "URL"],
+        ["URL"],
+        ["compare", LLAMA, LLAMA, "--tolerance", "URL"],
+        ["verify", LLAMA, LLAMA, "x.npy", "--weights-a", "URL"],
+    ],
+)
+def test_no_error_shows_a_urls_password_or_query(arguments):
+    url = "memory://user:hunter2@bucket/a.pt?signature=sesame"
+    result = cli(*(url if each == "URL" else each for each in arguments))
+    assert result.exit_code == 2 and "bucket/a.pt" in result.stderr
+    assert "hunter2" not in result.output and "sesame" not in result.output
+
+
+def test_a_crash_is_not_taken_for_a_difference():
+    program = "import xframe_ckpt as xc, xframe_ckpt.cli as cli; xc.compare = lambda *_, **__: 1 / 0; cli.main()"
+    result = run_python("-c", program, "compare", "a", "b")
+    assert result.returncode == 2 and "ZeroDivisionError" in result.stderr

@@ -11,6 +11,7 @@ from click import argument, option
 
 import xframe_ckpt as xc
 from xframe_ckpt.base import about, compiled
+from xframe_ckpt.base.remote.stores import without_secrets
 from xframe_ckpt.cli import options as shared
 from xframe_ckpt.cli.reports import MatchReport, RecipeList
 from xframe_ckpt.cli.running import Commands
@@ -345,7 +346,7 @@ def verify(
     models = [shared.model_or_source(model_a), shared.model_or_source(model_b)]
     for model, weights in zip(models, (weights_a, weights_b)):
         if weights is not None:
-            with about(f"Cannot load {weights}; convert it first, or call xc.load in the factory"):
+            with about(f"Cannot load {without_secrets(weights)}; convert it first, or call xc.load in the factory"):
                 xc.load(model, weights)
     return xc.verify(models[0], models[1], *map(Path, inputs), tolerance=tolerance)
 

@@ -13,6 +13,7 @@ from click import option
 
 import xframe_ckpt as xc
 from xframe_ckpt.base import CheckpointError, SourceError
+from xframe_ckpt.base.remote.stores import without_secrets
 from xframe_ckpt.base.storage import files_read
 from xframe_ckpt.formats.folders import WEIGHT_SUFFIXES
 
@@ -125,7 +126,7 @@ def as_arguments(options: dict[str, Any]) -> dict[str, Any]:
 def _pairs(flag: str, shape: str, texts: Sequence[str]) -> list[tuple[str, str]]:
     for text in texts:
         if "=" not in text:
-            raise CheckpointError(f"{flag} takes {shape}, and {text!r} has no '='.")
+            raise CheckpointError(f"{flag} takes {shape}, and {without_secrets(text)!r} has no '='.")
     return [(left, right) for left, _, right in (text.rpartition("=") for text in texts)]
 
 

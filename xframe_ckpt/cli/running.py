@@ -5,13 +5,15 @@ import json
 import os
 import sys
 import warnings
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from typing import Any, NoReturn
 
 import click
 
 from xframe_ckpt.base import CheckpointError
 from xframe_ckpt.base.errors import CheckpointWarning
+from xframe_ckpt.base.remote.stores import without_secrets
 from xframe_ckpt.base.storage import recording_reads
 from xframe_ckpt.cli.errors import as_data, reword
 from xframe_ckpt.cli.progress import progress_bar
@@ -54,6 +56,25 @@ class Commands(click.Group):
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)  # the most used first
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _secrets_hidden():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _secrets_hidden():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _secrets_hidden() -> Iterator[None]:
+    """click's usage errors quote the arguments, and a URL among them may hold a password or a signed query."""
+    try:
+        yield
+    except click.UsageError as error:
+        if (message := without_secrets(error.format_message())) == error.format_message():
+            raise
+        raise click.UsageError(message, error.ctx) from None
 
 
 def _show(report: object) -> None:
