@@ -188,3 +188,8 @@ def test_no_operation_leaves_the_device(torch):
         *xc.Rules(rules).apply({"q": q, "k": k, "v": k.clone()}).values(),
     ]
     assert {tensor.device.type for tensor in results} == {"meta"}
+
+
+def test_head_counts_are_checked_before_they_size_an_absent_bias():
+    with pytest.raises(xc.MismatchError, match="heads is 0"):
+        xc.fuse_qkv(np.ones(2), None, np.ones(2), order="concat", heads=0)

@@ -417,3 +417,16 @@ def test_labels_must_be_equal_and_a_callable_cannot_change_the_input():
     assert not xc.verify(lambda x: ("cat", x), lambda x: ("dog", x), x).ok
     assert not xc.verify(lambda x: np.array([10**6]), lambda x: np.array([10**6 + 1]), x).ok
     assert not xc.verify(lambda x: np.multiply(x, 2, out=x), lambda x: x, x).ok
+
+
+def test_verify_takes_float_inputs_from_a_file(fw, other, tmp_path):
+    original, port = fw.randomized(fw.linear(4, 4)), other.linear(4, 4)
+    xc.load(port, original)
+    np.savez(tmp_path / "inputs.npz", x=values((2, 4)))
+    for given in (tmp_path / "inputs.npz", xc.open(tmp_path / "inputs.npz")["x"]):
+        assert xc.verify(original, port, given).ok
+        assert xc.verify(lambda x: x * 2, lambda x: x + x, given).ok
+    assert "hides" not in str(xc.verify(original, other.randomized(port), tmp_path / "inputs.npz"))
+    with pytest.raises(xc.SourceError) as refusal:
+        xc.verify(original, port, "memory://user:hunter2@bucket/x.npy")
+    assert "hunter2" not in str(refusal.value)

@@ -111,7 +111,9 @@ def _with_zero_biases(parts: list[Any], heads: int | None, kv_heads: int | None)
         other = parts[2] if parts[1] is None else parts[1]
         sizes = [backend_of(other).shape(other)[0]] * 3
     else:
-        counts = (heads, kv_heads or heads, kv_heads or heads)
+        kv_heads = heads if kv_heads is None else kv_heads
+        orders.kv_copies(heads, kv_heads, 1)  # checks the counts
+        counts = (heads, kv_heads, kv_heads)
         sizes = [shape[0] // counts[index] * count for count in counts]
     return [zeros_for(size, known) if part is None else part for part, size in zip(parts, sizes)]
 

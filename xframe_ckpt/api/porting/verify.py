@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from xframe_ckpt.api.porting.watching import Pass, forward_pass
 from xframe_ckpt.api.sources import open_source
 from xframe_ckpt.base import CheckpointError, SourceError, printable, some, table
 from xframe_ckpt.base.errors import check_tolerance
-from xframe_ckpt.tensors import Array, as_lazy, find_backend
+from xframe_ckpt.base.storage import check_not_url
+from xframe_ckpt.tensors import Array, LazyTensor, as_lazy, find_backend
 
 _BLIND = "The output hardly depends on the input, so it cannot show a difference in the early layers."
 _UNSEEN = "not known, because one side does not show its layers' values"
@@ -121,11 +123,13 @@ def verify(model_a: Any, model_b: Any, *inputs: Any, tolerance: float = 1e-5) ->
 
 
 def _read(value: Any) -> list[Any]:
+    """The arguments that one input stands for. Tensors in files become arrays, which any model or callable takes."""
     is_path = isinstance(value, os.PathLike) or (isinstance(value, str) and value.endswith((".npy", ".npz")))
     if not is_path:
-        return [value]
+        return [value.numpy() if isinstance(value, LazyTensor) else value]
     if not os.fspath(value).endswith(".npy"):
-        return list(open_source(value).values())
+        return [tensor.numpy() for tensor in open_source(value).values()]
+    check_not_url(Path(value))
     try:
         return [np.load(value)]
     except (OSError, ValueError, EOFError) as error:
@@ -186,7 +190,7 @@ def _about_coverage(pairs: Sequence[Pair], first: Pass, second: Pass, is_saturat
         for which, calls in zip(("first", "second"), alone):
             if calls:
                 yield f"The weights of {some((call.name for call in calls), 3)} are only in the {which} model."
-        if pairs and not any(pair.has_inputs for pair in pairs):
+        if used and not any(pair.has_inputs for pair in pairs):
             yield "One side hides its layers' values, so only the weights and the outputs were compared."
     calls = [pair.a[0] for pair in pairs if pair.b]
     if idle := [call.name for call in calls if not call.has_run]:
