@@ -8,9 +8,21 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import xframe_ckpt as xc
-from kit import SAMPLES, Framework, assert_close, assert_same, cli, needs_transformers, numpy_dtype, values
+from kit import (
+    ROOT,
+    SAMPLES,
+    Framework,
+    assert_close,
+    assert_same,
+    cli,
+    needs_transformers,
+    numpy_dtype,
+    snapshot,
+    values,
+)
 from tiny_models import FAMILIES, llama_state, transformers_model
 
+LLAMA = ROOT / "examples" / "tiny-llama"
 ROLES = {"0.weight": "keep", "*.weight": "linear_out_in"}
 
 
@@ -208,3 +220,35 @@ def test_compare_says_how_tensors_differ():
         "zero": "1 value off by up to 0",
     }
     assert list(xc.compare(a, b, tolerance=0.6).different) == ["t", "shape"]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda source, folder: xc.convert(source, folder, to="paddle", layout="same"),
+        lambda source, folder: xc.convert(source, folder, to="torch", format="pdparams"),
+        lambda source, folder: xc.save(source, folder, format="pdparams"),
+        lambda source, folder: xc.reshard(source, folder, 2, layout="same", format="paddlenlp"),
+    ],
+)
+def test_a_folder_in_one_frameworks_format_and_the_others_layout_is_warned_of(write, tmp_path):
+    with pytest.warns(UserWarning, match="in the torch layout, despite its format"):
+        assert "despite its format" in str(write(LLAMA, tmp_path / "out"))
+
+
+@pytest.mark.parametrize("options", [{"to": "paddle"}, {"format": "meta"}, {"plan": {"*.q_proj.weight": "row"}}])
+def test_trtllm_refuses_the_options_that_it_cannot_follow(options, tmp_path):
+    with pytest.raises(xc.CheckpointError, match="TensorRT-LLM .* Leave out"):
+        xc.reshard(LLAMA, tmp_path / "out", 2, recipe="trtllm", **options)
+
+
+def test_misspelled_existing_keys_do_not_quietly_replace_the_weights(fw):
+    model = fw.randomized(fw.linear(4, 4))
+    before = snapshot(model)
+    diff = {key: values(value.shape) for key, value in before.items()}
+    with pytest.raises(xc.DiffError, match="'net.bias', 'net.weight', which neither"):
+        xc.load_diff_checkpoint(model, diff, ["net.weight", "net.bias"])
+    assert_same(snapshot(model), before)
+    with pytest.warns(UserWarning, match="'bais', which neither .* does not have 'bias'"):
+        xc.load_diff_checkpoint(model, diff, ["weight", "bais"])
+    assert_same(snapshot(model), {"weight": before["weight"] + diff["weight"], "bias": diff["bias"]})

@@ -79,7 +79,7 @@ def save(
         checkpoint = opened = storing.with_tie_labels(open_source(source))
         if (rule_list := RuleList(rules)) or rule_list.questions:
             checkpoint = transform(check_not_diff(opened), Location(), Target(), Options(rules=rule_list))
-        return WriteJob.of(out, opened, _with_suffix_noted(encoded(checkpoint), out), "safetensors", dry_run)
+        return WriteJob.of(out, opened, encoded(checkpoint), "safetensors", dry_run)
 
     return write_with(process_group_for(source, distributed), plan)
 
@@ -174,7 +174,7 @@ def convert(
         target = Target(new_layout, model)
         location = locate_for_file(opened, target, options)
         result = encoded(transform(with_location_noted(opened, location, options), location, target, options))
-        result = _with_suffix_noted(result if model is None else _checked_against(result, model), out)
+        result = result if model is None else _checked_against(result, model)
         if out.is_folder and result.converted_from == "torch" != new_layout and not (recipe or options.rules or model):
             result = result.noting(*catalogue.misread_note(opened))
         summary = {"layout": "unchanged" if layout == "same" or new_layout is None else f"{new_layout}{why}"}
@@ -228,13 +228,6 @@ def _layout_to_write(
         fixes = [Fix(f"write it for {name}", {"to": name}) for name in LINEAR_AXES]
         raise LayoutError(f"Cannot infer the target framework, because {str(out.path)!r} is a folder.", *fixes)
     return out.implied_layout, f", implied by {out.path.suffix}"
-
-
-def _with_suffix_noted(checkpoint: Checkpoint, out: Destination) -> Checkpoint:
-    if len({out.only_reader, checkpoint.layout} - {None}) < 2 or not any(t.ndim == 2 for t in checkpoint.values()):
-        return checkpoint
-    note = f"{out.path} is in the {checkpoint.layout} layout, despite its suffix. Converting it would change that."
-    return checkpoint.noting(*warn([note]))
 
 
 def _checked_against(checkpoint: Checkpoint, model: Checkpoint) -> Checkpoint:

@@ -64,17 +64,15 @@ class Destination:
         return cls(path, format or (None if is_folder else by_suffix), is_folder, overwrite, _bytes(max_shard_size))
 
     @property
+    def only_reader(self) -> str | None:
+        return None if self.is_folder else only_reader(self.format)
+
+    @property
     def implied_layout(self) -> str | None:
         return None if self.is_folder or self.format is None else FORMATS[self.format].layout
 
-    @property
-    def only_reader(self) -> str | None:
-        """The layout of the one framework that reads this file, if only one does."""
-        return None if self.format == "safetensors" else self.implied_layout
-
-    def plan(self, checkpoint: Checkpoint, default_format: str = "safetensors") -> dict[str, FilePlan]:
-        """The files by name, the one that readers start from last."""
-        format = self.format or default_format
+    def plan(self, checkpoint: Checkpoint, format: str) -> dict[str, FilePlan]:
+        """The files by name. The one that readers open first, such as an index, comes last."""
         if recorded.mode_of(checkpoint) in ("exact", "compact") and format != "safetensors":
             raise OutputError(
                 "An exact or compact diff goes in a .safetensors file.",
@@ -119,6 +117,11 @@ class Destination:
         else:
             stage = staging.file_stage(self.path, overwrite=self.overwrite)
         return deleted, set() if dry_run else writing.write(plans, stage, self.path, group)
+
+
+def only_reader(format: str | None) -> str | None:
+    """The layout of the one framework that reads this format, if only one does."""
+    return None if format is None or format == "safetensors" else FORMATS[format].layout
 
 
 def _bytes(size: int | str | None) -> int | None:

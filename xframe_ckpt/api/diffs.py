@@ -14,7 +14,7 @@ from xframe_ckpt.api.planning import plan_restore
 from xframe_ckpt.api.processes import process_group_for
 from xframe_ckpt.api.sources import Source, open_source, open_weights, verified
 from xframe_ckpt.api.write_report import WriteReport
-from xframe_ckpt.base import DiffError, check_choice, some
+from xframe_ckpt.base import DiffError, check_choice, some, warn
 from xframe_ckpt.base.collector import collector_paused
 from xframe_ckpt.checkpoint import Checkpoint, unwrapped
 from xframe_ckpt.checkpoint.companions import mark_quantized
@@ -244,6 +244,16 @@ def _plan_addition(live: LiveModel, diff: Checkpoint, existing_keys: Iterable[st
     added = [key for key in entries if model.get(key) in existing or (key in model and True in listed[key])]
     if mixed := [key for key in added if model[key] not in existing and False in listed[key]]:
         raise DiffError(f"existing_keys has only some of the tensors that make up {some(mixed, 3)}. List all or none.")
+    diff_keys = (old for key, entry in entries.items() for old in entry.sources or (key,))
+    unknown = sorted(names.difference(map(unwrapped, [*model, *diff_keys])))
+    if unknown and (replaced := [key for key in entries if key in model and key not in added]):
+        doubt = (
+            f"existing_keys has {some(unknown, 3)}, which neither the model nor the diff has. "
+            f"It does not have {some(replaced, 3)}, whose values the diff therefore replaces instead of adding to."
+        )
+        if len(unknown) == len(names):
+            raise DiffError(f"{doubt} Spell the keys as the model does, or give no keys.", keys=unknown)
+        diff = diff.noting(*warn([doubt]))
     additive.check_not_quantized(mark_quantized(model), added)
     totals = additive.Sums()
     entries |= {key: entries[key].after("added", totals.add(key, model[key], entries[key].tensor)) for key in added}

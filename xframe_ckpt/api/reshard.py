@@ -11,7 +11,7 @@ from xframe_ckpt.api.processes import process_group_for
 from xframe_ckpt.api.sources import Source, open_source, open_target
 from xframe_ckpt.api.write_job import WriteJob, write_with
 from xframe_ckpt.api.write_report import WriteReport
-from xframe_ckpt.base import LayoutError, OutputError, SourceError, check_choice
+from xframe_ckpt.base import LayoutError, MismatchError, OutputError, SourceError, check_choice
 from xframe_ckpt.checkpoint import LINEAR_AXES, Checkpoint, Format
 from xframe_ckpt.formats import folders, storing
 from xframe_ckpt.rules.sequence import RuleList, RuleSource
@@ -128,6 +128,7 @@ def reshard(
         if opened.origin.ranks != ACCESSORY_DIFF or recipe == trtllm.NAME:
             chain.check_not_diff(opened)
         if recipe == trtllm.NAME:
+            _check_trtllm_options(opened, cuts, to, format)
             return _for_trtllm(opened, out, size, options, dry_run)
         naming = _naming(opened, format, to, recipe)
         whole = transform(opened, Location(), Target(to or NAMINGS[naming].layout), options)
@@ -190,6 +191,16 @@ def _naming(source: Checkpoint, format: str | None, to: str | None, recipe: str 
         return own
     is_paddles = source.origin.format is Format.PDPARAMS and not own
     return "paddlenlp" if to == "paddle" or (to is None and is_paddles) else "safetensors"
+
+
+def _check_trtllm_options(source: Checkpoint, plan: ShardingPlan, to: str | None, format: str | None) -> None:
+    """TensorRT-LLM reads one layout, format and set of cuts. A plan can only say how a source's ranks were cut."""
+    if to not in (None, "torch"):
+        raise LayoutError(f"TensorRT-LLM reads the torch layout, not {to!r}. Leave out the layout to write.")
+    if format not in (None, "safetensors"):
+        raise OutputError(f"TensorRT-LLM reads safetensors, not {format!r}. Leave out the format.")
+    if (plan.cuts or plan.has_parallel_layers) and not source.origin.ranks:
+        raise MismatchError("TensorRT-LLM has cuts of its own. Leave out the plan, and any model given as 'like'.")
 
 
 def _for_trtllm(source: Checkpoint, out: Destination, size: Ranks, options: Options, dry_run: bool) -> WriteJob:

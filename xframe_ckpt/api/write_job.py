@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from xframe_ckpt.api.destination import FORMATS, Destination
+from xframe_ckpt.api.destination import FORMATS, Destination, only_reader
 from xframe_ckpt.api.sources import verified
 from xframe_ckpt.api.write_report import WriteReport
 from xframe_ckpt.base import ProcessGroup, some, warn
@@ -26,6 +26,7 @@ class WriteJob:
     shown: Checkpoint  # what the report describes
     written: Sequence[Checkpoint]
     plans: Mapping[str, FilePlan]
+    file_format: str
     dry_run: bool
     summary: Mapping[str, str] | None
 
@@ -40,7 +41,8 @@ class WriteJob:
         summary: Mapping[str, str] | None = None,
     ) -> "WriteJob":
         result = _ready(result, dry_run)
-        return cls(out, source, result, [result], out.plan(result, default_format), dry_run, summary)
+        file_format = out.format or default_format
+        return cls(out, source, result, [result], out.plan(result, file_format), file_format, dry_run, summary)
 
     @classmethod
     def of_parts(
@@ -57,20 +59,31 @@ class WriteJob:
         """One file for each of `parts`."""
         ready = {name: _ready(part, dry_run) for name, part in parts.items()}
         plans = {**companions, **{name: FORMATS[file_format].plan(part) for name, part in ready.items()}}
-        return cls(out, source, shown, list(ready.values()), plans, dry_run, summary)
+        return cls(out, source, shown, list(ready.values()), plans, file_format, dry_run, summary)
 
     def write(self, group: ProcessGroup) -> WriteReport:
         if not self.dry_run:
             group.run_on_all(lambda: verified(self.source, group))
         deleted, lost = self.out.write(self.plans, self.source, dry_run=self.dry_run, group=group)
         by_rank = group.gather(lambda: [key for part in self.written if lost for key in part if part[key] in lost])
-        overflows = warn(overflow_note(dict.fromkeys(key for keys in by_rank for key in keys)))
-        notes = [*dict.fromkeys(note for part in self.written for note in part.notes), *overflows]
+        overflowed = dict.fromkeys(key for keys in by_rank for key in keys)
+        notes = list(dict.fromkeys(note for part in self.written for note in part.notes))
+        notes += warn([*self._layout_notes(), *overflow_note(overflowed)])
         if deleted:
             notes.append(f"{'Would delete' if self.dry_run else 'Deleted'} the older checkpoint: {some(deleted)}.")
         return WriteReport.of(
             self.source, replace(self.shown, notes=tuple(notes)), self.out.path, self.plans, self.dry_run, self.summary
         )
+
+    def _layout_notes(self) -> list[str]:
+        """Only one framework reads some formats, and it takes the weights to be in its own layout."""
+        reader, layout = only_reader(self.file_format), self.shown.layout
+        if None in (reader, layout) or reader == layout or not any(t.ndim == 2 for t in self.shown.values()):
+            return []
+        return [
+            f"{self.out.path} is in the {layout} layout, despite its {'format' if self.out.is_folder else 'suffix'}. "
+            f"Convert it before you give it to {reader}'s own loader, or load it with xc.load."
+        ]
 
 
 def write_with(group: ProcessGroup, plan: Callable[[], WriteJob]) -> WriteReport:
