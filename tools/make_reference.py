@@ -10,7 +10,7 @@ import docstring_parser
 
 import xframe_ckpt as xc
 from xframe_ckpt.api.compare import Comparison
-from xframe_ckpt.api.inspection import Inspection
+from xframe_ckpt.api.inspection_report import Inspection
 from xframe_ckpt.api.porting.verify import Verification
 from xframe_ckpt.api.restore_report import RestoreReport
 from xframe_ckpt.api.write_report import WriteReport

@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 
 def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """The call's errors offer only the fixes that its caller can use, and its output replaces no file that it read."""
+    """Mark a public call. Its errors offer only fixes that it can take, and it cannot overwrite what it has read."""
 
     @wraps(function)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:

@@ -172,7 +172,7 @@ def convert(
         opened = storing.with_tie_labels(check_not_diff(opened))
         new_layout, why = _layout_to_write(to, model, out, layout)
         target = Target(new_layout, model)
-        location = locate_for_file(opened, target, options)
+        location = _locate_for_file(opened, target, options)
         result = encoded(transform(with_location_noted(opened, location, options), location, target, options))
         result = result if model is None else _checked_against(result, model)
         if out.is_folder and result.converted_from == "torch" != new_layout and not (recipe or options.rules or model):
@@ -196,7 +196,7 @@ def _adapter_job(source: Checkpoint, out: Destination, target: Target, options: 
     return WriteJob.of_parts(out, source, weights, {folder.name: weights}, config, folder.format, dry_run, summary)
 
 
-def locate_for_file(source: Checkpoint, target: Target, options: Options) -> Location:
+def _locate_for_file(source: Checkpoint, target: Target, options: Options) -> Location:
     """A training checkpoint stays whole, unless the job is one that only a model's weights can go through."""
     if not source:
         raise SourceError(f"{source.label} holds no tensors.")

@@ -98,13 +98,17 @@ def load(
         options = Options(layout, roles, RuleList(rules), recipe, select, guess, rank=rank)
         opened = verified(open_source(source, cuts), group)
         if is_adapter(opened):
-            layers, active = dict(part.live.adapter.layers(model)), getattr(model, "active_adapter", None)
-            state = forms.for_model(adapter_after_rules(opened, options), part.live.state_dict_view, layers, active)
-            return plan_load(part.live, state, strictness)
+            return plan_load(part.live, adapter_for(part.live, adapter_after_rules(opened, options)), strictness)
         weights = check_not_diff(opened)
         return plan_restore({"": part}, {"": options}, Restoring(weights, strictness)).plans[""]
 
     return run_load(group.run_on_all(make_plan))
+
+
+def adapter_for(live: LiveModel, adapter: Checkpoint) -> Checkpoint:
+    """A LoRA adapter's weights, under the keys of the model's active adapter."""
+    layers, active = dict(live.adapter.layers(live.model)), getattr(live.model, "active_adapter", None)
+    return forms.for_model(adapter, live.state_dict_view, layers, active)
 
 
 def run_load(plan: PartPlan) -> LoadResult:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from xframe_ckpt.api.averages import with_average
+from xframe_ckpt.api.moving_averages import with_average
 from xframe_ckpt.base import CheckpointError, Fix, MismatchError, SourceError, some
 from xframe_ckpt.checkpoint import Checkpoint, tree
 from xframe_ckpt.models.loading import ModelLoad
@@ -76,11 +76,9 @@ def plan_restore(parts: Mapping[str, Part], options: Mapping[str, Options], rest
             if network and not (own.rules or own.roles) and _stored_alike(source, location, locations[network]):
                 own = replace(own, rules=options[network].rules, roles=options[network].roles)
             plan.plans[name] = loads[name] = _plan_model(name, models[name], weights, location, own, restoring)
-        plan.prefixes[name], plan.origins[name], plan.notes[name] = (
-            location.average or location.prefix,
-            str(location),
-            [*location.notes, *notes],
-        )
+        plan.prefixes[name] = location.average or location.prefix
+        plan.origins[name] = str(location)
+        plan.notes[name] = [*location.notes, *notes]
     others = {name: part for name, part in _with_own_schedulers(parts).items() if type(part) not in (ModelPart, Part)}
     for name in sorted(others, key=lambda name: HANDLERS.index(type(others[name]))):
         lone = {key: parts[own].value for own, key in plan.prefixes.items() if isinstance(parts.get(own), TensorPart)}

@@ -1,4 +1,4 @@
-"""Writing a source as one file a rank."""
+"""Writing a source as one file for each rank."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -118,10 +118,8 @@ def reshard(
     def make_plan() -> WriteJob:
         out = Destination.of(folder, overwrite=overwrite, is_folder=True)
         size = Ranks(whole_number("tp_size", tp_size, 1), whole_number("ep_size", ep_size, 1))
-        options, cuts = (
-            Options(layout, roles, RuleList(rules), recipe, None, guess, dtype),
-            ShardingPlan.of(plan, open_target(like)),
-        )
+        options = Options(layout, roles, RuleList(rules), recipe, None, guess, dtype)
+        cuts = ShardingPlan.of(plan, open_target(like))
         opened = storing.with_tie_labels(open_source(source, cuts, replicas).select(select or ""))
         if rank_folders.is_share(opened):
             raise SourceError(f"{opened.label} is one rank's share, not a model. Give the folder of all the ranks.")
@@ -172,6 +170,7 @@ def _for_ranks(
 
 
 def _naming(source: Checkpoint, format: str | None, to: str | None, recipe: str | None) -> str:
+    """The format of the rank files: the one that was asked for, or else the one that suits the source."""
     own = source.origin.ranks
     if to is not None:
         check_choice("to", to, LINEAR_AXES, LayoutError)
@@ -179,11 +178,8 @@ def _naming(source: Checkpoint, format: str | None, to: str | None, recipe: str 
         raise OutputError(f"{source.label} is a diff, and only its own file names say so. Leave out the format.")
     if own != ACCESSORY_DIFF and format is not None:
         check_choice("format", format, [name for name in NAMINGS if name != ACCESSORY_DIFF], OutputError)
-    if (
-        name := own
-        if own == ACCESSORY_DIFF
-        else format or ("meta" if recipe == "meta" and own not in ("meta", "accessory") else None)
-    ):
+    for_recipe = "meta" if recipe == "meta" and own not in ("meta", "accessory") else None
+    if name := own if own == ACCESSORY_DIFF else format or for_recipe:
         if to is not None and NAMINGS[name].layout not in (None, to):
             raise LayoutError(f"The format {name!r} is read by {NAMINGS[name].layout}, not by {to}.")
         return name
@@ -207,11 +203,8 @@ def _for_trtllm(source: Checkpoint, out: Destination, size: Ranks, options: Opti
     recipe = trtllm.recipe_for(source)
     weights = transform(recipe.weights, Location(), Target("torch"), replace(options, recipe=None, dtype=None))
     whole = ranks.with_padding_noted(recipe.converted(weights, options.dtype), size.tp)
-    shares, parts, configs = (
-        size.shares(ranks.with_checked_cuts(whole, ShardingPlan(), size.tp)),
-        dict[str, Checkpoint](),
-        {},
-    )
+    shares = size.shares(ranks.with_checked_cuts(whole, ShardingPlan(), size.tp))
+    parts, configs = dict[str, Checkpoint](), {}
     for prefix, config in recipe.configs(whole, *size).items():
         configs[f"{prefix}config.json"] = folders.json_file(config)
         parts |= {f"{prefix}rank{rank}.safetensors": share.select(prefix) for rank, share in enumerate(shares)}

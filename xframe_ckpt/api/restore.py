@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from xframe_ckpt.api.boundary import public
+from xframe_ckpt.api.load import adapter_for
 from xframe_ckpt.api.planning import about_part, plan_restore
 from xframe_ckpt.api.processes import process_group_for
 from xframe_ckpt.api.restore_report import RestoreReport, leftovers
@@ -21,7 +22,7 @@ from xframe_ckpt.models.parts.plan import PartPlan, run_plans
 from xframe_ckpt.rules.sequence import RuleList, RuleSource
 from xframe_ckpt.transforms import trainers
 from xframe_ckpt.transforms.diffs.chain import check_not_diff
-from xframe_ckpt.transforms.diffs.lora import forms, is_adapter
+from xframe_ckpt.transforms.diffs.lora import is_adapter
 from xframe_ckpt.transforms.locating.names import meaning
 from xframe_ckpt.transforms.pipeline import Options
 from xframe_ckpt.transforms.roles import classes
@@ -92,7 +93,8 @@ def restore(
     opened = group.run_on_all(lambda: _open(source, handlers, group))
     if isinstance(source, str | os.PathLike):
         opened = with_own_state(opened, handlers, group, strict=strict)
-    report, step = restore_parts(opened, handlers, request, group), dict(tree.children(opened.skeleton)).get("step")
+    report = restore_parts(opened, handlers, request, group)
+    step = dict(tree.children(opened.skeleton)).get("step")
     return replace(report, step=step if type(step) is int else step_of(opened))
 
 
@@ -151,7 +153,7 @@ def restore_parts(
 
 
 def _open(source: Source, parts: Mapping[str, Part], group: ProcessGroup) -> Checkpoint:
-    """With the state that a trainer keeps beside the weights."""
+    """Open the weights, with the state that a trainer keeps in other files beside them."""
     has_optimizer = any(isinstance(part, OptimizerPart) for part in parts.values())
     is_on_hub = isinstance(source, str) and source.startswith(hub.SCHEME)
     path = parse(source) if is_address(source) and not is_on_hub else None
@@ -166,22 +168,14 @@ def _open(source: Source, parts: Mapping[str, Part], group: ProcessGroup) -> Che
         weights = replace(weights, origin=replace(weights.origin, adapter_config=None))
     models = [part.live for part in parts.values() if isinstance(part, ModelPart)]
     if is_adapter(weights) and len(models) == 1:  # peft's, which has other keys and leaves out the frozen weights
-        state = models[0].state_dict_view
-        layers, active = (
-            dict(models[0].adapter.layers(models[0].model)),
-            getattr(models[0].model, "active_adapter", None),
-        )
-        entries = forms.for_model(weights, state, layers, active).entries
+        entries = adapter_for(models[0], weights).entries
         weights = weights.with_entries(entries, skeleton={}, origin=replace(weights.origin, adapter_config=None))
     weights = verified(check_not_diff(weights), group)
     for beside in trainers.SIDE_FILES if is_address(source) or isinstance(source, Checkpoint) else ():
         weights = beside(weights)
     averages = [part for name, part in parts.items() if isinstance(part, ModelPart) and meaning(name).is_average]
     weights = lightning.with_averaging_state(weights, {key for part in averages for key in part.live.state_dict_view})
-    if has_optimizer and "trainer_state" in weights.origin.training_state and "torch" not in _frameworks(parts):
+    has_torch_part = any(adapter.name == "torch" for adapter in adapters_of(parts))
+    if has_optimizer and "trainer_state" in weights.origin.training_state and not has_torch_part:
         weights = classes.in_class_order(weights)
     return for_restore(weights, with_optimizer=has_optimizer)
-
-
-def _frameworks(parts: Mapping[str, Part]) -> list[str]:
-    return [adapter.name for adapter in adapters_of(parts)]

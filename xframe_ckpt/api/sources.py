@@ -60,12 +60,12 @@ def open_source(source: Source, plan: ShardingPlan = ShardingPlan(), replicas: s
         return mark_special(_open_model(source))
     if isinstance(source, Checkpoint):
         files_read().update(source.files)
-        return _as_origin(source)
+        return _without_earlier_keys(source)
     if isinstance(source, Mapping):
         has_parts = any(map(StatefulPart.accepts, source.values()))
         return mark_special(collect(handlers_for(source)) if has_parts else in_memory.from_mapping(source))
     if isinstance(source, list | tuple):
-        return _as_origin(chain([open_source(link, plan, replicas) for link in source]))
+        return _without_earlier_keys(chain([open_source(link, plan, replicas) for link in source]))
     raise SourceError(f"A source is a path, a dict of tensors or a model, not {a_type(source)}.")
 
 
@@ -90,7 +90,7 @@ def open_target(like: Source) -> Checkpoint | None:
     return LiveModel(like).state_dict_view if find_adapter(like) else infer_roles(open_source(like))
 
 
-def _as_origin(checkpoint: Checkpoint) -> Checkpoint:
+def _without_earlier_keys(checkpoint: Checkpoint) -> Checkpoint:
     """A job's reports and errors speak of the keys that it was given, not of those that they were once made from."""
     made = {key: replace(entry, sources=()) for key, entry in checkpoint.entries.items() if entry.sources}
     return checkpoint.updated(made) if made else checkpoint

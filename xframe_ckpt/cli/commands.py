@@ -15,6 +15,7 @@ from xframe_ckpt.base.remote.stores import without_secrets
 from xframe_ckpt.cli import options as shared
 from xframe_ckpt.cli.reports import MatchReport, RecipeList
 from xframe_ckpt.cli.running import Commands
+from xframe_ckpt.cli.values import as_arguments, model_or_source
 
 
 def _print_version(context: click.Context, parameter: object, is_asked: bool) -> None:
@@ -100,7 +101,7 @@ def convert(source: str, output: str, **options: Any) -> object:
       xframe-ckpt convert model.pdparams model.pt --dtype bfloat16 --drop 'head.*'
       xframe-ckpt convert hf://owner/name folder --to paddle --recipe paddlenlp
     """
-    return xc.convert(source, output, **shared.as_arguments(options))
+    return xc.convert(source, output, **as_arguments(options))
 
 
 @app.command()
@@ -186,7 +187,7 @@ def apply(
     from xframe_ckpt.api.diffs import write_applied
 
     result = xc.apply_diff(base, *diffs, scale=scale if len(scale) > 1 else (*scale, 1)[0], grow=grow, untie=untie)
-    return write_applied(result, output, **shared.as_arguments(options))
+    return write_applied(result, output, **as_arguments(options))
 
 
 @app.command()
@@ -222,7 +223,7 @@ def average(sources: tuple[str, ...], output: str, weights: tuple[float, ...], *
 
     if len(sources) < 2:
         raise click.UsageError("Give at least two sources, and then the output.")
-    return write_applied(xc.average(sources, weights=weights or None), output, **shared.as_arguments(options))
+    return write_applied(xc.average(sources, weights=weights or None), output, **as_arguments(options))
 
 
 @app.command()
@@ -282,7 +283,7 @@ def reshard(source: str, folder: str, **options: Any) -> object:
       xframe-ckpt reshard four/ two/ --tp 2 --to paddle
       xframe-ckpt reshard mlp.pt ranks/ --tp 2 --cut 'up.weight=column' --cut 'down.weight=row'
     """
-    return xc.reshard(source, folder, **shared.as_arguments(options))
+    return xc.reshard(source, folder, **as_arguments(options))
 
 
 @app.command()
@@ -312,7 +313,7 @@ def match(source: str, model: str, output: Path | None, dry_run: bool, overwrite
     """
     from xframe_ckpt.api.rules import write_rules
 
-    rules = xc.match(shared.model_or_source(source), shared.model_or_source(model), **options)
+    rules = xc.match(model_or_source(source), model_or_source(model), **options)
     if output is not None:
         write_rules(rules, output, overwrite=overwrite, dry_run=dry_run)
     return MatchReport(None if dry_run else output, len(rules), rules.questions, str(rules))
@@ -343,7 +344,7 @@ def verify(
     Example:
       xframe-ckpt verify nets:TorchNet nets:PaddleNet image.npy --weights-a net.pt --weights-b net.pdparams
     """
-    models = [shared.model_or_source(model_a), shared.model_or_source(model_b)]
+    models = [model_or_source(model_a), model_or_source(model_b)]
     for model, weights in zip(models, (weights_a, weights_b)):
         if weights is not None:
             with about(f"Cannot load {without_secrets(weights)}; convert it first, or call xc.load in the factory"):

@@ -1,25 +1,12 @@
-"""The options that commands share, and their values as the library takes them."""
+"""The options that commands share."""
 
-import importlib
-import os
-import re
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import reduce
-from pathlib import Path
 from typing import Any
 
 from click import option
 
-import xframe_ckpt as xc
-from xframe_ckpt.base import CheckpointError, SourceError
-from xframe_ckpt.base.remote.stores import without_secrets
-from xframe_ckpt.base.storage import files_read
-from xframe_ckpt.formats.folders import WEIGHT_SUFFIXES
-
 Decorator = Callable[[Any], Any]
-
-_FACTORY = re.compile(r"(?P<module>[A-Za-z_][\w.]+):(?P<name>[A-Za-z_][\w.]*)")  # one letter would be a drive
 
 
 def _together(*decorators: Decorator) -> Decorator:
@@ -102,54 +89,3 @@ writing = _together(
     option("--dry-run", is_flag=True, help="Show what would be done, and write nothing."),
     option("--overwrite", is_flag=True, help="Replace an existing output, once the new one is complete."),
 )
-
-
-def as_arguments(options: dict[str, Any]) -> dict[str, Any]:
-    """The options of `layouts`, `like` and `renaming` as keyword arguments, and any others as they are."""
-    arguments = {name: value for name, value in options.items() if name not in ("reverse", "rename", "drop")}
-    arguments["roles"] = dict(_pairs("--role", "PATTERN=ROLE", options["roles"]))
-    arguments["like"] = model_or_source(options["like"])
-    if "cut" in options:
-        arguments["plan"] = [dict(_pairs("--cut", "PATTERN=CUT", arguments.pop("cut"))), options["plan"]]
-    if "rules" in options:
-        if options["reverse"] and not options["rules"]:
-            raise CheckpointError("--reverse needs --rules FILE.")
-        files = xc.Rules(options["rules"])
-        arguments["rules"] = [
-            [xc.Drop(text) for text in options["drop"]],
-            files.inverse(arguments["like"]) if options["reverse"] else files,
-            [xc.Rename(old, new) for old, new in _pairs("--rename", "OLD=NEW", options["rename"])],
-        ]
-    return arguments
-
-
-def _pairs(flag: str, shape: str, texts: Sequence[str]) -> list[tuple[str, str]]:
-    for text in texts:
-        if "=" not in text:
-            raise CheckpointError(f"{flag} takes {shape}, and {without_secrets(text)!r} has no '='.")
-    return [(left, right) for left, _, right in (text.rpartition("=") for text in texts)]
-
-
-def model_or_source(text: str | None) -> Any:
-    """What `package.module:factory` returns when it is called; any other text as it is."""
-    if not text or os.path.exists(text):
-        return text
-    module, _, name = text.rpartition(".")
-    if _FACTORY.fullmatch(f"{module}:{name}") and not text.endswith(WEIGHT_SUFFIXES):
-        raise SourceError(f"{text} does not exist. If it is a class or function, write {module}:{name}.")
-    return model(text) if _FACTORY.fullmatch(text) else text
-
-
-def model(text: str) -> Any:
-    parts = _FACTORY.fullmatch(text)
-    if not parts:
-        raise SourceError(f"{text!r} should be package.module:factory, naming a class or function that gives a model.")
-    sys.path.insert(0, os.getcwd())  # as `python -m` would
-    try:
-        factory: Any = importlib.import_module(parts["module"].removesuffix(".py"))
-        files_read().add(Path(getattr(factory, "__file__", None) or ""))
-        for name in parts["name"].split("."):
-            factory = getattr(factory, name)
-        return factory()
-    except Exception as error:  # the user's own code, so anything can go wrong
-        raise SourceError(f"Cannot build {text}: {type(error).__name__}: {error}") from error

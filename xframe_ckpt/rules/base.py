@@ -12,6 +12,9 @@ from xframe_ckpt.rules.table import Edit, Table
 
 Entries = Sequence[Entry]
 
+# The fields of an entry that no longer hold once a rule has made a new tensor from it.
+NEW_TENSOR: dict[str, Any] = {"name": None, "tie": None, "full_shape": None, "cut": None}
+
 
 class Match(NamedTuple):
     """One application of a rule."""
@@ -31,8 +34,9 @@ class Rule:
     # The fields that hold patterns.
     INPUTS: ClassVar[tuple[str, ...]] = ("key",)
     OUTPUTS: ClassVar[tuple[str, ...]] = ("key",)
-    SEVERAL: ClassVar[str] = ""  # the one that holds a list of them
-    KIND: ClassVar[str] = ""  # of a rule that takes a weight's bias along, unless another of its kind names that bias
+    SEVERAL: ClassVar[str] = ""  # the field that holds a list of patterns, if there is one
+    # A rule with a kind takes a weight's bias along, unless another rule of that kind names the bias.
+    KIND: ClassVar[str] = ""
 
     def __post_init__(self) -> None:
         try:
@@ -59,7 +63,7 @@ class Rule:
             raise RuleError(f"The patterns {list(self.inputs)} must have the same captures.")
 
     def captures_of(self, text: str) -> set[str]:
-        """Those of one of its patterns that tell one match from another."""
+        """The names in the pattern `text` that tell one match of this rule from another."""
         return pattern(text).names
 
     def normalize(self, name: str, value: object) -> None:
@@ -69,7 +73,7 @@ class Rule:
         """Check the fields other than patterns, and `normalize` them."""
 
     def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries | None:
-        """The entries for the output `keys`, or None to pass this match by."""
+        """The entries for the output `keys`, or None to skip this match."""
         raise NotImplementedError
 
     def reverse(self, seen: Entries | None, table: Table | None) -> "Rule":

@@ -7,7 +7,7 @@ from typing import Any
 from xframe_ckpt.base import RuleError, check_choice
 from xframe_ckpt.checkpoint import Change, Entry, ShardSpec
 from xframe_ckpt.checkpoint.companions import bias_key
-from xframe_ckpt.rules.base import Entries, Match, Rule, whole_numbers
+from xframe_ckpt.rules.base import NEW_TENSOR, Entries, Match, Rule, whole_numbers
 from xframe_ckpt.rules.patterns import Captures, pattern
 from xframe_ckpt.rules.table import Table
 from xframe_ckpt.tensors import LAZY, Constant, LazyTensor, fusion, orders
@@ -73,7 +73,7 @@ class _AlongAxis(Rule):
 
 
 def _made(entry: Entry, done: str, tensor: LazyTensor, change: Change = Change.NONE) -> Entry:
-    return entry.after(done, tensor, change, name=None, tie=None, full_shape=None, cut=None)
+    return entry.after(done, tensor, change, **NEW_TENSOR)
 
 
 @dataclass(frozen=True, repr=False)
@@ -313,7 +313,7 @@ class Rotary(_AlongAxis):
         check_choice("to", self.to, orders.ROTARY_ORDERS)
 
     def _check_bias_is_beside(self, weight: str, table: Table) -> None:
-        """Left behind, it would keep its shape and its old order, and nothing later could tell."""
+        """A bias that was renamed apart from its weight would keep its old order, and no shape would show that."""
         old = bias_key(table.sources(weight)[0])
         if (
             self.dim != "out"
@@ -331,9 +331,8 @@ class Rotary(_AlongAxis):
     def _heads(self, entry: Entry, table: Table, key: str) -> int:
         (size,), stated = self.sizes_of([entry], table), table.heads([entry])
         layer = key.rpartition(".")[0].rpartition(".")[2]
-        count = {"wq": stated.heads, "q_proj": stated.heads, "wk": stated.kv_heads, "k_proj": stated.kv_heads}.get(
-            layer
-        )
+        counts = {"wq": stated.heads, "q_proj": stated.heads, "wk": stated.kv_heads, "k_proj": stated.kv_heads}
+        count = counts.get(layer)
         head_size = stated.size or (size // count if count and not size % count else None)
         if self.heads is None and (not head_size or size % head_size):
             raise RuleError("No config.json or params.json gives a head size that fits it. Give heads=.")

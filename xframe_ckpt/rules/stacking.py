@@ -3,19 +3,17 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from xframe_ckpt.base import RuleError, about
 from xframe_ckpt.checkpoint import KEEP, Axes, Entry, Evidence, Kind
 from xframe_ckpt.checkpoint.axes import EXPERT, unstacked
 from xframe_ckpt.checkpoint.companions import bias_key
-from xframe_ckpt.rules.base import Entries, Match, Rule
+from xframe_ckpt.rules.base import NEW_TENSOR, Entries, Match, Rule
 from xframe_ckpt.rules.patterns import Captures, pattern
 from xframe_ckpt.rules.table import Edit, Table
 from xframe_ckpt.tensors import LAZY, dtypes
 from xframe_ckpt.tensors.shards import axis_of, whole_number
 
-_NEW_TENSOR: dict[str, Any] = {"name": None, "tie": None, "full_shape": None, "cut": None}
 _EXPERTS_KEY = re.compile(r"(?<![a-z])(experts?|moe)(?![a-z])(?!.*(conv|\.\d+\.))", re.I)
 UNKNOWN_STACK = Evidence(Kind.CONTESTED, "nothing says how the stack that it comes from stores its matrices")
 _UNKNOWN_PARTS = [  # by the axis that they were stacked along
@@ -136,7 +134,7 @@ class Stack(_Stacking):
             if entry.axes not in (None, first.axes) or entry.transposed_by_rule != first.transposed_by_rule:
                 raise RuleError("Its parts are not all stored the same way round. Transpose some of them first.")
         axis = axis_of(self.dim, (*first.shape, len(entries)))
-        stack = first.after("stacked", LAZY.stack([entry.tensor for entry in entries], axis), **_NEW_TENSOR)
+        stack = first.after("stacked", LAZY.stack([entry.tensor for entry in entries], axis), **NEW_TENSOR)
         if first.is_linear and first.axes and len(first.shape) == 2:
             return stack.but(axes=stacked_along(first.axes, axis))
         if len(first.shape) == 2 and first.axes is None:
@@ -182,7 +180,7 @@ class Unstack(_Stacking):
     @staticmethod
     def _without_axis(stack: Entry, axis: int) -> Entry:
         """What is known of each part."""
-        part, axes = stack.but(**_NEW_TENSOR), stack.axes or ()
+        part, axes = stack.but(**NEW_TENSOR), stack.axes or ()
         if len(stack.shape) != 3:
             return part.but(axes=None, evidence=None)
         if axes == KEEP or axes[axis : axis + 1] == (EXPERT,):

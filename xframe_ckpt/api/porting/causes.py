@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xframe_ckpt.api.porting.errors import differ, error, one_is_activated
+from xframe_ckpt.api.porting.distances import differ, one_is_activated, relative_error
 from xframe_ckpt.api.porting.watching import Call
 
 _FUSED = "a fused order: the two take Q, K and V (or gate and up) from different rows"
@@ -69,7 +69,7 @@ def _runs(ours: Sequence[Call], free: Sequence[Call]) -> Iterator[tuple[Sequence
 
 
 def _total(calls: Sequence[Call]) -> tuple[int, ...]:
-    return calls[0].mark if len(calls) == 1 else tuple(map(sum, zip(*(call.mark for call in calls))))
+    return calls[0].checksum if len(calls) == 1 else tuple(map(sum, zip(*(call.checksum for call in calls))))
 
 
 def with_other_values(pairs: Sequence[Pair], second: Sequence[Call]) -> Culprit | None:
@@ -80,7 +80,7 @@ def with_other_values(pairs: Sequence[Pair], second: Sequence[Call]) -> Culprit 
         return None
     for a, b in zip(ours, theirs):
         x, y = (np.sort(call.matrix(), axis=None).astype(np.float64) for call in (a, b))
-        if a.has_run and not (x.any() and y.any() and error(x / np.abs(x).max(), y / np.abs(y).max()) < 1e-5):
+        if a.has_run and not (x.any() and y.any() and relative_error(x / np.abs(x).max(), y / np.abs(y).max()) < 1e-5):
             return Culprit(Pair([a], [b]), _OTHER_VALUES, is_within=True)
     return None
 

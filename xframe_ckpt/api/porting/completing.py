@@ -53,11 +53,13 @@ def completed(source: Checkpoint, target: Checkpoint, rules: list[Rule], questio
         raise MismatchError(
             f"No tensor of {source.label} has a counterpart in {target.label}. Are they the same model?", BY_ORDER
         )
-    turned = [key for key in fit.mismatched if key in renamed and fit.source[key].shape[::-1] == target[key].shape]
-    for key in turned:  # stored the other way round from what the layouts say
+    reversed_shapes = [
+        key for key in fit.mismatched if key in renamed and fit.source[key].shape[::-1] == target[key].shape
+    ]
+    for key in reversed_shapes:  # stored the other way round from what the layouts say
         if Change.TRANSPOSED in fit.source.entries[key].changes:
             questions.append(f"{key!r} fits only untransposed. Give its role with roles= or --role.")
-    wanted = [key for key in turned if Change.TRANSPOSED not in fit.source.entries[key].changes]
+    wanted = [key for key in reversed_shapes if Change.TRANSPOSED not in fit.source.entries[key].changes]
     rules += [Transpose(text) for text in dict.fromkeys(map(folded, map(escape, wanted)))]
     if wanted and any(target.entries[key].is_linear and len(set(target[key].shape)) > 1 for key in fit.values):
         questions.append(
@@ -67,9 +69,9 @@ def completed(source: Checkpoint, target: Checkpoint, rules: list[Rule], questio
         questions.append(f"Some weights needed transposing. Do the square ones too: {some(squares)}?")
     if guessed := [key for key, entry in fit.source.entries.items() if entry.known_by(Kind.GUESS)]:
         questions.append(f"{guess_note(guessed)} Are they right?")
-    misfits = {folded(key): why for key, why in fit.mismatched.items() if key not in turned}
-    questions += [f"How does {text!r} fit? It has {why}." for text, why in misfits.items()]
-    missing = [key for key in fit.missing if key not in turned]
+    mismatched = {folded(key): why for key, why in fit.mismatched.items() if key not in reversed_shapes}
+    questions += [f"How does {text!r} fit? It has {why}." for text, why in mismatched.items()]
+    missing = [key for key in fit.missing if key not in reversed_shapes]
     if missing and not questions:
         absent, spare = (some(patterns(keys, fit.values), 10) for keys in (missing, fit.unexpected))
         if source.origin.format is Format.PADDLE_INFERENCE and not any(key in source for key in fit.unexpected):
@@ -77,10 +79,10 @@ def completed(source: Checkpoint, target: Checkpoint, rules: list[Rule], questio
         else:
             questions.append(f"Where do {absent} come from? Left over: {spare or 'nothing'}.")
     layers = {parent(key) for key in fit.values}
-    if strays := [key for key in fit.unexpected if key.endswith(".bias") and parent(key) in layers]:
-        questions.append(f"The model has no place for {some(strays, 3)}. Was a BatchNorm folded into that layer?")
+    if extra_biases := [key for key in fit.unexpected if key.endswith(".bias") and parent(key) in layers]:
+        questions.append(f"The model has no place for {some(extra_biases, 3)}. Was a BatchNorm folded into that layer?")
     if not missing:
-        unused = [key for key in fit.unexpected if key in renamed and key not in strays]
+        unused = [key for key in fit.unexpected if key in renamed and key not in extra_biases]
         rules += map(Drop, patterns(unused, renamed.keys() - set(unused)))
         if inner := _within_the_model(unused, renamed):
             questions.append(
@@ -90,7 +92,7 @@ def completed(source: Checkpoint, target: Checkpoint, rules: list[Rule], questio
 
 
 def _within_the_model(unused: Sequence[str], renamed: Checkpoint) -> list[str]:
-    """A head or a pooler may go without a word. A norm, or a part of a block that is used, changes the results."""
+    """The unused keys whose loss changes the results: norms, and parts of used blocks. A head may simply go."""
     old = {key: (entry.sources or (key,))[0] for key, entry in renamed.entries.items()}
     used = [old[key] for key in renamed.keys() - set(unused)]
     start = len(common_prefix(used))

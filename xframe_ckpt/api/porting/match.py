@@ -67,10 +67,8 @@ def match(source: Source, model: Source, *, by_order: bool = False, select: str 
         proposed, ordered, questions = _for_names(opened, target, by_order)
     found = completed(opened, target, proposed, questions)
     rules = Rules([selecting, found])
-    rules.files, rules.comments = (
-        {path for path in files_read() if isinstance(path, Path)},
-        dict.fromkeys(ordered, _ON_ORDER),
-    )
+    rules.files = {path for path in files_read() if isinstance(path, Path)}
+    rules.comments = dict.fromkeys(ordered, _ON_ORDER)
     return rules
 
 
@@ -124,9 +122,8 @@ def _for_names(opened: Checkpoint, target: Checkpoint, by_order: bool) -> tuple[
     doubts = [(_open(left, paired), _open(right, set(paired.values()))) for left, right in doubts]
     doubts = [doubt for doubt in doubts if all(doubt)]
     questions = [_question(left, right) for left, right in doubts]
-    questions += ["If both list their layers in one order, match with by_order (--by-order)."] * (
-        len(doubts) > 2 and not by_order
-    )
+    if len(doubts) > 2 and not by_order:
+        questions.append("If both list their layers in one order, match with by_order (--by-order).")
     renames, last = _renames([*pairs, *ordered], ours)
     rules = [*_leaf_renames([*pairs, *ordered], ours, theirs), *renames.values(), *last]
     left, right = (

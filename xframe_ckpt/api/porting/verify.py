@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from xframe_ckpt.api.boundary import public
-from xframe_ckpt.api.porting import causes, errors
+from xframe_ckpt.api.porting import causes, distances
 from xframe_ckpt.api.porting.causes import Culprit, Pair
 from xframe_ckpt.api.porting.watching import Pass, forward_pass
 from xframe_ckpt.api.sources import open_source
@@ -20,9 +20,9 @@ from xframe_ckpt.base.errors import check_tolerance
 from xframe_ckpt.base.storage import check_not_url
 from xframe_ckpt.tensors import Array, LazyTensor, as_lazy, find_backend
 
-_BLIND = "The output hardly depends on the input, so it cannot show a difference in the early layers."
-_UNSEEN = "not known, because one side does not show its layers' values"
-_INNER = 10  # values inside a model are noisier than its outputs, so they get this many times the tolerance
+_IGNORES_INPUT = "The output hardly depends on the input, so it cannot show a difference in the early layers."
+_CAUSE_UNKNOWN = "not known, because one side does not show its layers' values"
+_INNER_FACTOR = 10  # values inside a model are noisier than its outputs, so they get this many times the tolerance
 
 
 @dataclass(frozen=True)
@@ -103,20 +103,25 @@ def verify(model_a: Any, model_b: Any, *inputs: Any, tolerance: float = 1e-5) ->
         return Verification(False, math.inf, paired, None, None, cause, warnings)
     if not any(a.size for a, _ in outputs):
         raise CheckpointError("The outputs are empty, so there is nothing to compare.")
-    error, culprit = max(errors.error(a, b) for a, b in outputs), causes.first_culprit(pairs, _INNER * tolerance)
-    agree = error <= tolerance and max(errors.log_error(a, b) for a, b in outputs) <= _INNER * tolerance
-    is_saturated = any(errors.is_saturated(a) for a, _ in outputs)
-    is_blind = agree and _ignores_input(model_a, given, first, _INNER * tolerance)
+    error, culprit = (
+        max(distances.relative_error(a, b) for a, b in outputs),
+        causes.first_culprit(pairs, _INNER_FACTOR * tolerance),
+    )
+    agree = error <= tolerance and max(distances.log_error(a, b) for a, b in outputs) <= _INNER_FACTOR * tolerance
+    is_saturated = any(distances.is_saturated(a) for a, _ in outputs)
+    ignores_input = agree and _ignores_input(model_a, given, first, _INNER_FACTOR * tolerance)
     warnings += _about_coverage(pairs, first, second, is_saturated)
-    warnings += [_BLIND] * (is_blind and not is_saturated)
+    warnings += [_IGNORES_INPUT] * (ignores_input and not is_saturated)
     if (changed := causes.with_other_values(pairs, second.calls)) and (agree or (culprit and not culprit.pair.b)):
         culprit = changed
-    elif agree and not (culprit and (is_blind or _is_hidden_fault(culprit, pairs, is_saturated, _INNER * tolerance))):
+    elif agree and not (
+        culprit and (ignores_input or _is_hidden_fault(culprit, pairs, is_saturated, _INNER_FACTOR * tolerance))
+    ):
         if culprit and culprit.pair.b:
             warnings.append(f"The outputs agree, but {culprit.pair.a[0].name} differs: {culprit.cause}.")
         return Verification(True, error, paired, None, None, None, warnings)
     if (culprit := culprit or causes.first_culprit(pairs, tolerance)) is None:
-        cause = "the code after the last layer" if any(pair.has_inputs for pair in pairs) else _UNSEEN
+        cause = "the code after the last layer" if any(pair.has_inputs for pair in pairs) else _CAUSE_UNKNOWN
         return Verification(False, error, paired, None, None, cause, warnings)
     layer, counterpart = (side[0].name if side else None for side in culprit.pair)
     return Verification(False, error, paired, layer, counterpart, culprit.cause, warnings)
@@ -144,7 +149,8 @@ def _ignores_input(model: Any, inputs: Sequence[Any], seen: Pass, tolerance: flo
     with suppress(CheckpointError):
         other = forward_pass(model, [*inputs[:at], 0.5 - inputs[at], *inputs[at + 1 :]]).outputs
         return all(
-            path in other and errors.error(output, other[path]) <= tolerance for path, output in seen.outputs.items()
+            path in other and distances.relative_error(output, other[path]) <= tolerance
+            for path, output in seen.outputs.items()
         )
     return False
 
@@ -196,7 +202,7 @@ def _about_coverage(pairs: Sequence[Pair], first: Pass, second: Pass, is_saturat
     if idle := [call.name for call in calls if not call.has_run]:
         yield f"{some(idle, 3)} did not run on this input, and so went untested."
     zeros = (call for call in calls if call.input is not None and call.input.dtype.kind == "f" and not call.input.any())
-    if starved := [call.name for call in zeros]:
-        yield f"{some(starved, 3)} got only zeros, which cannot show a wrong weight. Try a random input."
+    if given_zeros := [call.name for call in zeros]:
+        yield f"{some(given_zeros, 3)} got only zeros, which cannot show a wrong weight. Try a random input."
     if is_saturated:
         yield "An output is constant, a label or a nearly certain probability, which can hide a difference."

@@ -32,7 +32,7 @@ class Call:
     name: str
     weight: Entry
     settings: Mapping[str, Any]
-    mark: tuple[int, int]  # the same for any order of the weight's values, and the sum of its parts' marks
+    checksum: tuple[int, int]  # the same in any order of the values; a fused weight's is the sum of its parts'
     input: Array | None
     output: Array | None
 
@@ -52,7 +52,7 @@ class Pass:
     shows_weights: bool = True
 
 
-def _mark(entry: Entry) -> tuple[int, int]:
+def _checksum(entry: Entry) -> tuple[int, int]:
     total = size = 0
     for (values,) in executor.stream(LAZY.cast(entry.tensor, "float32")):
         total, size = total + int(values.view(np.uint32).sum(dtype=np.uint64)), size + values.size
@@ -143,7 +143,7 @@ def _of_export(export: Checkpoint, inputs: Sequence[Any]) -> Pass:
     keys = (layer.get("weight") or next(iter(layer.values())) for layer in export.origin.unnamed_layers)
     weights = {key: export.entries[key] for key in keys} or {p[:-1]: entry for p, entry in _weights(export).items()}
     floats = {name: entry for name, entry in weights.items() if dtypes.kind(entry.tensor.dtype) == "float"}
-    return Pass([Call(name, entry, {}, _mark(entry), None, None) for name, entry in floats.items()], outputs)
+    return Pass([Call(name, entry, {}, _checksum(entry), None, None) for name, entry in floats.items()], outputs)
 
 
 def _of_model(model: Any, inputs: Sequence[Any]) -> Pass:
@@ -161,7 +161,7 @@ def _of_model(model: Any, inputs: Sequence[Any]) -> Pass:
         settings = {name: around[name] for name in _OF_ATTENTION if name in around} | dict(probe.settings(layer))
         values = _first_tensor(arguments), _first_tensor(output)
         calls[prefix] = Call(
-            prefix[:-1] or "(the model)", weights[prefix], settings, _mark(weights[prefix]), *values, has_run
+            prefix[:-1] or "(the model)", weights[prefix], settings, _checksum(weights[prefix]), *values, has_run
         )
         if "heads" in settings and (last := f"{prefix}out_proj.") in weights:  # torch uses it without calling it
             seen(last, layers[last], None, output, has_run)

@@ -1,1 +1,1 @@
-"""What `CheckpointManager` needs to save a step."""
+"""What `CheckpointManager` needs to save and restore a step."""

@@ -17,44 +17,44 @@ from xframe_ckpt.tensors import Box, LazyTensor, blocks, executor, measures
 from xframe_ckpt.tensors.sharded import Blocks, block, owned_boxes
 
 
-class _Held(NamedTuple):
+class _RankState(NamedTuple):
     """What one rank tells the others."""
 
     skeleton: dict[str, Any]
     entries: dict[str, Entry]  # whose tensors have only a shape and a dtype
     boxes: dict[str, list[Box]]
     may_drift: set[str]  # keys for which the first rank's value will do on another number of ranks
-    personal: set[str]  # parts for which it will not
+    per_rank: set[str]  # parts for which it will not
 
 
 def gathered(own: Checkpoint, parts: Mapping[str, Part], group: ProcessGroup) -> Checkpoint:
     """The same on every rank, except that each tensor has only the blocks that this rank is to write."""
     ranks = group.gather(lambda: _describe(own, parts))
     holders: dict[str, dict[Box, list[int]]] = {}
-    for rank, held in enumerate(ranks):
-        for key in held.entries:
+    for rank, state in enumerate(ranks):
+        for key in state.entries:
             by_box = holders.setdefault(key, {})
-            for box in held.boxes[key]:
+            for box in state.boxes[key]:
                 by_box.setdefault(box, []).append(rank)
     copies = [(key, box) for key in own for box in ranks[group.rank].boxes[key] if len(holders[key][box]) > 1]
     tensors = [block(own[key], box) for key, box in copies]
-    marks = group.gather(lambda: dict(zip(copies, executor.each(measures.fingerprint, tensors))))
-    entries, loads = dict[str, Entry](), [0] * group.size
+    fingerprints = group.gather(lambda: dict(zip(copies, executor.each(measures.fingerprint, tensors))))
+    entries, written = dict[str, Entry](), [0] * group.size
 
     def store(name: str, key: str, like: Entry, writers: Mapping[Box, int]) -> None:
         mine = tuple((box, block(own[key], box)) for box, rank in writers.items() if rank == group.rank)
         entries[name] = like.but(tensor=Blocks(like.shape, like.tensor.dtype, name, mine))
         for box, rank in writers.items():
-            loads[rank] += _volume([box])
+            written[rank] += _volume([box])
 
     for key, by_box in holders.items():
-        having = {rank: held.entries[key] for rank, held in enumerate(ranks) if key in held.entries}
+        having = {rank: state.entries[key] for rank, state in enumerate(ranks) if key in state.entries}
         first, like = next(iter(having.items()))
         is_same = len({entry.tensor for entry in having.values()}) == 1 and all(
-            len({marks[rank].get((key, box)) for rank in each}) == 1 for box, each in by_box.items()
+            len({fingerprints[rank].get((key, box)) for rank in each}) == 1 for box, each in by_box.items()
         )
         if is_same and _volume(by_box) == math.prod(like.shape):
-            store(key, key, like, {box: min(each, key=loads.__getitem__) for box, each in by_box.items()})
+            store(key, key, like, {box: min(each, key=written.__getitem__) for box, each in by_box.items()})
             continue
         if any(_volume(ranks[rank].boxes[key]) != math.prod(entry.shape) for rank, entry in having.items()):
             fault = "do not make up the whole" if is_same else "differ between ranks that should hold copies"
@@ -72,7 +72,7 @@ def _volume(boxes: Iterable[Box]) -> int:
     return sum(math.prod(blocks.extent(box)) for box in boxes)
 
 
-def _describe(own: Checkpoint, parts: Mapping[str, Part]) -> _Held:
+def _describe(own: Checkpoint, parts: Mapping[str, Part]) -> _RankState:
     entries = {key: entry.but(tensor=LazyTensor(entry.shape, entry.tensor.dtype)) for key, entry in own.entries.items()}
     boxes = {key: list(filter(all, owned_boxes(tensor, True, replicas=True))) for key, tensor in own.items()}
     boxes |= {key: [()] for key, tensor in own.items() if not tensor.shape}
@@ -84,15 +84,15 @@ def _describe(own: Checkpoint, parts: Mapping[str, Part]) -> _Held:
             may_drift.update(key for key in keys if own[key] in buffers)
         elif not isinstance(part, OptimizerPart | StatefulPart):
             may_drift.update(keys)
-    personal = {name for name, part in parts.items() if isinstance(part, StatefulPart)}
-    return _Held(own.skeleton, entries, boxes, may_drift, personal)
+    per_rank = {name for name, part in parts.items() if isinstance(part, StatefulPart)}
+    return _RankState(own.skeleton, entries, boxes, may_drift, per_rank)
 
 
-def _skeleton(ranks: Sequence[_Held], with_own_tensors: set[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _skeleton(ranks: Sequence[_RankState], with_own_tensors: set[str]) -> tuple[dict[str, Any], dict[str, Any]]:
     """That of all the ranks together, and each rank's own for the parts that differ."""
     whole, views = {}, {}
-    for name in dict.fromkeys(name for held in ranks for name in held.skeleton):
-        having = {rank: held.skeleton[name] for rank, held in enumerate(ranks) if name in held.skeleton}
+    for name in dict.fromkeys(name for state in ranks for name in state.skeleton):
+        having = {rank: state.skeleton[name] for rank, state in enumerate(ranks) if name in state.skeleton}
         texts = {rank: repr(values.to_json(node)) for rank, node in having.items()}
         distinct = {text: having[rank] for rank, text in texts.items()}
         differs = len(distinct) > 1 or name in with_own_tensors
@@ -100,7 +100,7 @@ def _skeleton(ranks: Sequence[_Held], with_own_tensors: set[str]) -> tuple[dict[
             numbers = {text: number for number, text in enumerate(distinct)}
             of_rank = [numbers.get(texts.get(rank, "")) for rank in range(len(ranks))]
             views[name] = {"views": list(map(values.to_json, distinct.values())), "of_rank": of_rank}
-        if not (differs and any(name in held.personal for held in ranks)):
+        if not (differs and any(name in state.per_rank for state in ranks)):
             whole[name] = _united(list(distinct.values()))
     return whole, views
 

@@ -26,7 +26,7 @@ _ACTIVATIONS: tuple[Callable[[Array], Array], ...] = (
 )
 
 
-def error(a: Array | None, b: Array | None, *, any_order: bool = False) -> float:
+def relative_error(a: Array | None, b: Array | None, *, any_order: bool = False) -> float:
     """The largest difference, over the largest value of `a`."""
     if a is None or b is None or not a.size:
         return 0.0
@@ -44,7 +44,7 @@ def error(a: Array | None, b: Array | None, *, any_order: bool = False) -> float
 
 def differ(a: Array | None, b: Array | None, tolerance: float) -> bool:
     """Inside a model, the same values may be laid out in another way."""
-    return error(a, b) > tolerance and error(a, b, any_order=True) > tolerance
+    return relative_error(a, b) > tolerance and relative_error(a, b, any_order=True) > tolerance
 
 
 def one_is_activated(a: Array | None, b: Array | None, tolerance: float) -> bool:
@@ -54,7 +54,7 @@ def one_is_activated(a: Array | None, b: Array | None, tolerance: float) -> bool
     places = np.random.default_rng(0).integers(a.size, size=_SAMPLE)
     a, b = a.reshape(-1)[places], b.reshape(-1)[places]
     with np.errstate(all="ignore"):
-        return any(error(f(x), y) <= tolerance for f in _ACTIVATIONS for x, y in ((a, b), (b, a)))
+        return any(relative_error(f(x), y) <= tolerance for f in _ACTIVATIONS for x, y in ((a, b), (b, a)))
 
 
 def is_saturated(output: Array) -> bool:
@@ -71,4 +71,4 @@ def log_error(a: Array, b: Array) -> float:
     if a.dtype.kind != "f" or not is_saturated(a) or a.min() < 0:
         return 0.0
     ours, theirs = (np.log(np.maximum(each.astype(np.float64), _SMALLEST_PROBABILITY)) for each in (a, b))
-    return error(ours, theirs) if np.abs(ours).max() > 1 else 0.0
+    return relative_error(ours, theirs) if np.abs(ours).max() > 1 else 0.0

@@ -39,7 +39,7 @@ def _line_up(
     load: ModelLoad | None,
     order: str | None,
 ) -> dict[str, str]:
-    """A bare list may hold all the keys, the parameters or the trainable ones. Just one of these must fit."""
+    """A plain list may hold all the keys, the parameters or the trainable ones. Just one of these must fit."""
     if load is None:
         raise MismatchError(
             f"The list under {location.average!r} has no keys. Restore its network too, to line it up with."
