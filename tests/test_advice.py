@@ -153,9 +153,9 @@ def test_an_output_that_its_usual_reader_would_misread_is_warned_of(tmp_path):
 def test_set_state_dict_does_not_take_the_other_frameworks_square_weights_in_silence(torch, paddle, tmp_path):
     state, model = torch.nn.Linear(4, 4).state_dict(), paddle.nn.Linear(4, 4)
     torch.save(state, tmp_path / "a.pt")
-    with pytest.raises(xc.LayoutError, match="xc.load does"):
+    with pytest.raises(xc.LayoutError, match="Use xc.load"):
         xc.set_state_dict(model, xc.open(tmp_path / "a.pt"))
-    with pytest.warns(UserWarning, match="xc.load does"):
+    with pytest.warns(UserWarning, match="Use xc.load"):
         xc.set_state_dict(model, state)
     with pytest.raises(xc.MismatchError, match="use xc.load"):
         xc.set_state_dict(paddle.nn.Linear(4, 2), torch.nn.Linear(4, 2).state_dict())

@@ -12,7 +12,7 @@ import xframe_ckpt as xc
 from kit import ENVIRONMENT, ROOT, SAMPLES, cli, posix_only, run_python
 
 LLAMA, MODEL = ROOT / "examples" / "tiny-llama", SAMPLES / "torch/model.pt"
-COMMANDS = ["inspect", "convert", "compare", "diff", "apply", "reshard", "match", "verify", "recipes"]
+COMMANDS = ["inspect", "convert", "compare", "diff", "apply", "average", "reshard", "match", "verify", "recipes"]
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -158,3 +158,17 @@ def test_a_crash_is_not_taken_for_a_difference():
     program = "import xframe_ckpt as xc, xframe_ckpt.cli as cli; xc.compare = lambda *_, **__: 1 / 0; cli.main()"
     result = run_python("-c", program, "compare", "a", "b")
     assert result.returncode == 2 and "ZeroDivisionError" in result.stderr
+
+
+def test_inspect_says_when_a_source_is_not_a_whole_model(tmp_path):
+    xc.save(xc.make_diff(LLAMA, LLAMA), tmp_path / "diff.safetensors")
+    xc.reshard(LLAMA, tmp_path / "two", 2)
+    adapter = cli("inspect", SAMPLES / "lora/paddleformers/lora").stdout
+    assert "is an adapter" in adapter and "unknown" not in adapter
+    assert "is a diff" in cli("inspect", tmp_path / "diff.safetensors").stdout
+    assert "one rank's share" in cli("inspect", tmp_path / "two/rank0.safetensors").stdout
+
+
+def test_compare_says_what_it_let_pass():
+    report = xc.compare({"w": np.zeros(2), "epoch": 1}, {"w": np.full(2, 0.1), "epoch": 2}, tolerance=0.5)
+    assert report.ok and "up to 0.5" in str(report) and "other values differ: 'epoch'" in str(report)

@@ -38,7 +38,7 @@ def test_a_shard_is_a_contiguous_detached_copy_of_only_its_own_bytes(fw, ranks, 
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda w: xc.split(w, 4, 0, 1), "Axis 1 of shape .4, 6. is 6: 4 ranks"),
+        (lambda w: xc.split(w, 4, 0, 1), "Axis 1 of shape .4, 6. has size 6, so 4 ranks"),
         (lambda w: xc.split(w, 2, 2), "tp_rank is 2, but 2 ranks"),
         (lambda w: xc.split(w, 2, -1), "tp_rank is -1"),
         (lambda w: xc.split(w, 0, 0), "tp_size is 0"),

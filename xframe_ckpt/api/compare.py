@@ -1,12 +1,12 @@
 """Comparing two sources, key by key."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 from xframe_ckpt.api.boundary import public
 from xframe_ckpt.api.sources import Source, open_source
-from xframe_ckpt.base import count, folded_table, printable
+from xframe_ckpt.base import count, folded_table, printable, some
 from xframe_ckpt.base.errors import check_tolerance
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.tensors import LAZY, LazyTensor, dtypes, executor, measures
@@ -47,7 +47,7 @@ class Comparison:
 
     def __str__(self) -> str:
         if self.ok:
-            return "\n".join([f"The same: {count(len(self.equal), 'tensor')}.", *self.notes])
+            return "\n".join([f"The same: {count(len(self.equal), 'tensor')}.", *map(printable, self.notes)])
         alone = [
             (key, f"only in {label}")
             for label, keys in ((self.a, self.only_in_a), (self.b, self.only_in_b))
@@ -57,6 +57,8 @@ class Comparison:
         more = [f"and {len(rows) - _MOST_ROWS:,} more"] if len(rows) > _MOST_ROWS else []
         totals = f"{len(self.equal):,} the same, {len(self.different):,} different, {len(alone):,} on one side only."
         return "\n".join([*rows[:_MOST_ROWS], *more, totals, *map(printable, self.notes)])
+
+    __repr__ = __str__  # so that a notebook shows the table
 
 
 @public
@@ -100,7 +102,7 @@ def compare(a: Source, b: Source, *, tolerance: float | None = None) -> Comparis
     equal = [key for key in shared if key not in different]
     alone = [key for key in left if key not in right], [key for key in right if key not in left]
     labels = (left.label, right.label) if left.label != right.label else ("the first", "the second")
-    return Comparison(*labels, equal, different, *alone, [*notes, *_notes(left, right, bool(different))])
+    return Comparison(*labels, equal, different, *alone, [*notes, *_notes(left, right, bool(different), tolerance)])
 
 
 def _aligned(a: Checkpoint, b: Checkpoint) -> tuple[Checkpoint, Checkpoint, list[str]]:
@@ -121,12 +123,14 @@ def _aligned(a: Checkpoint, b: Checkpoint) -> tuple[Checkpoint, Checkpoint, list
     return rounded(left, right, schemes[0]), rounded(right, left, schemes[1]), [_REAL_VALUES]
 
 
-def _notes(left: Checkpoint, right: Checkpoint, differ: bool) -> list[str]:
+def _notes(left: Checkpoint, right: Checkpoint, differ: bool, tolerance: float | None) -> Iterator[str]:
+    if tolerance:
+        yield f"Values that differ by up to {tolerance:g} count as the same."
     if differ and left.layout and right.layout and left.layout != right.layout:
-        return [
-            f"One is in the {left.layout} layout and one in the {right.layout} layout. Convert one to compare them."
-        ]
-    return []
+        yield f"One is in the {left.layout} layout and one in the {right.layout} layout. Convert one to compare them."
+    others = right.extras
+    if changed := [key for key, value in left.extras.items() if repr(others.get(key, value)) != repr(value)]:
+        yield f"Only tensors count, but these other values differ: {some(changed)}."
 
 
 def _difference(a: LazyTensor, b: LazyTensor, tolerance: float | None) -> str | None:

@@ -190,7 +190,9 @@ def _adapter_job(source: Checkpoint, out: Destination, target: Target, options: 
         adapter_after_rules(source, replace(options, dtype=None)), str(target.layout), target.model
     )
     if out.shard_bytes or out.format not in (None, folder.format):
-        raise OutputError(f"An adapter for {target.layout} is one file, {folder.name}. Leave out the format and size.")
+        raise OutputError(
+            f"An adapter for {target.layout} is one file, {folder.name}. Leave out the format and the shard size."
+        )
     weights = folder.weights if options.dtype is None else cast_floats(folder.weights, options.dtype)
     config, summary = {folder.config_name: json_file(folder.config)}, {"layout": f"{target.layout}, as an adapter"}
     return WriteJob.of_parts(out, source, weights, {folder.name: weights}, config, folder.format, dry_run, summary)
@@ -221,7 +223,7 @@ def _layout_to_write(
             raise LayoutError(
                 f"{out.path} is a file for {out.only_reader}, but {target.label}, which is to load it, is in the "
                 f"{target.layout} layout. Change the suffix.",
-                Fix("write it all the same", {"to": target.layout}),
+                Fix("write it anyway", {"to": target.layout}),
             )
         return target.layout, f", as {target.label} is"
     if out.is_folder and layout != "same":
@@ -233,5 +235,8 @@ def _layout_to_write(
 def _checked_against(checkpoint: Checkpoint, model: Checkpoint) -> Checkpoint:
     match = match_keys(checkpoint, model)
     match.check(keys=False, shapes=True, not_empty=True)
-    lists = ((f"{model.label} also needs", match.missing), (f"{model.label} has no place for", match.unexpected))
-    return checkpoint.noting(*warn([f"Mind that {words} {some(keys)}." for words, keys in lists if keys]))
+    lists = {"also needs": match.missing, "has no place for": match.unexpected}
+    notes = [
+        f"The output does not fit exactly: {model.label} {words} {some(keys)}." for words, keys in lists.items() if keys
+    ]
+    return checkpoint.noting(*warn(notes))

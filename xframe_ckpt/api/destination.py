@@ -45,14 +45,17 @@ class Destination:
         has_suffix = path.suffix[1:].isalpha()  # "Llama-3.2-1B" has none
         looks_like_folder = is_dir(path) or given.endswith(("/", os.sep)) or not has_suffix
         if is_folder and by_suffix and not looks_like_folder:
-            raise OutputError(f"The output is a folder, but {path} is a file's name. Leave out its suffix.")
+            raise OutputError(f"The output must be a folder, but {path} is a file's name. Leave out its suffix.")
         is_folder = is_folder or looks_like_folder
         if format is not None:
             check_choice("format", format, folders.USUAL_NAMES if is_folder else FORMATS, OutputError)
         if not is_folder and by_suffix and format not in (None, by_suffix):
             raise OutputError(f"The format {format!r} contradicts the suffix of {path}. Leave it out.")
         if is_folder and exists(path) and not is_dir(path):
-            raise OutputError(f"{path} is a file, but its name is a folder's. Give it a suffix, such as .safetensors.")
+            raise OutputError(
+                f"{path} is a file, but a path with no suffix is taken for a folder. "
+                "Choose another name, or add a suffix such as .safetensors."
+            )
         if not is_folder and not (format or by_suffix):
             known = [suffix for known in FORMATS.values() for suffix in known.suffixes]
             raise OutputError(
@@ -76,7 +79,7 @@ class Destination:
         if recorded.mode_of(checkpoint) in ("exact", "compact") and format != "safetensors":
             raise OutputError(
                 "An exact or compact diff goes in a .safetensors file.",
-                Fix("make one for other formats", {"mode": "add"}, "make_diff"),
+                Fix("make a diff that other formats can hold", {"mode": "add"}, "make_diff"),
             )
         if not self.is_folder:
             return {self.path.name: FORMATS[format].plan(checkpoint)}
@@ -86,7 +89,7 @@ class Destination:
     def write(
         self, plans: Mapping[str, FilePlan], source: Checkpoint, *, dry_run: bool, group: ProcessGroup
     ) -> tuple[list[str], set[LazyTensor]]:
-        """In a folder, the output takes the place of its own namesakes and of any other checkpoint by a usual name.
+        """In a folder, the output replaces the files of the same names, and those of any other checkpoint there.
 
         Returns the names of those others, and the tensors in which this rank met values too large for their dtype.
         """
@@ -105,8 +108,8 @@ class Destination:
             others = [path.name for path in old if self.is_folder and path not in ours]
             if others and not self.overwrite:
                 raise OutputError(
-                    f"A checkpoint already exists in {self.path}. Write somewhere else.",
-                    Fix(f"delete {some(others, 3)}", {"overwrite": True}),
+                    f"A checkpoint already exists in {self.path}.",
+                    Fix(f"replace it, and so delete {some(others, 3)}", {"overwrite": True}),
                 )
             staging.check_free(old, self.overwrite)
             return others

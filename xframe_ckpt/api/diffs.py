@@ -141,7 +141,7 @@ def average(sources: Sequence[Source], *, weights: Sequence[float] | None = None
 def _numbers(name: str, given: Any, wanted: int, each: str) -> list[float]:
     numbers = list(given) if isinstance(given, Iterable) else []
     if len(numbers) != wanted or not all(isinstance(number, Real) and math.isfinite(number) for number in numbers):
-        raise DiffError(f"{name} needs a finite number for each {each}, which makes {wanted}, but it is {given!r:.80}.")
+        raise DiffError(f"{name} needs a finite number for each {each}, so {wanted} in all, but got {given!r:.80}.")
     return list(map(float, numbers))
 
 

@@ -2,11 +2,12 @@
 
 import math
 import reprlib
+from collections.abc import Iterator
 from typing import Any
 
 from xframe_ckpt.api.inspection_report import Inspection
 from xframe_ckpt.api.paths import open_address
-from xframe_ckpt.base import CheckpointError
+from xframe_ckpt.base import CheckpointError, some
 from xframe_ckpt.checkpoint import Checkpoint, tree
 from xframe_ckpt.checkpoint.axes import role_of
 from xframe_ckpt.formats import hub
@@ -28,7 +29,8 @@ def inspect(
     checkpoint = with_known_dtypes(infer_roles(opened.select(select or "")))
     tensors = {}
     for key, entry in checkpoint.entries.items():
-        role = (role_of(entry.axes) if entry.axes else "unknown") if needs_axes(key, entry) else None
+        has_role = needs_axes(key, entry) and checkpoint.origin.adapter_config is None  # an adapter needs no roles
+        role = (role_of(entry.axes) if entry.axes else "unknown") if has_role else None
         role = "unreadable" if isinstance(entry.tensor, Unreadable) else "quantized" if entry.quantized else role
         tensors[key] = {
             "dtype": entry.tensor.dtype,
@@ -51,7 +53,20 @@ def inspect(
         every_key,
         _quantized(checkpoint),
         distilled_models(checkpoint),
+        [*checkpoint.notes, *_notes(checkpoint, check)],
     )
+
+
+def _notes(checkpoint: Checkpoint, check: bool) -> Iterator[str]:
+    if checkpoint.origin.adapter_config is not None:
+        yield "This is an adapter, not a whole model. `apply` merges it into its base."
+    elif checkpoint.sections or checkpoint.origin.is_diff:
+        from xframe_ckpt.transforms.diffs.chain import is_diff  # slow to import, and most files have no sections
+
+        if is_diff(checkpoint):
+            yield "This is a diff, not a whole model. `apply` applies it to its base."
+    if check and (unread := [key for key, tensor in checkpoint.items() if isinstance(tensor, Unreadable)]):
+        yield f"The values of {some(unread, 3)} cannot be read, so they were not checked."
 
 
 def _quantized(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:

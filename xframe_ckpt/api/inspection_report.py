@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from xframe_ckpt.base import count, folded_table, table
+from xframe_ckpt.base import count, folded_table, printable, table
 from xframe_ckpt.base.text import byte_size
 from xframe_ckpt.checkpoint import parent
 
@@ -15,8 +15,10 @@ _NUMBERS = {2: "two", 3: "three"}
 _ROLES = {
     "linear_out_in": "a linear weight stored as [out, in], as torch does",
     "linear_in_out": "a linear weight stored as [in, out], as Paddle does",
-    "keep": "the same in both frameworks, as an embedding is",
-    "unknown": "the file does not tell which way round it is; convert will ask",
+    "keep": "never transposed, because both frameworks store it alike, as they do an embedding",
+    "unknown": "nothing shows whether it must be transposed, so convert needs --role, --like or --guess",
+    "quantized": "the codes or scales of a quantized weight",
+    "unreadable": "listed in the file, but its values cannot be read",
 }
 
 
@@ -39,6 +41,7 @@ class Inspection:
         quantized: For each quantized weight, its `scheme`, its real `shape` and `role`, and the `keys` that store it.
             If the scheme is null, `obstacle` says why it cannot be read.
         models: The names of the teachers and students, if the file is from a distillation.
+        notes: Remarks as sentences, such as that the source is a diff, or one rank's share of a model.
     """
 
     source: str
@@ -54,6 +57,7 @@ class Inspection:
     every_key: bool = field(repr=False)
     quantized: dict[str, dict[str, Any]] = field(default_factory=dict)
     models: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -75,20 +79,20 @@ class Inspection:
             "family": ", ".join(self.families),
             "quantized": "; ".join(list(schemes)[:5]),
             "size": ", ".join(sizes),
-            "placeholders": ", ".join(self.placeholders),
+            "placeholders": self.placeholders and f"{', '.join(self.placeholders)} (pickled objects, not loaded)",
             "check": "" if self.faults is None else count(len(self.faults), "fault"),
         }
         values = list(self.values.items())
         more = [("...", f"{len(values) - _MOST_VALUES:,} more")] if fold and len(values) > _MOST_VALUES else []
         parts = [
-            self._models() if fold and self.models else _tensor_table(rows, fold) if rows else "",
-            table([*values[: _MOST_VALUES if fold else None], *more], ("value", "")) if values else "",
-            table(self.faults.items(), ("fault", "")) if self.faults else "",
-            table(row for row in summary.items() if row[1]),
+            self._model_table() if fold and self.models else _tensor_table(rows, fold) if rows else "",
+            table([*values[: _MOST_VALUES if fold else None], *more], ("not a tensor", "value")) if values else "",
+            table(self.faults.items(), ("key", "fault")) if self.faults else "",
+            "\n".join([table(row for row in summary.items() if row[1]), *map(printable, self.notes)]),
         ]
         return "\n\n".join(filter(None, parts))
 
-    def _models(self) -> str:
+    def _model_table(self) -> str:
         shapes = {
             name: [f["shape"] for key, f in self.tensors.items() if key.startswith((f"{name}.", f"{name}/"))]
             for name in self.models
@@ -104,7 +108,7 @@ def _tensor_table(rows: Sequence[Sequence[Any]], fold: bool) -> str:
     text = (folded_table if fold else table)(rows, header)
     if fold and text.count("\n") > _MOST_ROWS:
         text = table(_grouped(rows), header)
-    legend = [("*", "any number; (xN) counts the tensors, and --all lists them")] * (text.count("\n") < len(rows))
+    legend = [("*", "a layer's number; (xN) counts the tensors, and --all lists them")] * (text.count("\n") < len(rows))
     legend += [(role, meaning) for role, meaning in _ROLES.items() if any(row[3] == role for row in rows)]
     return f"{text}\n\n{table(legend)}" if legend else text
 

@@ -186,8 +186,8 @@ def _with_layout_checked(source: Checkpoint, model: Checkpoint) -> Checkpoint:
     if not linear or any(len(set(model[key].shape)) > 1 for key in linear):
         return source
     doubt = (
-        f"{source.label} is {source.layout}'s, and set_state_dict does not transpose {some(linear, 3)}. "
-        "xc.load does; with layout='same', it takes them as they are."
+        f"{source.label} is in the {source.layout} layout, and set_state_dict does not transpose {some(linear, 3)}. "
+        "Use xc.load, which transposes them, or takes them as they are if you pass layout='same'."
     )
     if source.files:
         raise LayoutError(doubt, keys=linear)

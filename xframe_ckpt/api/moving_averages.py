@@ -42,7 +42,8 @@ def _line_up(
     """A plain list may hold all the keys, the parameters or the trainable ones. Just one of these must fit."""
     if load is None:
         raise MismatchError(
-            f"The list under {location.average!r} has no keys. Restore its network too, to line it up with."
+            f"The list under {location.average!r} is a moving average with no keys. Restore its network too, "
+            "so that its tensors can be matched to that network's keys."
         )
     live = load.live
     keys = {
@@ -70,6 +71,7 @@ def _line_up(
         raise MismatchError(
             f"{source.label} has a list of {count(len(shapes), 'tensor')} under {location.average!r}, which "
             f"lines up with {'more than one' if fitting else 'none'} of the model's lists of all keys, parameters and "
-            f"trainable parameters (of {some(sorted(set(map(len, choices))))}). Freeze those that were frozen then."
+            f"trainable parameters (whose lengths are {some(sorted(set(map(len, choices))))}). "
+            "Freeze the same parameters as when it was saved."
         )
     return dict(zip(fitting.pop(), location.listed))

@@ -35,7 +35,7 @@ class Ranks(NamedTuple):
         return encoded_alike([ranks.one_rank(whole, self.tp, rank, self.ep) for rank in range(self.tp)])
 
     def __str__(self) -> str:
-        return f"{self.tp}, with the experts in {self.ep} runs" if self.ep > 1 else str(self.tp)
+        return f"{self.tp}, with the experts in {self.ep} groups" if self.ep > 1 else str(self.tp)
 
 
 @public
@@ -156,7 +156,7 @@ def _for_ranks(
     }
     if format == "paddlenlp" and size.tp == 1:  # an ordinary checkpoint
         parts = dict.fromkeys(parts, encoded(whole))
-    summary = {"ranks": f"{size}, named as {format} does", "layout": whole.layout or "unchanged"}
+    summary = {"ranks": f"{size}, in the {format} format", "layout": whole.layout or "unchanged"}
     return WriteJob.of_parts(
         out,
         opened,

@@ -115,7 +115,7 @@ class Request(NamedTuple):
         for option, mapping in (("rules", self.rules), ("roles", self.roles), ("select", self.select)):
             if not isinstance(mapping, Mapping | None):
                 raise CheckpointError(
-                    f"{option} goes by part, as in {option}={{{next(iter(names), 'network')!r}: ...}}."
+                    f"{option} must be a dict by part name, as in {option}={{{next(iter(names), 'network')!r}: ...}}."
                 )
             for name in mapping or ():
                 check_choice(f"A part in {option}", name, names)

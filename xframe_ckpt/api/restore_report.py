@@ -14,6 +14,7 @@ from xframe_ckpt.tensors import Unreadable
 from xframe_ckpt.transforms.locating.names import meaning
 
 _LARGEST_VALUE_BYTES = 64 << 20
+_MOST_VALUES = 10  # that are printed
 
 
 @dataclass
@@ -47,12 +48,15 @@ class RestoreReport:
 
     def __str__(self) -> str:
         rows = [(name, origin, _outcome(self.results.get(name))) for name, origin in self.origins.items()]
-        rows += [(name, "", "left alone") for name in self.skipped]
+        rows += [(name, "", "skipped") for name in self.skipped]
         remarks = [*self.skipped.items(), *((name, note) for name, notes in self.notes.items() for note in notes)]
-        remarks += [(name, reprlib.repr(value)) for name, value in list(self.values.items())[:10]]
-        return "\n".join(
-            [table(rows, ("part", "found", "")), *(printable(f"{name}: {text}") for name, text in remarks)]
-        )
+        values = self.values if self.step is None else {"step": self.step, **self.values}
+        shown = [f"{name}={reprlib.repr(value)}" for name, value in list(values.items())[:_MOST_VALUES]]
+        remarks += [("other values", ", ".join(shown))] if shown else []
+        lines = (printable(f"{name}: {text}") for name, text in remarks)
+        return "\n".join([table(rows, ("part", "found", "result")), *lines])
+
+    __repr__ = __str__  # so that a notebook shows the table
 
 
 def _outcome(result: LoadResult | None) -> str:
@@ -60,7 +64,7 @@ def _outcome(result: LoadResult | None) -> str:
         return "restored"
     lists = {"missing": result.missing_keys, "unexpected": result.unexpected_keys, "unusable": list(result.unusable)}
     faults = (f"{word} {some(keys, 3)}" for word, keys in lists.items() if keys)
-    return ", ".join([count(len(result.loaded), "tensor"), *faults])
+    return ", ".join([f"restored {count(len(result.loaded), 'tensor')}", *faults])
 
 
 def leftovers(source: Checkpoint, used: Collection[str]) -> tuple[dict[str, Any], list[str]]:

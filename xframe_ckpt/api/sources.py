@@ -66,7 +66,7 @@ def open_source(source: Source, plan: ShardingPlan = ShardingPlan(), replicas: s
         return mark_special(collect(handlers_for(source)) if has_parts else in_memory.from_mapping(source))
     if isinstance(source, list | tuple):
         return _without_earlier_keys(chain([open_source(link, plan, replicas) for link in source]))
-    raise SourceError(f"A source is a path, a dict of tensors or a model, not {a_type(source)}.")
+    raise SourceError(f"A source must be a path, a URL, a dict of tensors or a model, not {a_type(source)}.")
 
 
 def open_weights(source: Source, plan: ShardingPlan = ShardingPlan(), replicas: str = "error") -> Checkpoint:  # noqa: B008

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from xframe_ckpt.base import count, folded_table, printable, table
+from xframe_ckpt.base import count, folded_table, printable, some, table
 from xframe_ckpt.base.paths import AnyPath
 from xframe_ckpt.base.text import byte_size
 from xframe_ckpt.checkpoint import Change, Checkpoint
@@ -87,8 +87,13 @@ class WriteReport:
     def __str__(self) -> str:
         size = byte_size(self.nbytes) + (f" in {count(len(self.files), 'file')}" if len(self.files) > 1 else "")
         rows = [("read", self.source), ("would write" if self.dry_run else "wrote", f"{self.path} ({size})")]
-        lines = [table([*rows, *self.summary.items()]), *map(printable, self.notes)]
+        rows += self.summary.items()
+        if self.dropped and not self.dry_run:
+            rows.append(("dropped", some(self.dropped, 3)))
+        lines = [table(rows), *map(printable, self.notes)]
         if self.dry_run:
             actions = [*self.actions.items(), *((key, "dropped") for key in self.dropped)]
             lines[:0] = [folded_table(actions, ("key", "action")), ""]
         return "\n".join(lines)
+
+    __repr__ = __str__  # so that a notebook shows the table

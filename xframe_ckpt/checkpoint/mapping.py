@@ -91,6 +91,8 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
     def with_separator(self, prefix: str) -> str:
         """`prefix` with the "/" or "." that follows it in the keys."""
+        if not isinstance(prefix, str):
+            raise SourceError(f"The prefix to select must be a string, not {prefix!r}.")
         starts = [prefix] if prefix.endswith(("/", ".")) else [prefix + "/", prefix + "."]
         start = next((start for start in starts if any(key.startswith(start) for key in self)), None)
         if start is None and prefix:

@@ -46,6 +46,6 @@ class MatchReport:
     def __str__(self) -> str:
         if self.path is None:
             return "\n".join(map(printable, self.toml.splitlines()))
-        advice = ["Answer each in the file, and delete it there:"] if self.questions else []
+        advice = ["Answer each by editing the rules, and then delete it from the file:"] if self.questions else []
         head = f"Wrote {count(self.rule_count, 'rule')} and {count(len(self.questions), 'question')} to {self.path}."
         return "\n".join(map(printable, [head, *advice, *(f"  {question}" for question in self.questions)]))

@@ -26,7 +26,7 @@ def as_arguments(options: dict[str, Any]) -> dict[str, Any]:
         arguments["plan"] = [dict(_pairs("--cut", "PATTERN=CUT", arguments.pop("cut"))), options["plan"]]
     if "rules" in options:
         if options["reverse"] and not options["rules"]:
-            raise CheckpointError("--reverse needs --rules FILE.")
+            raise CheckpointError("--reverse needs --rules FILE, whose rules it undoes.")
         files = xc.Rules(options["rules"])
         arguments["rules"] = [
             [xc.Drop(text) for text in options["drop"]],

@@ -74,6 +74,12 @@ class LoadResult(_Keys):
         rows += [
             ("cast", f"{count(n, 'tensor')} from {a} to {b}") for (a, b), n in Counter(self.casts.values()).items()
         ]
-        lists = {"missing": self.missing_keys, "unexpected": self.unexpected_keys, "mismatched": self.mismatched}
+        mismatched = set(self.mismatched)
+        lists = {
+            "missing": [key for key in self.missing_keys if key not in mismatched],
+            "unexpected": self.unexpected_keys,
+            "mismatched, so skipped": self.mismatched,
+            "unusable": list(self.unusable),
+        }
         rows += [(name, some(keys)) for name, keys in lists.items() if keys]
         return "\n".join([table(rows), *map(printable, self.notes)])

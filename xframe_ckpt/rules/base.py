@@ -60,7 +60,9 @@ class Rule:
             if unknown := self.captures_of(text) - self.captures_of(self.inputs[0]):
                 raise RuleError(f"{text!r} uses {min(unknown)!r}, which {self.inputs[0]!r} does not capture.")
         if any(pattern(text).names != pattern(self.inputs[0]).names for text in self.inputs):
-            raise RuleError(f"The patterns {list(self.inputs)} must have the same captures.")
+            raise RuleError(
+                f"The patterns {list(self.inputs)} must have the same captures: equally many *, and the same {{name}}s."
+            )
 
     def captures_of(self, text: str) -> set[str]:
         """The names in the pattern `text` that tell one match of this rule from another."""
@@ -136,7 +138,8 @@ class Rule:
 
     def lacks(self, what: str) -> RuleError:
         return RuleError(
-            f"{self!r} cannot be reversed without {what}.", Fix("take that from the rules' source", {"like": ...})
+            f"{self!r} cannot be reversed without {what}.",
+            Fix("take that from a checkpoint in the form that the rules start from", {"like": ...}),
         )
 
     def arguments(self) -> dict[str, Any]:

@@ -86,7 +86,7 @@ class _Parts(_AlongAxis):
         super().validate()
         parts = max(self.inputs, self.outputs, key=len)
         if len(parts) < 2 or min(len(self.inputs), len(self.outputs)) != 1:
-            raise RuleError("It needs one key on one side and a list of two or more on the other.")
+            raise RuleError(f"{self.SEVERAL} must be a list of two or more key patterns.")
         if self.sizes is not None and not (isinstance(self.sizes, str) and self.sizes == "equal"):
             self.normalize("sizes", whole_numbers('sizes, unless "equal",', self.sizes, 0))
             if len(self.sizes) != len(parts):
@@ -131,7 +131,7 @@ class Fuse(_Parts):
     def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
         sizes = self.sizes_of(entries, table)
         if self.stated_sizes(sum(sizes), len(sizes)) not in (None, sizes):
-            raise RuleError(f"Its parts' sizes are {list(sizes)}.")
+            raise RuleError(f"Its parts' sizes are {list(sizes)}, not the sizes that the rule states.")
         return self.fuse(entries, orders.interleaved(sizes, self.tp_size), table)
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
@@ -325,7 +325,8 @@ class Rotary(_AlongAxis):
         stray = next((key for key in table.entries if table.sources(key) == (old,)), None)
         if stray and not table.has_own_rule(self.KIND, stray):
             raise RuleError(
-                f"Its bias is called {stray!r} by now. Rename the two together, before this rule or after it."
+                f"Its bias is called {stray!r} by now, so it would not be reordered. "
+                "Rename the two together, before this rule or after it."
             )
 
     def _heads(self, entry: Entry, table: Table, key: str) -> int:
@@ -335,7 +336,7 @@ class Rotary(_AlongAxis):
         count = counts.get(layer)
         head_size = stated.size or (size // count if count and not size % count else None)
         if self.heads is None and (not head_size or size % head_size):
-            raise RuleError("No config.json or params.json gives a head size that fits it. Give heads=.")
+            raise RuleError("No config.json or params.json gives a head size that fits it. Give the rule heads=.")
         return self.heads or size // (head_size or 1)
 
     def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:

@@ -72,7 +72,10 @@ class RuleList(Sequence[Rule]):
     def _table(self, checkpoint: Checkpoint, target: Mapping[str, Entry] | None = None) -> Table:
         if self.questions:
             listed = "".join(f"\n  {question}" for question in self.questions)
-            raise RuleError(f"The rules have {count(len(self.questions), 'open question')}. Answer first:{listed}")
+            raise RuleError(
+                f"The rules have {count(len(self.questions), 'open question')}. Answer each by editing the rules, and "
+                f"then delete it from their `questions`:{listed}"
+            )
         table = Table(checkpoint, target)
         for rule in self:
             table.bias_rules.update((rule.KIND, text) for text in rule.inputs if rule.KIND and text.endswith("bias"))
@@ -118,8 +121,7 @@ def _matches(rule: Rule, table: Table) -> list[Match]:
     matches = list(rule.matches(table))
     if not matches and not rule.optional:
         keys = table.entries
-        hint = did_you_mean(rule.inputs[0], keys) or f" Its keys here are {some(keys, 3) or 'none'}."
-
+        hint = did_you_mean(rule.inputs[0], keys) or f" At this point its keys are {some(keys, 3) or 'none'}."
         raise RuleError(
             f"{rule!r} matches no key of {table.source.label}.{hint} A pattern matches whole keys, with * for any run "
             f"of characters. If the key may be absent, give the rule optional=True (in a rule file, optional = true)."
@@ -129,7 +131,7 @@ def _matches(rule: Rule, table: Table) -> list[Match]:
 
 def _reversed(rule: Rule) -> Rule:
     if any(rule.captures_of(text) != rule.captures_of(rule.inputs[0]) for text in rule.outputs):
-        raise rule.lacks("all of its captures on both sides")
+        raise rule.lacks("the same captures on both sides")
     return rule.reverse(None, None)
 
 

@@ -61,7 +61,7 @@ class Drop(Rule):
         return ()
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
-        raise RuleError(f"{self!r} has no inverse: what it drops is gone.")
+        raise RuleError(f"{self!r} has no inverse, because the tensors that it drops are gone.")
 
 
 @dataclass(frozen=True, repr=False)
@@ -90,7 +90,9 @@ class Transpose(Rule):
 
     def transform(self, entries: Entries, table: Table, keys: Sequence[str]) -> Entries:
         if len(entries[0].shape) != 2:
-            raise RuleError(f"Its shape is {list(entries[0].shape)}, not a matrix's. Narrow the pattern, or Permute.")
+            raise RuleError(
+                f"Its shape is {list(entries[0].shape)}, not a matrix's. Narrow the pattern, or use Permute."
+            )
         return [entries[0].after_transpose_rule()]
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:

@@ -140,7 +140,7 @@ class Stack(_Stacking):
         if len(first.shape) == 2 and first.axes is None:
             return stack.but(evidence=Evidence(Kind.STACK) if first.is_open and not axis else _UNKNOWN_PARTS[axis])
         if first.is_linear:
-            raise RuleError("Its parts are stacks already, so their axes would lose their names.")
+            raise RuleError("Its parts are stacks already, and a stack of stacked linear weights is not supported.")
         return stack.with_axes(KEEP, Kind.STACK) if len(first.shape) == 1 else stack
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:

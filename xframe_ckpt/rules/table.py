@@ -108,5 +108,8 @@ class Table:
             fixes = [
                 Fix(f"say that {name} wrote it", {"layout": name}) for name in LINEAR_AXES if not self.source.layout
             ]
-            raise LayoutError(f"Cannot tell which axis is {dim!r}. Give dim as a number.", *fixes)
+            raise LayoutError(
+                f"Cannot tell which axis is {dim!r}, because the weight's layout is not known. Give dim as a number.",
+                *fixes,
+            )
         return axes.index(dim)

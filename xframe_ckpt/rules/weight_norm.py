@@ -101,7 +101,7 @@ class FoldWeightNorm(Rule):
         return axes[0]
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
-        raise RuleError(f"{self!r} has no inverse: the direction's length is gone.")
+        raise RuleError(f"{self!r} has no inverse, because the weight does not show the direction's norm.")
 
 
 @dataclass(frozen=True, repr=False)

@@ -28,6 +28,8 @@ def axis_of(dim: int, shape: Shape) -> int:
 
 
 def check_rank(tp_size: Any, tp_rank: Any) -> tuple[int, int]:
+    if tp_size is None or tp_rank is None:
+        raise MismatchError("tp_size and tp_rank go together. Give both the number of ranks and this one's number.")
     if whole_number("tp_size", tp_size, 1) <= whole_number("tp_rank", tp_rank, 0):
         raise MismatchError(f"tp_rank is {tp_rank}, but {tp_size} ranks are numbered 0 to {tp_size - 1}.")
     return int(tp_size), int(tp_rank)
@@ -65,7 +67,9 @@ def split(tensor: Tensor, tp_size: int, tp_rank: int, dim: int = 0) -> Tensor:
     shape = backend.shape(tensor)
     axis = axis_of(dim, shape)
     if shape[axis] % tp_size:
-        raise MismatchError(f"Axis {axis} of shape {list(shape)} is {shape[axis]}: {tp_size} ranks cannot share it.")
+        raise MismatchError(
+            f"Axis {axis} of shape {list(shape)} has size {shape[axis]}, so {tp_size} ranks cannot share it equally."
+        )
     shard: Tensor = backend.copy(backend.take(tensor, share(shape[axis], tp_size, tp_rank), axis))
     return shard
 

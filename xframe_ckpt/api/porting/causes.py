@@ -112,7 +112,7 @@ def _cause_before(earlier: Sequence[Pair], pair: Pair) -> Culprit:
         if before.a[0].weight.layer != "linear" or not np.array_equal(before.a[0].input, earlier[-1].a[0].input):  # type: ignore[arg-type]
             break
     last = f" after {earlier[-1].a[0].name}" if earlier else ""
-    return Culprit(pair, f"its input differs, so the code before it{last}: an activation, a mask, a pooling, a scale")
+    return Culprit(pair, f"its input differs, so check the code before it{last}: an activation, mask, pooling or scale")
 
 
 def _of_attention(pair: Pair) -> str | None:

@@ -63,7 +63,7 @@ def completed(source: Checkpoint, target: Checkpoint, rules: list[Rule], questio
     rules += [Transpose(text) for text in dict.fromkeys(map(folded, map(escape, wanted)))]
     if wanted and any(target.entries[key].is_linear and len(set(target[key].shape)) > 1 for key in fit.values):
         questions.append(
-            f"{some(wanted, 3)} fit only transposed, unlike the other linear weights. Are they paired rightly?"
+            f"{some(wanted, 3)} fit only transposed, unlike the other linear weights. Are they paired correctly?"
         )
     if wanted and (squares := _squares(fit.values, target)):
         questions.append(f"Some weights needed transposing. Do the square ones too: {some(squares)}?")

@@ -59,7 +59,10 @@ def match(source: Source, model: Source, *, by_order: bool = False, select: str 
     opened, selecting = _one_model(open_source(source), target, select)
     for side in (opened, target) if by_order else ():
         if not ordering.has_order(side):
-            raise MismatchError(f"{side.label} has lost its layers' order. Load it into its own model, and match that.")
+            raise MismatchError(
+                f"{side.label} has lost its layers' order, because its format does not keep the order of keys. "
+                "Load it into its own model, and match that."
+            )
     if opened.origin.unnamed_layers:
         renames, ordered = _for_export(opened, target, by_order)
         proposed, questions = renames, list[str]()

@@ -50,12 +50,16 @@ class Verification:
     def __str__(self) -> str:
         rows = [
             ("models", "agree" if self.ok else "DIFFER"),
-            ("outputs", f"{self.error:.2g} of the largest value apart"),
-            ("layers paired", str(self.layers_paired)),
+            ("outputs", f"differ by {self.error:.2g} of the largest value" if self.error else "identical"),
+            ("layers paired", f"{self.layers_paired}, by their weights"),
         ]
-        rows += [("first to differ", f"{self.layer} / {self.other_layer or '?'}")] if self.layer else []
+        if self.layer:
+            other = f", which is {self.other_layer!r} in the second model" if self.other_layer else ""
+            rows.append(("first to differ", f"the layer {self.layer!r}{other}"))
         rows += [("likely cause", self.cause)] if self.cause else []
         return "\n".join([table(rows), *map(printable, self.warnings)])
+
+    __repr__ = __str__  # so that a notebook shows the table
 
 
 @public

@@ -58,7 +58,7 @@ def gathered(own: Checkpoint, parts: Mapping[str, Part], group: ProcessGroup) ->
             continue
         if any(_volume(ranks[rank].boxes[key]) != math.prod(entry.shape) for rank, entry in having.items()):
             fault = "do not make up the whole" if is_same else "differ between ranks that should hold copies"
-            raise OutputError(f"The blocks of {key!r} {fault}. Nothing was written.", keys=[key])
+            raise OutputError(f"The ranks' blocks of {key!r} {fault}. Nothing was written.", keys=[key])
         for rank, entry in having.items():
             store(steps.rank_key(rank, key), key, entry.but(tie=None), dict.fromkeys(ranks[rank].boxes[key], rank))
         if key in ranks[first].may_drift:

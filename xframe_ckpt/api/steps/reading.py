@@ -45,7 +45,7 @@ def for_this_rank(
     if strict and size != world.size and (lost := [name for name in steps.parts_of_ranks(step) if name in parts]):
         raise MismatchError(
             f"Each of {size} ranks saved its own {some(lost)}, and now there are {world.size}.",
-            Fix("go on without that", {"strict": False}),
+            Fix("restore the other parts only", {"strict": False}),
         )
     others = set().union(*keys) - keys[group.rank]
     kept = source.only(key for key in source if key not in others)
