@@ -71,7 +71,7 @@ def test_progress_shows_on_a_terminal_only(tmp_path):
         [sys.executable, *arguments],
         stderr=terminal,
         stdout=subprocess.PIPE,
-        env={**ENVIRONMENT, "TERM": "xterm"},
+        env={**ENVIRONMENT, "TERM": "xterm", "COLUMNS": "120"},
         check=True,
     )
     assert b"40.0/40.0 MB" in os.read(screen, 1 << 16)

@@ -252,3 +252,10 @@ def test_misspelled_existing_keys_do_not_quietly_replace_the_weights(fw):
     with pytest.warns(UserWarning, match="'bais', which neither .* does not have 'bias'"):
         xc.load_diff_checkpoint(model, diff, ["weight", "bais"])
     assert_same(snapshot(model), {"weight": before["weight"] + diff["weight"], "bias": diff["bias"]})
+
+
+def test_the_report_names_what_a_training_checkpoint_loses(torch, tmp_path):
+    model = torch.nn.Linear(4, 2)
+    state = {"model": model.state_dict(), "optimizer": {"state": {0: {"exp_avg": torch.ones(2, 4)}}}}
+    assert "in 'optimizer', are left out" in str(xc.convert(state, tmp_path / "a.pdparams"))
+    assert "left out" not in str(xc.convert({"model": model.state_dict()}, tmp_path / "b.pdparams"))

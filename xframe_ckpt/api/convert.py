@@ -177,6 +177,7 @@ def convert(
         result = result if model is None else _checked_against(result, model)
         if out.is_folder and result.converted_from == "torch" != new_layout and not (recipe or options.rules or model):
             result = result.noting(*catalogue.misread_note(opened))
+        result = result.noting(*_left_out_note(opened, location)) if select is None else result
         summary = {"layout": "unchanged" if layout == "same" or new_layout is None else f"{new_layout}{why}"}
         default_format = "pdparams" if new_layout == "paddle" else "safetensors"
         return WriteJob.of(out, opened.select(location.scope), result, default_format, dry_run, summary)
@@ -206,6 +207,14 @@ def _locate_for_file(source: Checkpoint, target: Target, options: Options) -> Lo
     if changes_layout or target.model is not None or options.recipe or options.select:
         return locate(source if target.quantized or not target.model else decoded(source), options.wanted(target.model))
     return Location()
+
+
+def _left_out_note(source: Checkpoint, location: Location) -> list[str]:
+    """The report's `dropped` covers only the model, so this names the rest of a training checkpoint."""
+    others = dict.fromkeys(key.partition("/")[0] for key in source if not key.startswith(location.scope))
+    return (
+        [f"Only the model is converted. The source's other tensors, in {some(others)}, are left out."] if others else []
+    )
 
 
 def _layout_to_write(

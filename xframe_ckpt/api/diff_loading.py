@@ -73,7 +73,7 @@ def _check_spelling(existing_keys: set[str], model: Checkpoint, diff: Checkpoint
         return []
     doubt = (
         f"existing_keys has {some(unknown, 3)}, which neither the model nor the diff has. "
-        f"It does not have {some(replaced, 3)}, whose values the diff therefore replaces instead of adding to."
+        f"It does not have {some(replaced, 3)}, so the diff's values replace those instead of being added."
     )
     if len(unknown) == len(existing_keys):
         raise DiffError(f"{doubt} Spell the keys as the model does, or give no keys.", keys=unknown)

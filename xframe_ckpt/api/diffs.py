@@ -121,7 +121,8 @@ def average(sources: Sequence[Source], *, weights: Sequence[float] | None = None
         config and integer tensors.
 
     Raises:
-        DiffError: The sources are not of one model, or `weights` does not fit them.
+        MismatchError: The sources have different keys or shapes.
+        DiffError: `weights` does not have a number for each source, or adds up to zero.
 
     Example:
         >>> import numpy as np, xframe_ckpt as xc

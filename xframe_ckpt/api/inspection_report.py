@@ -16,7 +16,7 @@ _ROLES = {
     "linear_out_in": "a linear weight stored as [out, in], as torch does",
     "linear_in_out": "a linear weight stored as [in, out], as Paddle does",
     "keep": "never transposed, because both frameworks store it alike, as they do an embedding",
-    "unknown": "nothing shows whether it must be transposed, so convert needs --role, --like or --guess",
+    "unknown": "the file does not show whether it must be transposed, so convert may ask for its role",
     "quantized": "the codes or scales of a quantized weight",
     "unreadable": "listed in the file, but its values cannot be read",
 }

@@ -78,7 +78,8 @@ class Rules(RuleList):
             A `Rules`, with the file's open questions.
 
         Raises:
-            RuleError: The file is not a valid rule file.
+            SourceError: The file cannot be read.
+            RuleError: It is not a valid rule file.
         """
         return cls(Path(path))
 

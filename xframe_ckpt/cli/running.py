@@ -37,12 +37,12 @@ class Job(click.Command):
                 report = super().invoke(ctx)
         except CheckpointError as error:
             reword(error, self)
-            print(f"error: {error}", file=sys.stderr)
+            click.echo(f"error: {error}", err=True)
             if as_json:
                 _show(json.dumps({"ok": False, "error": as_data(error)}, indent=2, default=str))
             ctx.exit(ERROR)
         except KeyboardInterrupt:
-            print("Interrupted. No partial output was left.", file=sys.stderr)
+            click.echo("Interrupted. No partial output was left.", err=True)
             ctx.exit(INTERRUPTED)
 
         rank = os.environ.get("RANK", os.environ.get("PADDLE_TRAINER_ID", "0"))

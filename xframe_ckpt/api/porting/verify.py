@@ -51,10 +51,11 @@ class Verification:
         rows = [
             ("models", "agree" if self.ok else "DIFFER"),
             ("outputs", f"differ by {self.error:.2g} of the largest value" if self.error else "identical"),
-            ("layers paired", f"{self.layers_paired}, by their weights"),
+            ("layers paired", str(self.layers_paired)),
         ]
         if self.layer:
-            other = f", which is {self.other_layer!r} in the second model" if self.other_layer else ""
+            is_renamed = self.other_layer not in (None, self.layer)
+            other = f", which is {self.other_layer!r} in the second model" if is_renamed else ""
             rows.append(("first to differ", f"the layer {self.layer!r}{other}"))
         rows += [("likely cause", self.cause)] if self.cause else []
         return "\n".join([table(rows), *map(printable, self.warnings)])
