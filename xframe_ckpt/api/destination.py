@@ -45,14 +45,17 @@ class Destination:
         has_suffix = path.suffix[1:].isalpha()  # "Llama-3.2-1B" has none
         looks_like_folder = is_dir(path) or given.endswith(("/", os.sep)) or not has_suffix
         if is_folder and by_suffix and not looks_like_folder:
-            raise OutputError(f"The output is a folder, but {path} is a file's name. Leave out its suffix.")
+            raise OutputError(f"The output must be a folder, but {path} is a file's name. Leave out its suffix.")
         is_folder = is_folder or looks_like_folder
         if format is not None:
             check_choice("format", format, folders.USUAL_NAMES if is_folder else FORMATS, OutputError)
         if not is_folder and by_suffix and format not in (None, by_suffix):
             raise OutputError(f"The format {format!r} contradicts the suffix of {path}. Leave it out.")
         if is_folder and exists(path) and not is_dir(path):
-            raise OutputError(f"{path} is a file, but its name is a folder's. Give it a suffix, such as .safetensors.")
+            raise OutputError(
+                f"{path} is a file, but a path with no suffix is taken for a folder. "
+                "Choose another name, or add a suffix such as .safetensors."
+            )
         if not is_folder and not (format or by_suffix):
             known = [suffix for known in FORMATS.values() for suffix in known.suffixes]
             raise OutputError(
@@ -64,21 +67,19 @@ class Destination:
         return cls(path, format or (None if is_folder else by_suffix), is_folder, overwrite, _bytes(max_shard_size))
 
     @property
+    def only_reader(self) -> str | None:
+        return None if self.is_folder else only_reader(self.format)
+
+    @property
     def implied_layout(self) -> str | None:
         return None if self.is_folder or self.format is None else FORMATS[self.format].layout
 
-    @property
-    def only_reader(self) -> str | None:
-        """The layout of the one framework that reads this file, if only one does."""
-        return None if self.format == "safetensors" else self.implied_layout
-
-    def plan(self, checkpoint: Checkpoint, default_format: str = "safetensors") -> dict[str, FilePlan]:
-        """The files by name, the one that readers start from last."""
-        format = self.format or default_format
+    def plan(self, checkpoint: Checkpoint, format: str) -> dict[str, FilePlan]:
+        """The files by name. The one that readers open first, such as an index, comes last."""
         if recorded.mode_of(checkpoint) in ("exact", "compact") and format != "safetensors":
             raise OutputError(
                 "An exact or compact diff goes in a .safetensors file.",
-                Fix("make one for other formats", {"mode": "add"}, "make_diff"),
+                Fix("make a diff that other formats can hold", {"mode": "add"}, "make_diff"),
             )
         if not self.is_folder:
             return {self.path.name: FORMATS[format].plan(checkpoint)}
@@ -88,7 +89,7 @@ class Destination:
     def write(
         self, plans: Mapping[str, FilePlan], source: Checkpoint, *, dry_run: bool, group: ProcessGroup
     ) -> tuple[list[str], set[LazyTensor]]:
-        """In a folder, the output takes the place of its own namesakes and of any other checkpoint by a usual name.
+        """In a folder, the output replaces the files of the same names, and those of any other checkpoint there.
 
         Returns the names of those others, and the tensors in which this rank met values too large for their dtype.
         """
@@ -107,8 +108,8 @@ class Destination:
             others = [path.name for path in old if self.is_folder and path not in ours]
             if others and not self.overwrite:
                 raise OutputError(
-                    f"A checkpoint already exists in {self.path}. Write somewhere else.",
-                    Fix(f"delete {some(others, 3)}", {"overwrite": True}),
+                    f"A checkpoint already exists in {self.path}.",
+                    Fix(f"replace it, and so delete {some(others, 3)}", {"overwrite": True}),
                 )
             staging.check_free(old, self.overwrite)
             return others
@@ -119,6 +120,11 @@ class Destination:
         else:
             stage = staging.file_stage(self.path, overwrite=self.overwrite)
         return deleted, set() if dry_run else writing.write(plans, stage, self.path, group)
+
+
+def only_reader(format: str | None) -> str | None:
+    """The layout of the one framework that reads this format, if only one does."""
+    return None if format is None or format == "safetensors" else FORMATS[format].layout
 
 
 def _bytes(size: int | str | None) -> int | None:

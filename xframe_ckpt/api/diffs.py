@@ -9,38 +9,51 @@ from typing import Any
 from xframe_ckpt.api.boundary import public
 from xframe_ckpt.api.convert import convert
 from xframe_ckpt.api.destination import Destination, PathLike
+from xframe_ckpt.api.diff_loading import plan_addition, plan_for_sharded_model
 from xframe_ckpt.api.load import load, run_load
-from xframe_ckpt.api.planning import plan_restore
 from xframe_ckpt.api.processes import process_group_for
 from xframe_ckpt.api.sources import Source, open_source, open_weights, verified
 from xframe_ckpt.api.write_report import WriteReport
-from xframe_ckpt.base import DiffError, check_choice, some
+from xframe_ckpt.base import DiffError, check_choice
 from xframe_ckpt.base.collector import collector_paused
 from xframe_ckpt.checkpoint import Checkpoint, unwrapped
-from xframe_ckpt.checkpoint.companions import mark_quantized
 from xframe_ckpt.models.live import LiveModel
-from xframe_ckpt.models.loading import DirectLoad, ModelLoad, Strictness, plan_load
-from xframe_ckpt.models.parts.kinds import ModelPart, Restoring
-from xframe_ckpt.models.parts.plan import PartPlan
 from xframe_ckpt.models.result import LoadResult
-from xframe_ckpt.models.writing import Write
-from xframe_ckpt.tensors import LAZY, Constant
 from xframe_ckpt.tensors.gathered import Gatherer
-from xframe_ckpt.transforms.diffs import additive, averaging, chain, lora, recorded
+from xframe_ckpt.transforms.diffs import averaging, chain, lora, recorded
 from xframe_ckpt.transforms.library_keys import comparable
-from xframe_ckpt.transforms.locating.places import Location
-from xframe_ckpt.transforms.pipeline import Options, transform
-from xframe_ckpt.transforms.roles.inference import infer_roles
-from xframe_ckpt.transforms.target import Target
+from xframe_ckpt.transforms.pipeline import Options
 
 
 @public
 def make_diff(base: Source, tuned: Source, *, mode: str = "exact") -> Checkpoint:
-    """What turns `base` into `tuned`, to be written with `save`. Unchanged tensors are left out.
+    """Compute the diff that turns a base model into a tuned one.
 
-    "compact" restores every bit, from a file that is usually less than half the model's size. It is compressed now,
-    into a temporary file. "exact" restores every bit too, from the XOR, which is as large as the tensors. "add" stores
-    `tuned - base`, for other tools, and says in its notes how many values that will not restore.
+    Unchanged tensors are left out. The diff records a fingerprint of each tensor, so applying it to another base, or
+    twice, is an error.
+
+    Args:
+        base: A file, a folder, a URL, `"hf://owner/name"`, a `Checkpoint`, a dict of tensors, a model, or a list of a
+            base and its diffs.
+        tuned: The changed model. It may be in another format or framework than `base`.
+        mode: `"compact"` restores every bit, from a file that is usually under half the model's size. It is compressed
+            during this call, into a temporary file. `"exact"` restores every bit too, but is as large as the changed
+            tensors. `"add"` stores `tuned - base`, which can be scaled and which other tools can read, but which may
+            lose the last bit of some values.
+
+    Returns:
+        A `Checkpoint`, to write with `xc.save` or to pass to `xc.apply_diff`. A compact or exact diff can be saved only
+        as safetensors.
+
+    Raises:
+        DiffError: The two sources have no key in common.
+
+    Example:
+        >>> import numpy as np, xframe_ckpt as xc
+        >>> base, tuned = {"bias": np.array([1.0, 2.0])}, {"bias": np.array([1.0, 2.5])}
+        >>> diff = xc.make_diff(base, tuned, mode="compact")
+        >>> xc.apply_diff(base, diff)["bias"].numpy()
+        array([1. , 2.5])
     """
     check_choice("mode", mode, recorded.MODES)
     before, after = comparable(open_weights(base), open_weights(tuned))
@@ -58,12 +71,33 @@ def make_diff(base: Source, tuned: Source, *, mode: str = "exact") -> Checkpoint
 def apply_diff(
     base: Source, *diffs: Source, scale: float | Sequence[float] = 1.0, grow: bool = False, untie: bool = False
 ) -> Checkpoint:
-    """`base` with the diffs applied in turn, lazily. A file that does not say what it is counts as additive.
+    """Apply diffs or LoRA adapters to a base model, in order.
 
-    `scale` multiplies additive diffs and adapters: one number for all, or one for each. Several additive diffs of one
-    base are summed in float32 and rounded once.
-    `grow` extends a base tensor with zeros where an additive diff is longer, as after tokens were added.
-    `untie` lets a LoRA change one of two tied tensors.
+    The base is not changed. To change a live model in place, use `xc.load_diff_checkpoint`. Additive diffs are summed
+    in at least float32, and rounded once.
+
+    Args:
+        base: A file, a folder, a URL, `"hf://owner/name"`, a `Checkpoint`, a dict of tensors, a model, or a list of a
+            base and its diffs.
+        *diffs: Each is a diff from `xc.make_diff` or a LoRA adapter's folder. Any other source is taken for an additive
+            diff: its tensors are added to the base's, and those that the base lacks are set.
+        scale: A factor for additive diffs and adapters: one number for all, or a list with one for each diff. Compact
+            and exact diffs cannot be scaled.
+        grow: If True, extend a base tensor with zeros where an additive diff is longer, as it is after tokens were
+            added.
+        untie: If True, an adapter may change one of two tied tensors, such as the embedding and the output head. The
+            result then holds both.
+
+    Returns:
+        A `Checkpoint` whose tensors are computed when they are read. Pass it to `xc.save`, `xc.convert` or `xc.load`.
+
+    Raises:
+        DiffError: A diff was made from another base, has been applied already, or does not fit.
+
+    Example:
+        >>> import numpy as np, xframe_ckpt as xc
+        >>> xc.apply_diff({"bias": np.array([1.0])}, {"bias": np.array([4.0])}, scale=0.5)["bias"].numpy()
+        array([3.])
     """
     scales = _numbers("scale", [scale] * len(diffs) if isinstance(scale, Real) else scale, len(diffs), "diff")
     with collector_paused():
@@ -73,10 +107,27 @@ def apply_diff(
 
 @public
 def average(sources: Sequence[Source], *, weights: Sequence[float] | None = None) -> Checkpoint:
-    """The mean of several checkpoints of one model, lazily. They may differ in format, framework and dtype.
+    """Average several checkpoints of one model.
 
-    `weights` has one number for each source, and is divided by its sum. The values are summed in float32 and rounded
-    once. The result has the first source's keys, dtypes, layout and config, and its integer tensors.
+    The sources may differ in format, framework and dtype. Of a training checkpoint, only the model is taken. Floats are
+    summed in at least float32, and rounded once. BatchNorm's statistics are averaged too.
+
+    Args:
+        sources: A list of sources.
+        weights: One number for each source. They are divided by their sum. By default all count equally.
+
+    Returns:
+        A `Checkpoint` whose tensors are computed when they are read. It has the first source's keys, dtypes, layout,
+        config and integer tensors.
+
+    Raises:
+        MismatchError: The sources have different keys or shapes.
+        DiffError: `weights` does not have a number for each source, or adds up to zero.
+
+    Example:
+        >>> import numpy as np, xframe_ckpt as xc
+        >>> xc.average([{"bias": np.array([1.0])}, {"bias": np.array([5.0])}], weights=[3, 1])["bias"].numpy()
+        array([2.])
     """
     if not isinstance(sources, list | tuple) or not sources:
         raise DiffError("Give the checkpoints to average as a list.")
@@ -91,7 +142,7 @@ def average(sources: Sequence[Source], *, weights: Sequence[float] | None = None
 def _numbers(name: str, given: Any, wanted: int, each: str) -> list[float]:
     numbers = list(given) if isinstance(given, Iterable) else []
     if len(numbers) != wanted or not all(isinstance(number, Real) and math.isfinite(number) for number in numbers):
-        raise DiffError(f"{name} needs a finite number for each {each}, which makes {wanted}, but it is {given!r:.80}.")
+        raise DiffError(f"{name} needs a finite number for each {each}, so {wanted} in all, but got {given!r:.80}.")
     return list(map(float, numbers))
 
 
@@ -113,57 +164,40 @@ def load_diff_checkpoint(
     layout: str | None = None,
     roles: Mapping[str, str] | None = None,
 ) -> LoadResult:
-    """Add `state_dict` to the model's values for `existing_keys`, and set its other keys. In place, and not strict.
+    """Apply a diff to a torch or Paddle model, in place.
 
-    A dict of arrays is in the model's layout unless its shapes or its tensors' framework say otherwise. `layout` and
-    `roles` describe the diff, as in `convert`. A diff from `make_diff`, or a LoRA, says for itself what to do with each
-    key, so it needs none of these.
+    A diff from `xc.make_diff`, or a LoRA adapter, says what to do with each key, so `existing_keys`, `layout` and
+    `roles` are ignored for it. For any other source, `existing_keys` decides. Keys that the diff lacks keep their
+    values. If the model is sharded across processes, all of them must make the call.
+
+    Args:
+        model: A `torch.nn.Module` or a `paddle.nn.Layer`.
+        state_dict: The diff, as a dict of tensors or any other source.
+        existing_keys: The keys whose tensors are added to the model's. The diff's other tensors replace the model's.
+        layout: The layout that the diff is in, `"torch"` or `"paddle"`. By default a dict of numpy arrays is taken to
+            be in the model's layout, unless its shapes say otherwise. `"same"` turns the layout conversion off.
+        roles: How the diff stores its matrices, as a dict from key pattern to `"linear_out_in"`, `"linear_in_out"` or
+            `"keep"`.
+
+    Returns:
+        A `LoadResult`. Missing and unexpected keys are listed there, and are not errors.
+
+    Raises:
+        DiffError: The diff was made from other weights than the model has, or `existing_keys` does not fit it.
+
+    Example:
+        import torch
+
+        model = torch.nn.Linear(4, 4)
+        diff = {"bias": torch.ones(4), "weight": torch.eye(4)}
+        xc.load_diff_checkpoint(model, diff, existing_keys={"bias"})  # adds to the bias, and replaces the weight
     """
     if isinstance(existing_keys, str) or not isinstance(existing_keys, Iterable):
         raise DiffError(f"existing_keys must be a collection of keys, not {existing_keys!r}.")
     live, group = LiveModel(model, whole=True), process_group_for(model)
     diff = group.run_on_all(lambda: open_source(state_dict))
     if recorded.mode_of(diff) and group.size > 1:
-        return run_load(_plan_sharded(model, diff, Gatherer(group)))
+        return run_load(plan_for_sharded_model(model, diff, Gatherer(group)))
     if recorded.mode_of(diff) or lora.is_adapter(diff):
         return load(model, [model, diff], strict=False)
-    return run_load(group.run_on_all(lambda: _plan_addition(live, diff, existing_keys, Options(layout, roles))))
-
-
-def _plan_sharded(model: Any, diff: Checkpoint, gatherer: Gatherer) -> PartPlan:
-    """A fingerprint, and a frame, need more than this process's block. So the tensors are gathered one at a time."""
-    base = open_weights(model)
-    base = base.with_entries({key: own.but(tensor=gatherer.whole(own.tensor)) for key, own in base.entries.items()})
-
-    def make_plan() -> PartPlan:
-        restoring = Restoring(chain.chain([base, diff], gatherer=gatherer), Strictness(False))
-        return plan_restore({"": ModelPart(model, whole=True)}, {"": Options()}, restoring).plans[""]
-
-    def computed(write: Write) -> Write:
-        with gatherer.holding(write.value):
-            return write._replace(value=LAZY.from_host(gatherer.group.run_on_all(write.value.bits), write.value.dtype))
-
-    plan = gatherer.group.run_on_all(make_plan)
-    return replace(plan, assignments=list(map(computed, plan.writes()))) if isinstance(plan, DirectLoad) else plan
-
-
-def _plan_addition(live: LiveModel, diff: Checkpoint, existing_keys: Iterable[str], options: Options) -> ModelLoad:
-    model = live.state_dict_view
-    if options.layout is None and not diff.files:
-        if not any(entry.axes for entry in diff.entries.values()):
-            # Tensors may be another framework's and yet shaped for this model, so the shapes speak first.
-            diff = replace(diff, layout=infer_roles(replace(diff, layout=None), model).layout or diff.layout)
-        diff = replace(diff, layout=infer_roles(diff, model).layout or model.layout)
-    diff = transform(diff, Location(), Target(model.layout, model, is_live=True), options)
-    names = set(map(unwrapped, existing_keys))
-    existing = {tensor for key, tensor in model.items() if unwrapped(key) in names}
-    # A change of layout adds num_batches_tracked as a constant, which is no part of the diff.
-    entries = {key: entry for key, entry in diff.entries.items() if not isinstance(entry.tensor, Constant)}
-    listed = {key: {unwrapped(old) in names for old in entry.sources or (key,)} for key, entry in entries.items()}
-    added = [key for key in entries if model.get(key) in existing or (key in model and True in listed[key])]
-    if mixed := [key for key in added if model[key] not in existing and False in listed[key]]:
-        raise DiffError(f"existing_keys has only some of the tensors that make up {some(mixed, 3)}. List all or none.")
-    additive.check_not_quantized(mark_quantized(model), added)
-    totals = additive.Sums()
-    entries |= {key: entries[key].after("added", totals.add(key, model[key], entries[key].tensor)) for key in added}
-    return plan_load(live, diff.with_entries(entries), Strictness(False, not_empty=False), offer_unexpected=False)
+    return run_load(group.run_on_all(lambda: plan_addition(live, diff, existing_keys, Options(layout, roles))))

@@ -1,16 +1,14 @@
 """Describing a source, and checking its bytes."""
 
 import math
-import re
 import reprlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from typing import Any
 
+from xframe_ckpt.api.inspection_report import Inspection
 from xframe_ckpt.api.paths import open_address
-from xframe_ckpt.base import CheckpointError, count, folded_table, table
-from xframe_ckpt.base.text import byte_size
-from xframe_ckpt.checkpoint import Checkpoint, parent, tree
+from xframe_ckpt.base import CheckpointError, some
+from xframe_ckpt.checkpoint import Checkpoint, tree
 from xframe_ckpt.checkpoint.axes import role_of
 from xframe_ckpt.formats import hub
 from xframe_ckpt.tensors import LazyTensor, Unreadable, executor, measures
@@ -22,99 +20,6 @@ from xframe_ckpt.transforms.roles import families
 from xframe_ckpt.transforms.roles.inference import infer_roles
 from xframe_ckpt.transforms.roles.survey import needs_axes
 
-_MOST_VALUES, _MOST_ROWS = 20, 40
-_NUMBERS = {2: "two", 3: "three"}
-_ROLES = {
-    "linear_out_in": "a linear weight stored as [out, in], as torch does",
-    "linear_in_out": "a linear weight stored as [in, out], as Paddle does",
-    "keep": "the same in both frameworks, as an embedding is",
-    "unknown": "the file does not tell which way round it is; convert will ask",
-}
-
-
-@dataclass(frozen=True)
-class Inspection:
-    source: str
-    format: str
-    layout: str | None
-    families: list[str]
-    elements: int
-    nbytes: int
-    tensors: dict[str, dict[str, Any]]
-    values: dict[str, str]
-    placeholders: list[str]
-    faults: dict[str, str] | None  # None unless the data was read
-    every_key: bool = field(repr=False)
-    quantized: dict[str, dict[str, Any]] = field(default_factory=dict)  # each weight's scheme, real shape and keys
-    models: list[str] = field(default_factory=list)  # the teachers and students, if it is from a distillation
-
-    @property
-    def ok(self) -> bool:
-        return not self.faults
-
-    def __str__(self) -> str:
-        fold = not self.every_key
-        weights = {stored: key for key, facts in self.quantized.items() for stored in facts["keys"]} if fold else {}
-        shown = {weights.get(key, key): self.quantized.get(weights.get(key, ""), f) for key, f in self.tensors.items()}
-        rows = [(key, f.get("scheme") or f["dtype"], f["shape"], f["role"] or "") for key, f in shown.items()]
-        schemes = dict.fromkeys(facts["scheme"] or facts["obstacle"] for facts in self.quantized.values())
-        sizes = count(len(self.tensors), "tensor"), count(self.elements, "element"), byte_size(self.nbytes)
-        summary = {
-            "source": self.source,
-            "format": self.format,
-            "layout": self.layout or "not known",
-            "holds": self.models
-            and f"{_NUMBERS.get(len(self.models), len(self.models))} models: {', '.join(self.models)}",
-            "family": ", ".join(self.families),
-            "quantized": "; ".join(list(schemes)[:5]),
-            "size": ", ".join(sizes),
-            "placeholders": ", ".join(self.placeholders),
-            "check": "" if self.faults is None else count(len(self.faults), "fault"),
-        }
-        values = list(self.values.items())
-        more = [("...", f"{len(values) - _MOST_VALUES:,} more")] if fold and len(values) > _MOST_VALUES else []
-        parts = [
-            self._models() if fold and self.models else _tensor_table(rows, fold) if rows else "",
-            table([*values[: _MOST_VALUES if fold else None], *more], ("value", "")) if values else "",
-            table(self.faults.items(), ("fault", "")) if self.faults else "",
-            table(row for row in summary.items() if row[1]),
-        ]
-        return "\n\n".join(filter(None, parts))
-
-    def _models(self) -> str:
-        shapes = {
-            name: [f["shape"] for key, f in self.tensors.items() if key.startswith((f"{name}.", f"{name}/"))]
-            for name in self.models
-        }
-        rows = [(name, len(own), f"{sum(map(math.prod, own)):,}") for name, own in shapes.items()]
-        return (
-            table(rows, ("model", "tensors", "elements")) + "\n\nList one with --select NAME, or every key with --all."
-        )
-
-
-def _tensor_table(rows: Sequence[Sequence[Any]], fold: bool) -> str:
-    header = ("key", "dtype", "shape", "role")
-    text = (folded_table if fold else table)(rows, header)
-    if fold and text.count("\n") > _MOST_ROWS:
-        text = table(_grouped(rows), header)
-    legend = [("*", "any number; (xN) counts the tensors, and --all lists them")] * (text.count("\n") < len(rows))
-    legend += [(role, meaning) for role, meaning in _ROLES.items() if any(row[3] == role for row in rows)]
-    return f"{text}\n\n{table(legend)}" if legend else text
-
-
-def _grouped(rows: Sequence[Sequence[Any]]) -> Iterator[Sequence[Any]]:
-    """Layers that differ only in their numbers, wherever those are in the name, and whatever their sizes."""
-    groups: dict[tuple[Any, ...], list[Sequence[Any]]] = {}
-    for key, dtype, shape, role in rows:
-        pattern = re.sub(r"\d+(?![A-Za-z\d])", "*", parent(key)) + key[len(parent(key)) :]
-        groups.setdefault((pattern, dtype, len(shape), role), []).append((key, dtype, shape, role))
-    for (pattern, dtype, _, role), group in groups.items():
-        sizes = (
-            f"{min(axis)}..{max(axis)}" if len(set(axis)) > 1 else str(axis[0])
-            for axis in zip(*(row[2] for row in group))
-        )
-        yield group[0] if len(group) == 1 else (f"{pattern} (x{len(group)})", dtype, f"[{', '.join(sizes)}]", role)
-
 
 def inspect(
     source: Checkpoint | str, *, select: str | None = None, check: bool = False, every_key: bool = False
@@ -124,7 +29,8 @@ def inspect(
     checkpoint = with_known_dtypes(infer_roles(opened.select(select or "")))
     tensors = {}
     for key, entry in checkpoint.entries.items():
-        role = (role_of(entry.axes) if entry.axes else "unknown") if needs_axes(key, entry) else None
+        has_role = needs_axes(key, entry) and checkpoint.origin.adapter_config is None  # an adapter needs no roles
+        role = (role_of(entry.axes) if entry.axes else "unknown") if has_role else None
         role = "unreadable" if isinstance(entry.tensor, Unreadable) else "quantized" if entry.quantized else role
         tensors[key] = {
             "dtype": entry.tensor.dtype,
@@ -147,7 +53,20 @@ def inspect(
         every_key,
         _quantized(checkpoint),
         distilled_models(checkpoint),
+        [*checkpoint.notes, *_notes(checkpoint, check)],
     )
+
+
+def _notes(checkpoint: Checkpoint, check: bool) -> Iterator[str]:
+    if checkpoint.origin.adapter_config is not None:
+        yield "This is an adapter, not a whole model. `apply` merges it into its base."
+    elif checkpoint.sections or checkpoint.origin.is_diff:
+        from xframe_ckpt.transforms.diffs.chain import is_diff  # slow to import, and most files have no sections
+
+        if is_diff(checkpoint):
+            yield "This is a diff, not a whole model. `apply` applies it to its base."
+    if check and (unread := [key for key, tensor in checkpoint.items() if isinstance(tensor, Unreadable)]):
+        yield f"The values of {some(unread, 3)} cannot be read, so they were not checked."
 
 
 def _quantized(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from xframe_ckpt.api.boundary import public
+from xframe_ckpt.api.load import adapter_for
 from xframe_ckpt.api.planning import about_part, plan_restore
 from xframe_ckpt.api.processes import process_group_for
 from xframe_ckpt.api.restore_report import RestoreReport, leftovers
@@ -21,7 +22,7 @@ from xframe_ckpt.models.parts.plan import PartPlan, run_plans
 from xframe_ckpt.rules.sequence import RuleList, RuleSource
 from xframe_ckpt.transforms import trainers
 from xframe_ckpt.transforms.diffs.chain import check_not_diff
-from xframe_ckpt.transforms.diffs.lora import forms, is_adapter
+from xframe_ckpt.transforms.diffs.lora import is_adapter
 from xframe_ckpt.transforms.locating.names import meaning
 from xframe_ckpt.transforms.pipeline import Options
 from xframe_ckpt.transforms.roles import classes
@@ -44,20 +45,56 @@ def restore(
     optimizer_order: str | None = None,
     recipe: str | None = None,
 ) -> RestoreReport:
-    """Restore `parts` (models, optimizers, schedulers, scalers) from either framework's checkpoint.
+    """Restore models, optimizers and other training state from either framework's checkpoint.
 
-    Each is found by its name, or by its keys and shapes; `select` gives a part's prefix where those cannot tell.
-    `rules` and `roles` are by part too. Either all the parts change, or none does. `optimizer_step` is for an Adam from
-    Paddle whose step count cannot be recovered, or a parameter made of several with different counts.
-    `optimizer_order` is for a torch optimizer that only numbers its parameters: "file" if it had them in the order of
-    the file's keys, and "model" if in the live model's. `recipe` is for a trainer with its own keys, like "megatron".
+    Each part is found in the checkpoint by its keys and shapes, and by its name if several places fit. All the parts
+    are checked before any of them changes. SGD, Adam and AdamW can move between the frameworks; other optimizers
+    restore only within their own.
+
+    Args:
+        source: A training checkpoint: a file, a trainer's or a `CheckpointManager`'s folder, or any other source.
+        parts: A dict from a name of your choice to the object to fill in place: a model, an optimizer, a scheduler, a
+            gradient scaler, a tensor, a random generator, or any other object with a state dict. A model with `ema`,
+            `swa` or `avg` as a word of its name takes the averaged weights.
+        strict: If True, missing keys, unexpected keys and a part with no saved state are errors. If False, they are
+            only reported.
+        rules: Rules for each model, by the part's name: `{"network": [xc.Rename(...)]}`.
+        layout: The layout that the checkpoint is in, `"torch"` or `"paddle"`, if it does not say so itself. `"same"`
+            turns the layout conversion off.
+        on_mismatch: `"error"`, or `"skip"` to load only the tensors that have the right shape, and to leave alone an
+            optimizer that no longer fits.
+        select: Where each part is in the checkpoint, by the part's name: `{"network": "Student."}`. It is needed only
+            if several places fit.
+        roles: Roles for each model's matrices, by the part's name: `{"network": {"*.proj": "linear_out_in"}}`.
+        optimizer_step: Adam's step count, for when the checkpoint cannot give it. That happens after a long run in
+            Paddle, which stores only powers of the betas, and for a parameter that rules join from several with
+            different counts.
+        optimizer_order: For a torch optimizer that only numbers its parameters, or a moving average saved as a plain
+            list: `"file"` if they are in the order of the checkpoint's keys, or `"model"` if in the live model's. It is
+            needed only if both fit.
+        recipe: The name of a shipped set of rules for a trainer that has keys of its own, such as `"megatron"`.
+
+    Returns:
+        A `RestoreReport`. Its `values` hold the checkpoint's plain values, such as the epoch.
+
+    Raises:
+        MismatchError: A part does not fit its saved state, or several places fit it equally well.
+        SourceError: The checkpoint cannot be read, or has no state for a part.
+
+    Example:
+        import paddle, torch
+
+        torch.save({"model": torch.nn.Linear(4, 2).state_dict(), "epoch": 3}, "last.pt")
+        report = xc.restore("last.pt", {"network": paddle.nn.Linear(4, 2)})
+        print(report.values["epoch"])
     """
     request = Request(strict, on_mismatch, layout, rules, roles, select, optimizer_step, optimizer_order, recipe)
     handlers, group = handlers_for(parts), process_group_for(parts)
     opened = group.run_on_all(lambda: _open(source, handlers, group))
     if isinstance(source, str | os.PathLike):
         opened = with_own_state(opened, handlers, group, strict=strict)
-    report, step = restore_parts(opened, handlers, request, group), dict(tree.children(opened.skeleton)).get("step")
+    report = restore_parts(opened, handlers, request, group)
+    step = dict(tree.children(opened.skeleton)).get("step")
     return replace(report, step=step if type(step) is int else step_of(opened))
 
 
@@ -78,7 +115,7 @@ class Request(NamedTuple):
         for option, mapping in (("rules", self.rules), ("roles", self.roles), ("select", self.select)):
             if not isinstance(mapping, Mapping | None):
                 raise CheckpointError(
-                    f"{option} goes by part, as in {option}={{{next(iter(names), 'network')!r}: ...}}."
+                    f"{option} must be a dict by part name, as in {option}={{{next(iter(names), 'network')!r}: ...}}."
                 )
             for name in mapping or ():
                 check_choice(f"A part in {option}", name, names)
@@ -116,7 +153,7 @@ def restore_parts(
 
 
 def _open(source: Source, parts: Mapping[str, Part], group: ProcessGroup) -> Checkpoint:
-    """With the state that a trainer keeps beside the weights."""
+    """Open the weights, with the state that a trainer keeps in other files beside them."""
     has_optimizer = any(isinstance(part, OptimizerPart) for part in parts.values())
     is_on_hub = isinstance(source, str) and source.startswith(hub.SCHEME)
     path = parse(source) if is_address(source) and not is_on_hub else None
@@ -131,22 +168,14 @@ def _open(source: Source, parts: Mapping[str, Part], group: ProcessGroup) -> Che
         weights = replace(weights, origin=replace(weights.origin, adapter_config=None))
     models = [part.live for part in parts.values() if isinstance(part, ModelPart)]
     if is_adapter(weights) and len(models) == 1:  # peft's, which has other keys and leaves out the frozen weights
-        state = models[0].state_dict_view
-        layers, active = (
-            dict(models[0].adapter.layers(models[0].model)),
-            getattr(models[0].model, "active_adapter", None),
-        )
-        entries = forms.for_model(weights, state, layers, active).entries
+        entries = adapter_for(models[0], weights).entries
         weights = weights.with_entries(entries, skeleton={}, origin=replace(weights.origin, adapter_config=None))
     weights = verified(check_not_diff(weights), group)
     for beside in trainers.SIDE_FILES if is_address(source) or isinstance(source, Checkpoint) else ():
         weights = beside(weights)
     averages = [part for name, part in parts.items() if isinstance(part, ModelPart) and meaning(name).is_average]
     weights = lightning.with_averaging_state(weights, {key for part in averages for key in part.live.state_dict_view})
-    if has_optimizer and "trainer_state" in weights.origin.training_state and "torch" not in _frameworks(parts):
+    has_torch_part = any(adapter.name == "torch" for adapter in adapters_of(parts))
+    if has_optimizer and "trainer_state" in weights.origin.training_state and not has_torch_part:
         weights = classes.in_class_order(weights)
     return for_restore(weights, with_optimizer=has_optimizer)
-
-
-def _frameworks(parts: Mapping[str, Part]) -> list[str]:
-    return [adapter.name for adapter in adapters_of(parts)]

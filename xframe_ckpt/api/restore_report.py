@@ -14,14 +14,24 @@ from xframe_ckpt.tensors import Unreadable
 from xframe_ckpt.transforms.locating.names import meaning
 
 _LARGEST_VALUE_BYTES = 64 << 20
+_MOST_VALUES = 10  # that are printed
 
 
 @dataclass
 class RestoreReport:
-    """By part: `origins` (where it was found), `results` (a model's `LoadResult`), `notes`, and `skipped` (why).
+    """The report of `xc.restore` and `CheckpointManager.restore`.
 
-    `values` are the checkpoint's plain values: the epoch, the step, logs. `unusable` names the optimizers and lone
-    tensors whose dtypes were too small for some of the saved values.
+    Attributes:
+        ok: True if no part was skipped or is unusable, and each model's `LoadResult` is ok.
+        origins: For each part that was restored, where in the checkpoint it was found.
+        results: For each model, its `LoadResult`.
+        notes: For each part, remarks as sentences. Those under `"the checkpoint"` name any weights or optimizer that no
+            part took.
+        skipped: For each part that was left unchanged, the reason.
+        values: The checkpoint's other top-level values, such as the epoch or logs. Tensors among them become numpy
+            arrays or numbers.
+        step: The training step, or None if the checkpoint does not say.
+        unusable: The names of the optimizers and lone tensors whose dtypes were too small for some saved values.
     """
 
     origins: dict[str, str] = field(default_factory=dict)
@@ -29,7 +39,7 @@ class RestoreReport:
     notes: dict[str, list[str]] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
-    step: int | None = None  # where the checkpoint says
+    step: int | None = None
     unusable: list[str] = field(default_factory=list)
 
     @property
@@ -38,12 +48,15 @@ class RestoreReport:
 
     def __str__(self) -> str:
         rows = [(name, origin, _outcome(self.results.get(name))) for name, origin in self.origins.items()]
-        rows += [(name, "", "left alone") for name in self.skipped]
+        rows += [(name, "", "skipped") for name in self.skipped]
         remarks = [*self.skipped.items(), *((name, note) for name, notes in self.notes.items() for note in notes)]
-        remarks += [(name, reprlib.repr(value)) for name, value in list(self.values.items())[:10]]
-        return "\n".join(
-            [table(rows, ("part", "found", "")), *(printable(f"{name}: {text}") for name, text in remarks)]
-        )
+        values = self.values if self.step is None else {"step": self.step, **self.values}
+        shown = [f"{name}={reprlib.repr(value)}" for name, value in list(values.items())[:_MOST_VALUES]]
+        remarks += [("other values", ", ".join(shown))] if shown else []
+        lines = (printable(f"{name}: {text}") for name, text in remarks)
+        return "\n".join([table(rows, ("part", "found", "result")), *lines])
+
+    __repr__ = __str__  # so that a notebook shows the table
 
 
 def _outcome(result: LoadResult | None) -> str:
@@ -51,7 +64,7 @@ def _outcome(result: LoadResult | None) -> str:
         return "restored"
     lists = {"missing": result.missing_keys, "unexpected": result.unexpected_keys, "unusable": list(result.unusable)}
     faults = (f"{word} {some(keys, 3)}" for word, keys in lists.items() if keys)
-    return ", ".join([count(len(result.loaded), "tensor"), *faults])
+    return ", ".join([f"restored {count(len(result.loaded), 'tensor')}", *faults])
 
 
 def leftovers(source: Checkpoint, used: Collection[str]) -> tuple[dict[str, Any], list[str]]:

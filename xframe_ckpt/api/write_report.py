@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from xframe_ckpt.base import count, folded_table, printable, table
+from xframe_ckpt.base import count, folded_table, printable, some, table
 from xframe_ckpt.base.paths import AnyPath
 from xframe_ckpt.base.text import byte_size
 from xframe_ckpt.checkpoint import Change, Checkpoint
@@ -13,10 +13,25 @@ from xframe_ckpt.formats.plan import FilePlan
 
 @dataclass(frozen=True)
 class WriteReport:
-    """What was written, or with `dry_run` what would be. `actions` says for each key what was done and why."""
+    """The report of `xc.save`, `xc.convert` and `xc.reshard`. After a dry run, it says what would be written.
+
+    Attributes:
+        ok: Always True, because a job that fails raises an error. Read `notes` for warnings.
+        source: The name of what was read.
+        path: The file or folder that was written, as a `Path`. A URL is a `str`.
+        files: The names of the files that were written.
+        nbytes: Their total size in bytes.
+        layout: The output's layout, `"torch"` or `"paddle"`, or None if it is not known.
+        actions: For each key of the output, what was done to its tensor, and why.
+        fates: An older name for `actions`.
+        dropped: The source's keys that are not in the output under any name.
+        notes: Remarks and warnings, as sentences. A cast that overflowed is reported here.
+        summary: The other rows of the printed report, such as the counts of tensors.
+        dry_run: True if nothing was written.
+    """
 
     source: str
-    path: Path | str  # a URL is a str
+    path: Path | str
     files: list[str]
     nbytes: int
     layout: str | None
@@ -26,7 +41,7 @@ class WriteReport:
     summary: dict[str, str]
     dry_run: bool
     ok: bool = True
-    fates: dict[str, str] = field(init=False)  # the older name of `actions`
+    fates: dict[str, str] = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "fates", self.actions)
@@ -72,8 +87,13 @@ class WriteReport:
     def __str__(self) -> str:
         size = byte_size(self.nbytes) + (f" in {count(len(self.files), 'file')}" if len(self.files) > 1 else "")
         rows = [("read", self.source), ("would write" if self.dry_run else "wrote", f"{self.path} ({size})")]
-        lines = [table([*rows, *self.summary.items()]), *map(printable, self.notes)]
+        rows += self.summary.items()
+        if self.dropped and not self.dry_run:
+            rows.append(("dropped", some(self.dropped, 3)))
+        lines = [table(rows), *map(printable, self.notes)]
         if self.dry_run:
             actions = [*self.actions.items(), *((key, "dropped") for key in self.dropped)]
             lines[:0] = [folded_table(actions, ("key", "action")), ""]
         return "\n".join(lines)
+
+    __repr__ = __str__  # so that a notebook shows the table

@@ -5,13 +5,15 @@ import json
 import os
 import sys
 import warnings
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from typing import Any, NoReturn
 
 import click
 
 from xframe_ckpt.base import CheckpointError
 from xframe_ckpt.base.errors import CheckpointWarning
+from xframe_ckpt.base.remote.stores import without_secrets
 from xframe_ckpt.base.storage import recording_reads
 from xframe_ckpt.cli.errors import as_data, reword
 from xframe_ckpt.cli.progress import progress_bar
@@ -24,7 +26,7 @@ class Job(click.Command):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.params.append(click.Option(["--json"], is_flag=True, help="Report as JSON."))
+        self.params.append(click.Option(["--json"], is_flag=True, help="Print the report, or the error, as JSON."))
 
     def invoke(self, ctx: click.Context) -> NoReturn:
         as_json = ctx.params.pop("json")
@@ -35,12 +37,12 @@ class Job(click.Command):
                 report = super().invoke(ctx)
         except CheckpointError as error:
             reword(error, self)
-            print(f"error: {error}", file=sys.stderr)
+            click.echo(f"error: {error}", err=True)
             if as_json:
                 _show(json.dumps({"ok": False, "error": as_data(error)}, indent=2, default=str))
             ctx.exit(ERROR)
         except KeyboardInterrupt:
-            print("Interrupted. No partial output was left.", file=sys.stderr)
+            click.echo("Interrupted. No partial output was left.", err=True)
             ctx.exit(INTERRUPTED)
 
         rank = os.environ.get("RANK", os.environ.get("PADDLE_TRAINER_ID", "0"))
@@ -54,6 +56,25 @@ class Commands(click.Group):
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)  # the most used first
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _secrets_hidden():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _secrets_hidden():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _secrets_hidden() -> Iterator[None]:
+    """click's usage errors quote the arguments, and a URL among them may hold a password or a signed query."""
+    try:
+        yield
+    except click.UsageError as error:
+        if (message := without_secrets(error.format_message())) == error.format_message():
+            raise
+        raise click.UsageError(message, error.ctx) from None
 
 
 def _show(report: object) -> None:

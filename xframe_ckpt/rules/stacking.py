@@ -3,19 +3,17 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from xframe_ckpt.base import RuleError, about
 from xframe_ckpt.checkpoint import KEEP, Axes, Entry, Evidence, Kind
 from xframe_ckpt.checkpoint.axes import EXPERT, unstacked
 from xframe_ckpt.checkpoint.companions import bias_key
-from xframe_ckpt.rules.base import Entries, Match, Rule
+from xframe_ckpt.rules.base import NEW_TENSOR, Entries, Match, Rule
 from xframe_ckpt.rules.patterns import Captures, pattern
 from xframe_ckpt.rules.table import Edit, Table
 from xframe_ckpt.tensors import LAZY, dtypes
 from xframe_ckpt.tensors.shards import axis_of, whole_number
 
-_NEW_TENSOR: dict[str, Any] = {"name": None, "tie": None, "full_shape": None, "cut": None}
 _EXPERTS_KEY = re.compile(r"(?<![a-z])(experts?|moe)(?![a-z])(?!.*(conv|\.\d+\.))", re.I)
 UNKNOWN_STACK = Evidence(Kind.CONTESTED, "nothing says how the stack that it comes from stores its matrices")
 _UNKNOWN_PARTS = [  # by the axis that they were stacked along
@@ -92,9 +90,20 @@ class _Stacking(Rule):
 
 @dataclass(frozen=True, repr=False)
 class Stack(_Stacking):
-    """Stack numbered tensors along the new axis `dim`: `Stack("*.experts.{e}.up.weight", "*.experts.up")`.
+    """Stack numbered tensors, such as a layer's experts, along a new axis.
 
-    The capture that `to` lacks gives the order. It must count from 0 with no gap.
+    Args:
+        key: The pattern of the numbered keys. It has exactly one `{name}` that `to` lacks, which must count from 0 with
+            no gap.
+        to: The pattern of the stack's key.
+        dim: The position of the new axis. With 0, the weights' biases are stacked too.
+        optional: If True, the rule may match no key.
+
+    Example:
+        >>> import numpy as np, xframe_ckpt as xc
+        >>> experts = {f"experts.{e}.weight": np.zeros((4, 2)) for e in range(3)}
+        >>> xc.Rules(xc.Stack("experts.{e}.weight", "experts.weight")).apply(experts)["experts.weight"].shape
+        (3, 4, 2)
     """
 
     def sides(self) -> tuple[str, str]:
@@ -125,13 +134,13 @@ class Stack(_Stacking):
             if entry.axes not in (None, first.axes) or entry.transposed_by_rule != first.transposed_by_rule:
                 raise RuleError("Its parts are not all stored the same way round. Transpose some of them first.")
         axis = axis_of(self.dim, (*first.shape, len(entries)))
-        stack = first.after("stacked", LAZY.stack([entry.tensor for entry in entries], axis), **_NEW_TENSOR)
+        stack = first.after("stacked", LAZY.stack([entry.tensor for entry in entries], axis), **NEW_TENSOR)
         if first.is_linear and first.axes and len(first.shape) == 2:
             return stack.but(axes=stacked_along(first.axes, axis))
         if len(first.shape) == 2 and first.axes is None:
             return stack.but(evidence=Evidence(Kind.STACK) if first.is_open and not axis else _UNKNOWN_PARTS[axis])
         if first.is_linear:
-            raise RuleError("Its parts are stacks already, so their axes would lose their names.")
+            raise RuleError("Its parts are stacks already, and a stack of stacked linear weights is not supported.")
         return stack.with_axes(KEEP, Kind.STACK) if len(first.shape) == 1 else stack
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
@@ -140,7 +149,15 @@ class Stack(_Stacking):
 
 @dataclass(frozen=True, repr=False)
 class Unstack(_Stacking):
-    """The inverse of `Stack`: `Unstack("*.experts.up", "*.experts.{e}.up.weight")`."""
+    """Split a stack into numbered tensors. This is the inverse of `Stack`.
+
+    Args:
+        key: The pattern of the stack's key, such as `"experts.weight"`.
+        to: The pattern of the numbered keys, such as `"experts.{e}.weight"`. It has exactly one `{name}` that `key`
+            lacks.
+        dim: The axis to split along. With 0, the stack's bias is split too.
+        optional: If True, the rule may match no key.
+    """
 
     def sides(self) -> tuple[str, str]:
         return self.to, self.key
@@ -163,7 +180,7 @@ class Unstack(_Stacking):
     @staticmethod
     def _without_axis(stack: Entry, axis: int) -> Entry:
         """What is known of each part."""
-        part, axes = stack.but(**_NEW_TENSOR), stack.axes or ()
+        part, axes = stack.but(**NEW_TENSOR), stack.axes or ()
         if len(stack.shape) != 3:
             return part.but(axes=None, evidence=None)
         if axes == KEEP or axes[axis : axis + 1] == (EXPERT,):

@@ -28,6 +28,8 @@ def axis_of(dim: int, shape: Shape) -> int:
 
 
 def check_rank(tp_size: Any, tp_rank: Any) -> tuple[int, int]:
+    if tp_size is None or tp_rank is None:
+        raise MismatchError("tp_size and tp_rank go together. Give both the number of ranks and this one's number.")
     if whole_number("tp_size", tp_size, 1) <= whole_number("tp_rank", tp_rank, 0):
         raise MismatchError(f"tp_rank is {tp_rank}, but {tp_size} ranks are numbered 0 to {tp_size - 1}.")
     return int(tp_size), int(tp_rank)
@@ -41,18 +43,33 @@ def share(size: int, parts: int, index: int) -> range:
 
 
 def split(tensor: Tensor, tp_size: int, tp_rank: int, dim: int = 0) -> Tensor:
-    """Rank `tp_rank`'s shard of `tensor`: a contiguous, detached copy of the same type, dtype and device.
+    """Return one rank's shard of a tensor.
 
-    >>> import numpy as np
-    >>> split(np.arange(6), 3, 1)
-    array([2, 3])
+    Args:
+        tensor: A numpy, torch or Paddle tensor, or one from a `Checkpoint`.
+        tp_size: The number of ranks. It must divide the size of the axis.
+        tp_rank: The rank whose shard to return, from 0 to `tp_size - 1`.
+        dim: The axis to split. A negative number counts from the end.
+
+    Returns:
+        A contiguous, detached copy, with the type, dtype and device of `tensor`.
+
+    Raises:
+        MismatchError: The axis does not divide evenly, or there is no such rank or axis.
+
+    Example:
+        >>> import numpy as np, xframe_ckpt as xc
+        >>> xc.split(np.arange(6), tp_size=3, tp_rank=1)
+        array([2, 3])
     """
     backend = backend_of(tensor)
     check_rank(tp_size, tp_rank)
     shape = backend.shape(tensor)
     axis = axis_of(dim, shape)
     if shape[axis] % tp_size:
-        raise MismatchError(f"Axis {axis} of shape {list(shape)} is {shape[axis]}: {tp_size} ranks cannot share it.")
+        raise MismatchError(
+            f"Axis {axis} of shape {list(shape)} has size {shape[axis]}, so {tp_size} ranks cannot share it equally."
+        )
     shard: Tensor = backend.copy(backend.take(tensor, share(shape[axis], tp_size, tp_rank), axis))
     return shard
 
@@ -80,11 +97,22 @@ def joined(tensors: Sequence[Any], dim: int) -> Any:
 
 
 def merge(shards: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """The inverse of `split`: all the ranks' shards, in order, as one new tensor.
+    """Concatenate the ranks' shards into one tensor. This is the inverse of `xc.split`.
 
-    >>> import numpy as np
-    >>> merge([np.arange(2), np.arange(2, 4)])
-    array([0, 1, 2, 3])
+    Args:
+        shards: A list of the shards in rank order. They must have the same framework, dtype and device.
+        dim: The axis to join along. A negative number counts from the end.
+
+    Returns:
+        A new tensor, with the type, dtype and device of the shards.
+
+    Raises:
+        MismatchError: There are no shards, or they do not fit together.
+
+    Example:
+        >>> import numpy as np, xframe_ckpt as xc
+        >>> xc.merge([np.array([0, 1]), np.array([2, 3])])
+        array([0, 1, 2, 3])
     """
     shards = list(shards)
     if not shards:

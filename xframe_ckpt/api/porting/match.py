@@ -28,20 +28,41 @@ _ON_ORDER = "Paired by order, not by name."
 
 @public
 def match(source: Source, model: Source, *, by_order: bool = False, select: str | None = None) -> Rules:
-    """The rules that make `source` load into `model`, from names, roles, shapes and structure.
+    """Work out the rules that rename a checkpoint's keys to a model's.
 
-    With `by_order`, layers that their names do not pair are paired by their order within their kind, as a Paddle
-    inference export's must be. The rule file marks those pairs. `select` takes one of several models, as in
-    select="Student".
+    Layers are paired by their names, shapes and numbering. Whatever that does not settle becomes one of the result's
+    `questions`, and the rules refuse to run until those are answered. Check the loaded model with `xc.verify`.
 
-    What cannot be settled is in the result's `questions`, and such rules do not load until those are answered.
+    Args:
+        source: A file, a folder, a URL, `"hf://owner/name"`, a `Checkpoint`, a dict of tensors, a model, or a list of a
+            base and its diffs.
+        model: The model to load it into, or a checkpoint of that model.
+        by_order: If True, layers that cannot be paired by name are paired by their order among layers of the same kind.
+            A Paddle inference export usually needs this. The rule file marks those pairs.
+        select: The prefix of the one model to take from a file that holds several, such as `"Student"`.
+
+    Returns:
+        A `Rules`, to pass as `rules` to `xc.load` or `xc.convert`, or to `write` to a file and edit.
+
+    Raises:
+        MismatchError: No layer could be paired, or `by_order` was given for a source that has lost its order.
+
+    Example:
+        import torch
+
+        old = torch.nn.ModuleDict({"query": torch.nn.Linear(4, 4), "key": torch.nn.Linear(4, 4)})
+        new = torch.nn.ModuleDict({"q_proj": torch.nn.Linear(4, 4), "k_proj": torch.nn.Linear(4, 4)})
+        xc.load(new, old, rules=xc.match(old, new))
     """
     if (target := open_target(model)) is None:
         raise SourceError("match needs a model, or a checkpoint of one, to match the source with.")
     opened, selecting = _one_model(open_source(source), target, select)
     for side in (opened, target) if by_order else ():
         if not ordering.has_order(side):
-            raise MismatchError(f"{side.label} has lost its layers' order. Load it into its own model, and match that.")
+            raise MismatchError(
+                f"{side.label} has lost its layers' order, because its format does not keep the order of keys. "
+                "Load it into its own model, and match that."
+            )
     if opened.origin.unnamed_layers:
         renames, ordered = _for_export(opened, target, by_order)
         proposed, questions = renames, list[str]()
@@ -49,10 +70,8 @@ def match(source: Source, model: Source, *, by_order: bool = False, select: str 
         proposed, ordered, questions = _for_names(opened, target, by_order)
     found = completed(opened, target, proposed, questions)
     rules = Rules([selecting, found])
-    rules.files, rules.comments = (
-        {path for path in files_read() if isinstance(path, Path)},
-        dict.fromkeys(ordered, _ON_ORDER),
-    )
+    rules.files = {path for path in files_read() if isinstance(path, Path)}
+    rules.comments = dict.fromkeys(ordered, _ON_ORDER)
     return rules
 
 
@@ -106,9 +125,8 @@ def _for_names(opened: Checkpoint, target: Checkpoint, by_order: bool) -> tuple[
     doubts = [(_open(left, paired), _open(right, set(paired.values()))) for left, right in doubts]
     doubts = [doubt for doubt in doubts if all(doubt)]
     questions = [_question(left, right) for left, right in doubts]
-    questions += ["If both list their layers in one order, match with by_order (--by-order)."] * (
-        len(doubts) > 2 and not by_order
-    )
+    if len(doubts) > 2 and not by_order:
+        questions.append("If both list their layers in one order, match with by_order (--by-order).")
     renames, last = _renames([*pairs, *ordered], ours)
     rules = [*_leaf_renames([*pairs, *ordered], ours, theirs), *renames.values(), *last]
     left, right = (
