@@ -38,7 +38,7 @@ def test_network_and_average_are_each_found(fw, other, tmp_path, layout):
     for source, model in zip(sources, parts.values()):
         assert_close(fw.run(model), other.run(source))
     assert report.ok and report.values == {"epoch": 3, "logs": {"loss": [0.5]}}
-    assert "ema" in report.origins["ema"] and "ema" not in report.origins["network"] and "epoch: 3" in str(report)
+    assert "ema" in report.origins["ema"] and "ema" not in report.origins["network"] and "epoch=3" in str(report)
 
 
 def test_parts_of_different_shapes_by_their_names(fw, other, tmp_path):

@@ -21,10 +21,15 @@ from xframe_ckpt.tensors.tuning import TUNING
 
 @dataclass(frozen=True, repr=False)
 class LazyTensor:
-    """A tensor whose values are read only when they are needed.
+    """A tensor of a `Checkpoint`. Its values are read, or computed, each time that they are asked for.
 
-    Users see `shape`, `dtype`, `nbytes`, `numpy()` and `to()`. Two lazy tensors are equal when they are
-    the same expression over the same bytes, which is how ties are known.
+    Two of them compare equal if they come from the same bytes in the same way, as tied weights do. To compare values,
+    use `xc.compare`.
+
+    Attributes:
+        shape: The shape, as a tuple.
+        dtype: The dtype's name, such as `"bfloat16"`.
+        nbytes: The size of the values in bytes.
     """
 
     shape: Shape
@@ -39,11 +44,23 @@ class LazyTensor:
         return math.prod(self.shape) * dtypes.itemsize(self.dtype)
 
     def numpy(self) -> Array:
-        """Read the values into a new array. bfloat16 and float8 come as ml_dtypes' types."""
+        """Read the values into a new numpy array.
+
+        Returns:
+            The array. bfloat16 and float8 values have the dtypes of the `ml_dtypes` package.
+        """
         return self.bits().view(dtypes.to_numpy(self.dtype))
 
     def to(self, framework: str, device: str | None = None) -> Any:
-        """Read the values into a new "torch", "paddle" or "numpy" tensor, by default on the CPU."""
+        """Read the values into a new tensor of a framework. They are not transposed for it.
+
+        Args:
+            framework: `"torch"`, `"paddle"` or `"numpy"`.
+            device: A device such as `"cuda:0"`. By default it is the CPU.
+
+        Returns:
+            The tensor.
+        """
         from xframe_ckpt.tensors.lookup import backend_named  # the look-up knows this class
 
         return backend_named(framework).from_host(self.bits(), self.dtype, device and str(device))
