@@ -101,6 +101,47 @@ def test_megatrons_ranks_make_its_own_whole_tensors(name):
     check_megatron(FOLDER / name)
 
 
+def edited_megatron(torch, name, folder, edit):
+    """A copy of a sample, after `edit(saved, path)` has changed each rank's file."""
+    shutil.copytree(FOLDER / name, folder)
+    for path in folder.glob("run/*/*/*.pt"):
+        edit(saved := torch.load(path, weights_only=False), path)
+        torch.save(saved, path)
+    return folder
+
+
+def test_megatrons_mlp_is_gated_whichever_argument_made_it_so(torch, tmp_path):
+    def as_geglu(saved, path):
+        vars(saved["args"]).update(swiglu=False, gated_linear_unit=False, quick_geglu=True)
+
+    check_megatron(edited_megatron(torch, "megatron-stages", tmp_path / "copy", as_geglu))
+
+
+def test_megatrons_experts_with_their_own_tensor_parallel_size_are_refused(torch, tmp_path):
+    """With no expert parallelism, each tensor rank then holds every expert whole."""
+
+    def with_whole_experts(saved, path):
+        vars(saved["args"]).update(num_experts=2, expert_tensor_parallel_size=1)
+
+    with pytest.raises(xc.SourceError, match="expert_tensor_parallel_size of 1"):
+        xc.open(edited_megatron(torch, "megatron-stages", tmp_path / "copy", with_whole_experts) / "run")
+
+
+def test_megatrons_drifted_copies_follow_the_replicas_option(torch, tmp_path):
+    key = "decoder.final_layernorm.weight"
+
+    def drift(saved, path):
+        if path.parent.name == "mp_rank_01_001":
+            saved["model"][key] += 1
+
+    folder = edited_megatron(torch, "megatron-stages", tmp_path / "copy", drift)
+    with pytest.raises(xc.MismatchError, match="replicas='first'"):
+        xc.convert(folder / "run", tmp_path / "out.safetensors")
+    expected = arrays(folder / "torch_dist")[key]
+    assert_same(xc.open(folder / "run", replicas="first")[key], expected)
+    assert_close(xc.open(folder / "run", replicas="mean")[key], expected + 0.5)
+
+
 @needs_transformers
 def test_the_megatron_recipe_gives_megatrons_logits(torch, tmp_path):
     from transformers import AutoModelForCausalLM
@@ -266,6 +307,9 @@ def test_paddlenlps_trainers(paddle, torch, form, tmp_path, monkeypatch):
         assert_same(state["exp_avg_sq"], turn(slots[key]["moment2_0"]))
         assert state["step"] == 1
     if form == "sharding V1":
+        drifted = {**weights, "model.norm.weight": weights["model.norm.weight"] + 1}
+        write_paddlenlp_rank(form, tmp_path, 1, 1, drifted, slots)
+        assert_same(xc.open(tmp_path, replicas="first")["model.norm.weight"], weights["model.norm.weight"])
         for path in tmp_path.glob("*_pp01*"):
             path.unlink()
         with pytest.raises(xc.SourceError, match="lacks its last pipeline stage"):
@@ -290,7 +334,7 @@ def test_accelerate_and_its_wrappers(torch, tmp_path):
 def check_nadam(folder):
     model, optimizer = run.with_nadam()
     if folder.name == "elastic":
-        with pytest.raises(xc.SourceError, match="elastic_checkpoint.*Leave the optimizer out"):
+        with pytest.raises(xc.SourceError, match="elastic_checkpoint.*leave the optimizer out"):
             xc.restore(folder / "run", {"model": model, "optimizer": optimizer})
         assert xc.restore(folder / "run", {"model": model}).ok
     else:

@@ -158,13 +158,16 @@ def _merged_entry(first: Checkpoint, key: str, parts: list[LazyTensor], replicas
             return replace(entry, tensor=cutting.whole(parts, cut), cut=replace(cut, size=None))
         except CheckpointError as error:
             raise SourceError(f"Cannot merge {key!r} of {first.label}. {error}") from None
-    alike = len({(part.shape, part.dtype) for part in parts}) == 1
+    return entry.but(tensor=one_copy(parts, replicas, Fix("say how it is cut", {"plan": ...}, "open")))
+
+
+def one_copy(copies: Sequence[LazyTensor], replicas: str, *fixes: Fix) -> LazyTensor:
+    """For a tensor that every rank holds whole. `replicas` says what to do if the ranks' copies differ."""
+    first, alike = copies[0], len({(copy.shape, copy.dtype) for copy in copies}) == 1
     if replicas == "first" and alike:
-        return entry
-    if replicas == "mean" and alike and dtypes.kind(entry.tensor.dtype) == "float":
-        return replace(entry, tensor=Mean(entry.shape, entry.tensor.dtype, tuple(parts)))
-    fixes = (
-        Fix("say how it is cut", {"plan": ...}, "open"),
-        Fix("take the first of copies that have drifted", {"replicas": "first"}, "open"),
-    )
-    return replace(entry, tensor=require_identical({f"rank {rank}": part for rank, part in enumerate(parts)}, *fixes))
+        return first
+    if replicas == "mean" and alike and dtypes.kind(first.dtype) == "float":
+        return Mean(first.shape, first.dtype, tuple(copies))
+    take_first = Fix("take the first of copies that have drifted", {"replicas": "first"}, "open")
+    checked: LazyTensor = require_identical({f"rank {at}": copy for at, copy in enumerate(copies)}, *fixes, take_first)
+    return checked

@@ -1,5 +1,11 @@
 """The folders that trainers write. Each opens as its model's weights, and gives the rest of its state to a restore."""
 
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from xframe_ckpt.base.paths import AnyPath
+from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.transforms.parallel.plans import ShardingPlan
 from xframe_ckpt.transforms.trainers import (
     accelerate,
     deepspeed,
@@ -11,8 +17,25 @@ from xframe_ckpt.transforms.trainers import (
     transformers,
 )
 
-# Each takes a folder and its files' names, and gives a checkpoint, or None if the folder is another's.
-READERS = (deepspeed.read, megatron.read, fsdp.read)
 
-# Each takes weights that have been opened as any others, and adds the state that its trainer keeps beside them.
-SIDE_FILES = (transformers.beside, accelerate.beside, paddlenlp.beside, paddle_suites.beside, lightning.beside)
+class Trainer(NamedTuple):
+    # For weights that must be put together from several files. It takes a folder, the names of its files, and the
+    # user's `plan` and `replicas`. It returns None for a folder that this trainer did not write.
+    read: Callable[[AnyPath, Sequence[str], ShardingPlan, str], Checkpoint | None] | None = None
+    # For a restore: it takes opened weights, and adds the optimizer and other state that is in files beside them.
+    add_state: Callable[[Checkpoint], Checkpoint] | None = None
+
+
+# They are asked in this order.
+TRAINERS = (
+    Trainer(read=deepspeed.read),
+    Trainer(read=megatron.read),
+    Trainer(read=fsdp.read),
+    Trainer(add_state=transformers.add_state),
+    Trainer(add_state=accelerate.add_state),
+    Trainer(read=paddlenlp.read, add_state=paddlenlp.add_state),
+    Trainer(add_state=paddle_suites.add_state),
+    Trainer(add_state=lightning.add_state),
+)
+READERS = tuple(trainer.read for trainer in TRAINERS if trainer.read)
+SIDE_FILES = tuple(trainer.add_state for trainer in TRAINERS if trainer.add_state)

@@ -19,7 +19,7 @@ def notes(names: Sequence[str]) -> list[str]:
     return [f"Took accelerate's first model, and left {some(others)}. To take one, name its file."] * bool(others)
 
 
-def beside(weights: Checkpoint) -> Checkpoint:
+def add_state(weights: Checkpoint) -> Checkpoint:
     if (folder := weights.folder) is None:
         return weights
     names = folders.file_names(folder)

@@ -14,16 +14,22 @@ from xframe_ckpt.checkpoint.optimizer_state import by_key
 from xframe_ckpt.formats import folders
 from xframe_ckpt.formats.reading import parsing, whole_numbers
 from xframe_ckpt.tensors import LAZY, LazyTensor, Shape
-from xframe_ckpt.transforms.trainers.state import check_present, contents, from_torch_files, step_slot, unreadable
+from xframe_ckpt.transforms.trainers.state import (
+    Tensors,
+    check_present,
+    contents,
+    from_torch_files,
+    refuse_optimizer,
+    step_slot,
+)
 
 _MODEL = re.compile(r"(zero_pp_rank_\d+_)?mp_rank_(\d+)_model_states\.pt")
 _OPTIMIZER = re.compile(r"(bf16_)?zero_pp_rank_\d+_mp_rank_\d+_optim_states\.pt")
 _LAYER = re.compile(r"layer_(\d+)(-model_\d+)?-model_states\.pt")
 _EXPERT = re.compile(r"layer_\d+_expert_\d+_mp_rank_\d+_model_states\.pt")
-Tensors = dict[str, LazyTensor]
 
 
-def read(folder: AnyPath, names: Sequence[str]) -> Checkpoint | None:
+def read(folder: AnyPath, names: Sequence[str], plan: object, replicas: str) -> Checkpoint | None:
     if not (models := [found for name in names if (found := _MODEL.fullmatch(name))]):
         if any(map(_OPTIMIZER.fullmatch, names)):
             raise SourceError(f"{folder} has DeepSpeed's optimizer files, but lacks its *_model_states.pt files.")
@@ -48,7 +54,9 @@ def read(folder: AnyPath, names: Sequence[str]) -> Checkpoint | None:
     if scheduler := first.get("lr_scheduler"):
         state["scheduler"] = partial(_scheduler, scheduler)
     if any(map(_EXPERT.fullmatch, names)):
-        state["optimizer"] = unreadable(f"xframe_ckpt cannot read the optimizer of DeepSpeed's experts in {folder}.")
+        state["optimizer"] = partial(
+            refuse_optimizer, f"xframe_ckpt cannot read the optimizer of DeepSpeed's experts in {folder}."
+        )
     result = from_torch_files("DeepSpeed", weights, folder, [folder / name for name in names], state)
     result = result if result.config else folders.with_nearby_config(result, folder.parent)
     notes += ["Without ZeRO's own files, the weights have the training's dtype."] * (not stages[0].ranks)
@@ -191,11 +199,13 @@ def _optimizer(folder: AnyPath, stages: Sequence[_Stage]) -> Any:
     if not stages[0].ranks:  # without ZeRO it is torch's own
         return stages[0].models[0].get("optimizer") if len(stages) == 1 else None
     if isinstance(stages[0].ranks[0].get("base_optimizer_state"), list):
-        unreadable(
+        refuse_optimizer(
             f"{folder} was saved with ZeRO's elastic_checkpoint, which omits the optimizer's kind and settings."
-        )()
+        )
     if not stages[0].ranks[0].keys() & {"optimizer_state_dict", "base_optimizer_state"}:
-        unreadable(f"xframe_ckpt cannot read the optimizer in {folder}: {some(stages[0].ranks[0])}.")()
+        refuse_optimizer(
+            f"xframe_ckpt cannot read the optimizer in {folder}, whose files hold {some(stages[0].ranks[0])}."
+        )
     with parsing(folder):
         found = [stage.optimizer() for stage in stages]
     slots = {key: own for each, _ in found for key, own in each.items()}

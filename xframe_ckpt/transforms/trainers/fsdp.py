@@ -5,24 +5,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from xframe_ckpt.base import SourceError
-from xframe_ckpt.base.paths import AnyPath, is_dir
+from xframe_ckpt.base.paths import AnyPath
 from xframe_ckpt.checkpoint import Checkpoint
-from xframe_ckpt.formats import distributed, folders
+from xframe_ckpt.formats import folders
 from xframe_ckpt.formats.chunks import Chunks, assembled
 from xframe_ckpt.formats.detect import read_file
 from xframe_ckpt.formats.reading import parsing
+from xframe_ckpt.transforms.trainers.state import read_distributed
 
 _RANK = re.compile(r"(?!optim|rng|random)(?P<stem>.*rank[-_]?)\d{1,5}(?P<end>\D*\.(pt|pth|bin|ckpt))")
 _SHARDED, _WHOLE = "pytorch_model_fsdp_0", "pytorch_model_fsdp.bin"
 
 
-def read(folder: AnyPath, names: Sequence[str]) -> Checkpoint | None:
+def read(folder: AnyPath, names: Sequence[str], plan: object, replicas: str) -> Checkpoint | None:
     if any(map(folders.is_weights, names)):
         return None
     if _WHOLE in names:
         return folders.with_companions(read_file(folder / _WHOLE), folder)
-    inner = folder / _SHARDED
-    if is_dir(inner) and (found := distributed.read_folder(inner, folders.file_names(inner))):
+    if found := read_distributed(folder / _SHARDED):
         return folders.with_companions(found.select("model"), folder)
     ranks = [match for name in names if (match := _RANK.fullmatch(name))]
     if len({(match["stem"], match["end"]) for match in ranks}) != 1:

@@ -10,16 +10,16 @@ from xframe_ckpt.transforms.trainers.state import contents, with_state
 _AS_TRAINED = {"state_dict": "ema", "current_model_state": "state_dict"}
 
 
-def beside(weights: Checkpoint) -> Checkpoint:
+def add_state(weights: Checkpoint) -> Checkpoint:
     folder, top = weights.folder, dict(tree.children(weights.skeleton))
     if folder and weights.origin.format is Format.TORCH_DISTRIBUTED and is_file(folder / "meta.pt"):
         values = contents(folder / "meta.pt")
         weights = with_state(weights, {name: partial(values.get, name) for name, _ in tree.children(values)})
     if _AS_TRAINED.keys() <= top.keys() and "ema" not in top:
         skeleton = {_AS_TRAINED.get(name, name): node for name, node in top.items()}
-        skeleton, entries = tree.flatten(tree.with_slots(skeleton, weights.entries.__getitem__), _as_entry)
+
         note = "Lightning's state_dict is the average here, so the network's weights are those in current_model_state."
-        weights = weights.with_entries(entries, skeleton=skeleton).noting(note)
+        weights = _rearranged(weights, skeleton).noting(note)
     return with_state(weights, {"step": partial(top.get, "global_step")}) if "loops" in top else weights
 
 
@@ -31,9 +31,11 @@ def with_averaging_state(weights: Checkpoint, wanted: Collection[str]) -> Checkp
         return weights
     top["averaging_state"] = {name: node for name, node in top["averaging_state"].items() if name not in own}
     top["ema"] = tree.rebuilt(average, [*average.items(), *own.items()])
-    skeleton, entries = tree.flatten(tree.with_slots(top, weights.entries.__getitem__), _as_entry)
+    return _rearranged(weights, top)
+
+
+def _rearranged(weights: Checkpoint, skeleton: object) -> Checkpoint:
+    """Each tensor gets the key of its position in the new skeleton."""
+    nested = tree.with_slots(skeleton, weights.entries.__getitem__)
+    skeleton, entries = tree.flatten(nested, lambda node: node if isinstance(node, Entry) else None)
     return weights.with_entries(entries, skeleton=skeleton)
-
-
-def _as_entry(node: object) -> Entry | None:
-    return node if isinstance(node, Entry) else None

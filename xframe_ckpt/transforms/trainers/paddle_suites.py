@@ -12,7 +12,7 @@ from xframe_ckpt.transforms.trainers.state import contents, with_state
 _SUFFIXES = {".pdopt": "optimizer", ".states": "states", ".pdstates": "states", ".pdscaler": "scaler"}
 
 
-def beside(weights: Checkpoint) -> Checkpoint:
+def add_state(weights: Checkpoint) -> Checkpoint:
     if weights.origin.format is not Format.PDPARAMS or weights.origin.ranks or len(weights.files) != 1:
         return weights
     path = weights.files[0]

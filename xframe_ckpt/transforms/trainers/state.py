@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from xframe_ckpt.base import SourceError, some
-from xframe_ckpt.base.paths import AnyPath, exists
+from xframe_ckpt.base.paths import AnyPath, exists, is_dir
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
-from xframe_ckpt.formats import folders
+from xframe_ckpt.formats import distributed, folders
 from xframe_ckpt.formats.detect import read_file
 from xframe_ckpt.tensors import LAZY, LazyTensor
 
-State = Mapping[str, Callable[[], Any]]
+State = Mapping[str, Callable[[], Any]]  # each part, such as "optimizer", is read only if a restore needs it
+Tensors = dict[str, LazyTensor]
 
 
 def nested(checkpoint: Checkpoint) -> Any:
@@ -23,6 +24,11 @@ def nested(checkpoint: Checkpoint) -> Any:
 
 def contents(path: AnyPath) -> Any:
     return nested(read_file(path))
+
+
+def read_distributed(folder: AnyPath) -> Checkpoint | None:
+    """The distributed checkpoint of torch or Paddle in this folder, if there is one."""
+    return distributed.read_folder(folder, folders.file_names(folder)) if is_dir(folder) else None
 
 
 def with_state(weights: Checkpoint, state: State) -> Checkpoint:
@@ -48,13 +54,9 @@ def step_slot(step: Any) -> Any:
     return step if isinstance(step, LazyTensor) else LAZY.from_host(np.array(step, np.float32), "float32")
 
 
-def unreadable(message: str) -> Callable[[], Any]:
-    """State that we cannot read stops only a restore that needs it."""
-
-    def refuse() -> Any:
-        raise SourceError(f"{message} Leave the optimizer out of the parts.")
-
-    return refuse
+def refuse_optimizer(problem: str) -> NoReturn:
+    """As a part of a `State`, this stops only a restore that needs the optimizer."""
+    raise SourceError(f"{problem} To restore everything else, leave the optimizer out of the parts.")
 
 
 def for_restore(weights: Checkpoint, *, with_optimizer: bool) -> Checkpoint:

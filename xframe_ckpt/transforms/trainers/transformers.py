@@ -6,14 +6,14 @@ from typing import Any
 
 from xframe_ckpt.base.paths import AnyPath, is_dir, is_file
 from xframe_ckpt.checkpoint import Checkpoint
-from xframe_ckpt.formats import distributed, folders
+from xframe_ckpt.formats import folders
 from xframe_ckpt.formats.reading import read_json
-from xframe_ckpt.transforms.trainers.state import contents, nested, unreadable, with_state
+from xframe_ckpt.transforms.trainers.state import contents, nested, read_distributed, refuse_optimizer, with_state
 
 _PART = re.compile(r"((?:optimizer|scheduler|scaler)(?:_\d+)?)\.(?:pt|bin)")
 
 
-def beside(weights: Checkpoint) -> Checkpoint:
+def add_state(weights: Checkpoint) -> Checkpoint:
     if weights.folder is None:
         return weights
     # Under DeepSpeed or FSDP, the weights have a folder of their own in the step's.
@@ -23,7 +23,9 @@ def beside(weights: Checkpoint) -> Checkpoint:
         if found := _PART.fullmatch(name):
             state[found[1]] = partial(contents, folder / name)
         elif re.match(r"optimizer.*rank\d+", name):
-            state["optimizer"] = unreadable(f"{folder / name} has FSDP's flat state, with no names or shapes.")
+            state["optimizer"] = partial(
+                refuse_optimizer, f"{folder / name} has FSDP's flat state, with no names or shapes."
+            )
     if is_dir(folder / "optimizer_0"):
         state["optimizer"] = partial(_sharded_optimizer, folder / "optimizer_0")
     if is_file(path := folder / "trainer_state.json"):
@@ -32,5 +34,5 @@ def beside(weights: Checkpoint) -> Checkpoint:
 
 
 def _sharded_optimizer(folder: AnyPath) -> Any:
-    found = distributed.read_folder(folder, folders.file_names(folder))
+    found = read_distributed(folder)
     return found and nested(found).get("optimizer")

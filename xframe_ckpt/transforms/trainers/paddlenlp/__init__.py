@@ -16,16 +16,16 @@ from xframe_ckpt.formats.reading import parsing, read_json
 from xframe_ckpt.rules import heads
 from xframe_ckpt.transforms.parallel import ranks
 from xframe_ckpt.transforms.parallel.plans import ShardingPlan
-from xframe_ckpt.transforms.trainers import paddlenlp_optimizer as optimizers
-from xframe_ckpt.transforms.trainers.state import check_present, contents, with_state
+from xframe_ckpt.transforms.trainers.paddlenlp import optimizer as optimizers
+from xframe_ckpt.transforms.trainers.state import check_present, contents, read_distributed, with_state
 
 _PARTS = r"(?:tp(?P<tp>\d+))?_?(?:pp(?P<pp>\d+))?_?(?:shard(?P<shard>\d+))?_?(?P<moe>moe\w+)?"
 _MODEL, _OPTIMIZER = re.compile(rf"model_state\.{_PARTS}\.pdparams"), re.compile(rf"optimizer\.?{_PARTS}\.pdopt")
 _DEGREES = {"tp": "mp_degree", "pp": "pp_degree", "shard": "sharding_degree"}
 
 
-def read(folder: AnyPath, names: Sequence[str], plan: ShardingPlan) -> Checkpoint | None:
-    if is_dir(folder / "model_state") and (found := _distributed(folder / "model_state")) is not None:
+def read(folder: AnyPath, names: Sequence[str], plan: ShardingPlan, replicas: str) -> Checkpoint | None:
+    if (found := read_distributed(folder / "model_state")) is not None:
         return folders.with_companions(replace(found, origin=replace(found.origin, trainer="flex_checkpoint")), folder)
     if not any(found["pp"] or found["shard"] or found["moe"] for found in filter(None, map(_MODEL.fullmatch, names))):
         return None  # tensor ranks alone are an ordinary folder of ranks
@@ -33,15 +33,11 @@ def read(folder: AnyPath, names: Sequence[str], plan: ShardingPlan) -> Checkpoin
         _one_tensor_rank(files, folder) for files in _by_tensor_rank(folder, names, _MODEL, "model_state.{}.pdparams")
     ]
     first = replace(shares[0], label=str(folder), origin=replace(shares[0].origin, ranks="paddlenlp"))
-    whole = ranks.merged([first, *shares[1:]], plan, "error")
+    whole = ranks.merged([first, *shares[1:]], plan, replicas)
     layers = {int(layer[1]) for key in whole if (layer := re.search(r"layers\.(\d+)\.", key))}
     if layers and max(layers) + 1 < (wanted := heads.number(whole.config, ("num_hidden_layers",)) or 0):
         raise SourceError(f"{folder} lacks its last pipeline stage: it has {max(layers) + 1} of {wanted} layers.")
     return replace(whole, files=tuple(file for share in shares for file in share.files))
-
-
-def _distributed(folder: AnyPath) -> Checkpoint | None:
-    return distributed.read_folder(folder, folders.file_names(folder)) if is_dir(folder) else None
 
 
 def _by_tensor_rank(
@@ -76,12 +72,12 @@ def _one_tensor_rank(paths: Sequence[AnyPath], folder: AnyPath) -> Checkpoint:
     return folders.with_companions(files[0].with_entries(entries, skeleton={}, files=tuple(paths)), folder)
 
 
-def beside(weights: Checkpoint) -> Checkpoint:
+def add_state(weights: Checkpoint) -> Checkpoint:
     if (folder := weights.folder) is None:
         return weights
     names, state = folders.file_names(folder), dict[str, Any]()
     if is_dir(folder / "optimizer_state"):
-        parts = [partial(_distributed, folder / name) for name in ("optimizer_state", "master_weight")]
+        parts = [partial(read_distributed, folder / name) for name in ("optimizer_state", "master_weight")]
         state["optimizer"] = lambda: optimizers.from_keys(weights, *(part() for part in parts))
     elif "optimizer.safetensors.index.json" in names:
         parts = [partial(_indexed, folder, name) for name in ("optimizer", "master_weights")]
@@ -92,7 +88,7 @@ def beside(weights: Checkpoint) -> Checkpoint:
             partial(contents, folder / "optimizer.pdopt") if is_single else partial(_ranks, weights, folder, names)
         )
     if is_dir(folder / "ema_state"):
-        state["ema"] = lambda: dict((_distributed(folder / "ema_state") or weights.only(())).entries)
+        state["ema"] = lambda: dict((read_distributed(folder / "ema_state") or weights.only(())).entries)
     for name in ("scheduler", "scaler"):
         if f"{name}.pdparams" in names:
             state[name] = partial(contents, folder / f"{name}.pdparams")

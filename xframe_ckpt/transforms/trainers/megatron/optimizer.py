@@ -1,24 +1,22 @@
 """Megatron's optimizer state, under the keys of the whole model's weights."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
-from xframe_ckpt.base import SourceError
 from xframe_ckpt.base.paths import AnyPath
 from xframe_ckpt.checkpoint import tree
 from xframe_ckpt.checkpoint.optimizer_state import MASTER, by_key
 from xframe_ckpt.formats.reading import parsing
-from xframe_ckpt.tensors import LazyTensor, Shape
-from xframe_ckpt.transforms.trainers.state import step_slot
+from xframe_ckpt.tensors import Shape
+from xframe_ckpt.transforms.trainers.state import Tensors, refuse_optimizer, step_slot
 
-Tensors = dict[str, LazyTensor]
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def _flat(folder: AnyPath) -> SourceError:
-    return SourceError(
-        f"The optimizer in {folder} is in flat buckets, or its parameters cannot be told apart. Save it as torch_dist "
-        "with --dist-ckpt-optim-fully-reshardable, or leave the optimizer out of the parts."
+def _refuse_flat(folder: AnyPath) -> NoReturn:
+    refuse_optimizer(
+        f"The optimizer in {folder} is saved in flat buckets, or without a way to tell which weight each state is for. "
+        "Save it as torch_dist with --dist-ckpt-optim-fully-reshardable."
     )
 
 
@@ -45,7 +43,7 @@ def from_torch_dist(
         found[MASTER] = under("optimizer.state.param.") or under("optimizer.state.fp32_param.")
         fits = all(key in weights and t.shape == weights[key].shape for own in found.values() for key, t in own.items())
         if not (fits and found["exp_avg"]):
-            raise _flat(folder)
+            _refuse_flat(folder)
         return _adam(found, group, common.get("iteration"))
 
 
@@ -56,10 +54,10 @@ def from_ranks(
     with parsing(folder):
         if (group := _first_group(first.get("optimizer"))) is None:
             return None
-        named = {place: _named(folder, file["optimizer"], weights[place]) for place, file in files.items()}
+        named = {rank: _named(folder, file["optimizer"], weights[rank]) for rank, file in files.items()}
         found = {
             name: merge(
-                {place: {k: own[name] for k, own in each.items() if name in own} for place, each in named.items()}
+                {rank: {k: own[name] for k, own in each.items() if name in own} for rank, each in named.items()}
             )
             for name in (*_MOMENTS, MASTER)
         }
@@ -79,8 +77,8 @@ def _named(folder: AnyPath, optimizer: Any, weights: Tensors) -> dict[str, Mappi
         has_masters = masters and len(masters[number]) == len(group["params"])
         for at, slots in enumerate(inner["state"][index] for index in group["params"]):
             if groups.setdefault(shape := slots["exp_avg"].shape, number) != number or not keys.get(shape):
-                raise _flat(folder)
+                _refuse_flat(folder)
             found[keys[shape].pop(0)] = {**slots, MASTER: masters[number][at]} if has_masters else slots
     if not found or any(keys[shape] for shape in groups):
-        raise _flat(folder)
+        _refuse_flat(folder)
     return found
