@@ -1,5 +1,7 @@
 """Scaled diffs, several diffs of one base, and averages."""
 
+import pickle
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -191,3 +193,13 @@ def test_square_arrays_are_not_averaged_with_a_source_that_has_a_layout(fw):
 def test_only_the_ratio_of_the_weights_matters(weight):
     sources = [{"w": np.float32([value])} for value in (1, 3)]
     assert_same(xc.average(sources, weights=[weight, weight]), {"w": np.float32([2])})
+
+
+def test_weights_that_only_share_paddles_generated_name_do_not_stand_in_for_each_other(tmp_path):
+    """Each process starts its names at linear_0, so a file that was put together from two has that name twice."""
+    first, names = {"a.weight": values((4, 4)), "b.weight": values((4, 4), seed=1)}, "StructuredToParameterName@@"
+    (tmp_path / "1.pdparams").write_bytes(pickle.dumps({**first, names: dict.fromkeys(first, "linear_0.w_0")}))
+    (tmp_path / "2.pdparams").write_bytes(pickle.dumps({"a.weight": values((4, 4), seed=2)}))
+    for order in (("1", "2"), ("2", "1")):
+        with pytest.raises(xc.MismatchError, match="'b.weight'"):
+            xc.average([tmp_path / f"{name}.pdparams" for name in order])

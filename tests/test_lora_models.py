@@ -14,7 +14,7 @@ from test_diffs import TOKENS
 from test_lora import adapted
 from tiny_models import small_model, transformers_model
 from xframe_ckpt.transforms.diffs import lora
-from xframe_ckpt.transforms.diffs.lora import keys
+from xframe_ckpt.transforms.roles import classes
 from xframe_ckpt.transforms.roles.inference import infer_roles
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -123,7 +123,7 @@ def test_a_head_that_the_file_holds_apart_is_not_tied(torch, tmp_path):
 
 
 def test_the_table_knows_a_tie_without_the_class(torch, tmp_path, monkeypatch):
-    monkeypatch.setattr(keys, "model_class", lambda base: None)
+    monkeypatch.setattr(classes, "model_class", lambda base: None)
     expected = logits(adapted("gpt2", tmp_path, target_modules=["wte"]))
     edit_json(tmp_path / "base" / "config.json", "tie_word_embeddings")
     assert_close(logits(merged_model(tmp_path, untie=True)), expected, 1e-4)

@@ -142,8 +142,8 @@ class LiveModel:
         state = in_memory.from_mapping(self.adapter.state_dict(self.model))
         known = {entry.tensor: entry for entry in self.after_rules.entries.values()}
         for entry in self.after_rules.entries.values():
-            if entry.is_linear and (turned := _turned(entry)) is not None:
-                known.setdefault(_view_identity(turned.tensor, entry), turned)
+            if entry.is_linear and (transposed := _transposed(entry)) is not None:
+                known.setdefault(_view_identity(transposed.tensor, entry), transposed)
         entries = {key: self._traced(key, entry, known) for key, entry in state.entries.items()}
         return self.parameters.with_entries(entries, skeleton=state.skeleton)
 
@@ -157,12 +157,12 @@ class LiveModel:
         return mark_quantized(self.state_dict_view.with_entries(entries, skeleton=skeleton))
 
     def _traced(self, key: str, entry: Entry, known: Mapping[Any, Entry]) -> Entry:
-        namesake = self.after_rules.entries.get(key)
-        if namesake and (namesake.tensor == entry.tensor or isinstance(namesake.tensor, Unshaped)):
-            return namesake
+        same_key = self.after_rules.entries.get(key)
+        if same_key and (same_key.tensor == entry.tensor or isinstance(same_key.tensor, Unshaped)):
+            return same_key
         found = known.get(entry.tensor)
-        if found is None and namesake:  # a copy: only its values can tell which way round it is
-            options = [namesake, *filter(None, [_turned(namesake)] if namesake.is_linear else [])]
+        if found is None and same_key:  # a copy: only its values can tell which way round it is
+            options = [same_key, *filter(None, [_transposed(same_key)] if same_key.is_linear else [])]
             options = [option for option in options if option.shape == entry.shape]
             if len(options) > 1:
                 dtype = entry.tensor.dtype
@@ -178,7 +178,7 @@ def _quantization(model: Any) -> dict[str, Any]:
     return {QUANTIZATION: json.loads(json.dumps(settings, default=str))} if isinstance(settings, dict) else {}
 
 
-def _turned(entry: Entry) -> Entry | None:
+def _transposed(entry: Entry) -> Entry | None:
     return entry.after_transpose_rule().without_history() if len(entry.shape) == 2 else None
 
 

@@ -36,16 +36,16 @@ def with_keys_like(model: Checkpoint, other: Checkpoint, keys: Collection[str]) 
     """A live model as `other` holds it. `keys` are those that `other` is about."""
     if not model.libraries or other.libraries:
         return model
-    turned = _stacks_turned_like(model, other)
+    stacks = _stacks_transposed_like(model, other)
     if all(key in model for key in keys) and not _is_published(other):
-        return model.updated(turned)
+        return model.updated(stacks)
     saved = as_saved(model, keys)
     if sum(key in saved for key in keys) < sum(key in model for key in keys):
-        return model.updated(turned)
-    return saved.updated({key: entry for key, entry in turned.items() if saved.get(key) == model[key]})
+        return model.updated(stacks)
+    return saved.updated({key: entry for key, entry in stacks.items() if saved.get(key) == model[key]})
 
 
-def _stacks_turned_like(model: Checkpoint, other: Checkpoint) -> dict[str, Entry]:
+def _stacks_transposed_like(model: Checkpoint, other: Checkpoint) -> dict[str, Entry]:
     """A library may load a stack either way round, and save it in one. A square one is stored as the others are."""
     theirs = {key.partition("::")[0]: tensor.shape for key, tensor in other.items() if tensor.ndim == 3}  # or a diff's
     if other.layout not in (None, model.layout) or all(model[k].shape == theirs[k] for k in theirs if k in model):
@@ -120,14 +120,14 @@ def _in_library_layout(source: Checkpoint, keys: Iterable[str], model: Checkpoin
         return source
     saved = as_saved(model, source)
     source = infer_roles(source, saved)
-    if source.layout != model.layout and (strays := [key for key in matrices if key not in saved]):
+    if source.layout != model.layout and (unknown := [key for key in matrices if key not in saved]):
         raise LayoutError(
-            f"{model.label} has no place for {some(strays, 3)}, so nothing says which way round they go.",
+            f"{model.label} has no place for {some(unknown, 3)}, so nothing says which way round they go.",
             Fix("leave them out", {"rules": ...}),
-            keys=strays,
+            keys=unknown,
         )
-    turned = convert_layout(source.only(matrices), Target(model.layout, saved, is_live=True), guess=guess)
-    return replace(source.updated(turned.only(matrices).entries), notes=turned.notes)
+    converted = convert_layout(source.only(matrices), Target(model.layout, saved, is_live=True), guess=guess)
+    return replace(source.updated(converted.only(matrices).entries), notes=converted.notes)
 
 
 def _without_ignored(source: Checkpoint, model: Checkpoint, prefix: str, library: Library) -> Checkpoint:

@@ -28,8 +28,8 @@ _ADAM_STATE = ({"step", "exp_avg", "exp_avg_sq"}, {"moment1", "moment2", *POWERS
 
 
 def check_kind(saved: SavedOptimizer, optimizer: LiveOptimizer) -> None:
-    live, adapter, crosses = optimizer.facts, optimizer.adapter, saved.framework != optimizer.adapter.name
-    if crosses and None in (saved.kind, live.kind):
+    live, adapter, changes_framework = optimizer.facts, optimizer.adapter, saved.framework != optimizer.adapter.name
+    if changes_framework and None in (saved.kind, live.kind):
         odd = saved.description if live.kind else live.name
         raise CheckpointError(
             f"Only SGD, Adam and AdamW can change frameworks, and {odd} is none of them. "
@@ -41,7 +41,7 @@ def check_kind(saved: SavedOptimizer, optimizer: LiveOptimizer) -> None:
         same = live.kind is not None or saved.name in (None, live.name)
     else:
         same = _is_same_kind(saved, live, slots)
-    if same and slots and not crosses and (live.kind is None or adapter.name == "paddle"):
+    if same and slots and not changes_framework and (live.kind is None or adapter.name == "paddle"):
         same = optimizer.training.takes_slots(optimizer.optimizer, settings, slots)
     if not same:
         raise MismatchError(f"The file has {saved.description}, and the live one is {live.name}.")

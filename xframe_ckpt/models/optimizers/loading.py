@@ -22,13 +22,11 @@ from xframe_ckpt.models.optimizers.saved import Part, SavedOptimizer, scalars
 from xframe_ckpt.models.optimizers.translating import TRANSLATIONS, adam_counters, number
 from xframe_ckpt.models.parts import arrays
 from xframe_ckpt.models.parts.plan import Outcome, PartPlan
-from xframe_ckpt.models.training_adapter import OwnState
+from xframe_ckpt.models.training_adapter import OwnState, Slots
 from xframe_ckpt.models.writing import Write
 from xframe_ckpt.tensors import LAZY, Constant, LazyTensor, dtypes, tracing
 from xframe_ckpt.tensors.arithmetic import overflow_note
 from xframe_ckpt.tensors.tracing import Traced
-
-Slots = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,7 @@ def _first_that_fits(
 
     The library may or may not have joined them back then, and the number and shapes of the saved slots tell which.
     """
-    if not saved_optimizers.is_stock_torch(node):
+    if not saved_optimizers.is_torch_state_dict(node):
         return plan(())
     with_rules = [part for part, load in weights.loads.items() if load.live.has_rules]
     try:
@@ -103,8 +101,10 @@ def _plan_slots(
     by_weight = {identity(source, key): slots for key, slots in saved.slots.items() if key in source}
     parts = {identity(source, key): found for key, found in saved.parts.items() if key in source}
     state, masters, is_adam = {}, [], saved.kind == live.facts.kind == "adam"
-    crosses, is_stock = saved.framework != live.adapter.name, saved_optimizers.is_stock_torch(node)
-    is_anothers = crosses or (not is_stock and saved.name is None and not live.training.has_master_weights)
+    changes_framework, is_torch_file = saved.framework != live.adapter.name, saved_optimizers.is_torch_state_dict(node)
+    is_from_other_optimizer = changes_framework or (
+        not is_torch_file and saved.name is None and not live.training.has_master_weights
+    )
     for group, weight in ((group, weight) for group, weights in zip(live.facts.groups, groups) for weight in weights):
         stored = {key: by_weight.get(identity(source, key), {}) for key in weight.sources}
         own = [part for key in stored for part in _parts_of(weight, key, stored[key], parts.get(identity(source, key)))]
@@ -114,11 +114,11 @@ def _plan_slots(
         slots = _follow_weight(weight, stored, _shared_scalars(weight, own, given, is_adam), source, live)
         # Another optimizer's master copy is the true value of a float32 parameter.
         if MASTER in slots:
-            if weight.own.dtype == "float32" and (is_anothers or live.training.has_master_weights):
+            if weight.own.dtype == "float32" and (is_from_other_optimizer or live.training.has_master_weights):
                 masters.append(Write.into(weight.parameter, weight.own, LAZY.cast(slots[MASTER], "float32")))
-            if is_anothers and not live.training.has_master_weights:
+            if is_from_other_optimizer and not live.training.has_master_weights:
                 slots = {name: value for name, value in slots.items() if name != MASTER}
-        if slots and crosses:
+        if slots and changes_framework:
             slots = TRANSLATIONS[live.adapter.name](slots, group.settings, step)
         if slots and live.training.has_master_weights:
             state[weight] = _with_master(slots, weight)
@@ -132,7 +132,7 @@ def _plan_slots(
     notes = [f"Its state was matched to the weights by {saved.matched_by}."]
     fresh = [weight.key for group in groups for weight in group if weight.is_trainable and weight not in state]
     if state and fresh and live.facts.kind:
-        notes.append(f"The file has no state for {some(fresh)}, which start afresh.")
+        notes.append(f"The file has no state for {some(fresh)}, which start initial.")
     settings, more = _settings(live, saved, groups, source)
     return OptimizerLoad(live, state, settings, masters, [*notes, *more])
 
@@ -206,8 +206,8 @@ def _follow_weight(
         def replacement(node: LazyTensor) -> LazyTensor | None:
             if not isinstance(node, Traced):
                 return None
-            afresh = node if name == MASTER else Constant(node.shape, value.dtype)
-            return LAZY.cast(stored.get(node.key, {}).get(name) or afresh, value.dtype)
+            initial = node if name == MASTER else Constant(node.shape, value.dtype)
+            return LAZY.cast(stored.get(node.key, {}).get(name) or initial, value.dtype)
 
         return tracing.retraced(expression, replacement, value.dtype)
 

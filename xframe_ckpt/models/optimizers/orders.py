@@ -7,13 +7,11 @@ from xframe_ckpt.checkpoint import Checkpoint, Format, parent, tree
 from xframe_ckpt.models.optimizers.live import Weight, identity
 from xframe_ckpt.models.optimizers.saved import Candidate, Groups
 
-ORDERS = ("file", "model")
-
 
 def possible_orders(
     source: Checkpoint, groups: Sequence[Sequence[Weight]], chosen: str | None, *, is_torch: bool
 ) -> dict[str, Groups]:
-    """By their names in ORDERS. They must agree, wherever more than one fits the saved shapes."""
+    """ "file" is the order of the file's keys, and "model" the live model's. If both fit, they must agree."""
     trained = {key for group in groups for weight in group for key in weight.sources}
     used = [key for key in source if key in trained]
     by_module = _module_order(source, used)
@@ -26,9 +24,8 @@ def possible_orders(
     }
     if chosen or by_module:
         return {chosen or "file": orders[chosen or "file"]}
-    if _has_lost_order(source, used) and [[c.key for c in g] for g in orders["file"]] != [
-        [c.key for c in g] for g in orders["model"]
-    ]:
+    file_keys, model_keys = ([[each.key for each in group] for group in orders[name]] for name in ("file", "model"))
+    if _has_lost_order(source, used) and file_keys != model_keys:
         return {"model": orders["model"]} if is_torch else {}  # in another framework the model is only a port
     return orders
 

@@ -63,7 +63,7 @@ def looks_like_one(node: Mapping[Any, Any]) -> bool:
     return MARK in node or {"state", "param_groups"} <= node.keys() or "LR_Scheduler" in node or is_paddles
 
 
-def is_stock_torch(node: Mapping[Any, Any]) -> bool:
+def is_torch_state_dict(node: Mapping[Any, Any]) -> bool:
     return "param_groups" in node
 
 
@@ -74,7 +74,7 @@ def read(
 
     `orders` gives the same groups in each order that a file without names may have them in.
     """
-    if MARK not in node and not is_stock_torch(node):
+    if MARK not in node and not is_torch_state_dict(node):
         _require(isinstance(node.get("master_weights", {}), Mapping), "Paddle's")
         return _from_paddle(node, weights, groups)
     if MARK in node and node[MARK] != VERSION:

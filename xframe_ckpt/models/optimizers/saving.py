@@ -79,8 +79,8 @@ def _stored_slots(tensor: LazyTensor, slots: Mapping[LazyTensor, Mapping[str, An
             def replacement(node: LazyTensor, slot: str = slot, dtype: str = value.dtype) -> LazyTensor | None:
                 if not _is_live(node):
                     return None
-                afresh = LAZY.cast(node, dtype) if slot == MASTER else Constant(node.shape, dtype)
-                found: LazyTensor = slots.get(node, {}).get(slot, afresh)
+                initial = LAZY.cast(node, dtype) if slot == MASTER else Constant(node.shape, dtype)
+                found: LazyTensor = slots.get(node, {}).get(slot, initial)
                 return found
 
             found[slot] = tracing.retraced(tensor, replacement, value.dtype)

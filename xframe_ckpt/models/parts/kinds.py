@@ -169,13 +169,8 @@ class TensorPart(Part):
         return _TensorLoad(Write(self.value, LAZY.cast(saved, own.dtype)))
 
 
-HANDLERS: tuple[type[Part], ...] = (
-    ModelPart,
-    TensorPart,
-    OptimizerPart,
-    StatefulPart,
-    Part,
-)  # in the order of planning
+# The first that accepts a part handles it. Restores are planned in this order too.
+HANDLERS: tuple[type[Part], ...] = (ModelPart, TensorPart, OptimizerPart, StatefulPart, Part)
 
 
 def handlers_for(parts: Mapping[str, Any]) -> dict[str, Part]:

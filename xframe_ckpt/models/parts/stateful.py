@@ -119,7 +119,7 @@ def plan_state(
             "Give a model as this part, and copy from that."
         )
     own, training = state_of(part), training_of(part)
-    if training and training.is_scheduler(part) and _is_anothers(saved, own, part):
+    if training and training.is_scheduler(part) and _is_from_other_scheduler(saved, own, part):
         return StateLoad(part, None, _position(part, own, saved))
     theirs, ours = _scaler_count(saved), _scaler_count(own)
     if theirs and ours and theirs != ours:
@@ -137,7 +137,7 @@ def plan_state(
     return StateLoad(part, {**own, **{name: _like(own.get(name), value, real) for name, value in saved.items()}})
 
 
-def _is_anothers(saved: Mapping[Any, Any], own: Mapping[Any, Any], scheduler: Any) -> bool:
+def _is_from_other_scheduler(saved: Mapping[Any, Any], own: Mapping[Any, Any], scheduler: Any) -> bool:
     """Whether it is the other framework's, a trainer's own, or for other groups of parameters."""
     has_only_position = "last_epoch" in saved and saved.keys() <= {"last_epoch", "last_batch_iteration"}
     has_other_groups = "base_lrs" in own and len(saved.get("base_lrs", own["base_lrs"])) != len(own["base_lrs"])

@@ -6,7 +6,7 @@ from dataclasses import replace
 from xframe_ckpt.base import MismatchError, some
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.tensors import LAZY, LazyTensor, dtypes, measures, sums
-from xframe_ckpt.transforms.diffs import additive, chain, config_changes, quantized_bases
+from xframe_ckpt.transforms.diffs import additive, chain, config_changes, quantized_bases, tied
 from xframe_ckpt.transforms.library_keys import as_loaded, with_keys_like
 
 
@@ -51,8 +51,8 @@ def _tensor(model: Checkpoint, key: str, first: Checkpoint) -> LazyTensor:
         tensor = model[key]
     elif dtypes.kind(own.dtype) in ("integer", "bool"):
         return own
-    elif twin := _twin(first, key, model):
-        tensor = model[twin] if measures.same_bits(own, first[twin]) else LAZY.permute(model[twin], (1, 0))
+    elif (stand_in := _from_tie(first, key, model)) is not None:
+        tensor = stand_in
     else:
         raise _error([key], first, model)
     if tensor.shape != own.shape or dtypes.kind(tensor.dtype) != dtypes.kind(own.dtype):
@@ -64,15 +64,16 @@ def _tensor(model: Checkpoint, key: str, first: Checkpoint) -> LazyTensor:
     return tensor
 
 
-def _twin(model: Checkpoint, key: str, other: Checkpoint) -> str | None:
-    """A key that is tied to `key`, and that `other` has. A file often holds only one of the two."""
+def _from_tie(model: Checkpoint, key: str, other: Checkpoint) -> LazyTensor | None:
+    """What `other` has for `key`, by way of a key that `model` ties to it. A file often holds only one of the two."""
     entry = model.entries[key]
-    tied = (k for k, own in model.entries.items() if own.tensor == entry.tensor or (own.tie and own.tie == entry.tie))
-    return next((k for k in tied if k in other), None)
+    keys = (k for k, own in model.entries.items() if own.tensor == entry.tensor or (own.tie and own.tie == entry.tie))
+    found = (tied.follower(entry.tensor, model[k], other[k]) for k in keys if k in other)
+    return next(filter(None, found), None)
 
 
 def _is_dispensable(model: Checkpoint, key: str, first: Checkpoint) -> bool:
-    return dtypes.kind(model[key].dtype) in ("integer", "bool") or _twin(model, key, first) is not None
+    return dtypes.kind(model[key].dtype) in ("integer", "bool") or _from_tie(model, key, first) is not None
 
 
 def _error(keys: list[str], holder: Checkpoint, other: Checkpoint) -> MismatchError:

@@ -9,15 +9,15 @@ from xframe_ckpt.checkpoint import KEEP, Checkpoint, Kind
 from xframe_ckpt.checkpoint.companions import check_replaced_whole
 from xframe_ckpt.checkpoint.evidence import UNKNOWN_LAYOUT
 from xframe_ckpt.rules import wrappers
-from xframe_ckpt.tensors import LAZY, measures
 from xframe_ckpt.tensors.gathered import Gatherer
 from xframe_ckpt.transforms.diffs import additive, configs, lora, quantized_bases, recorded, siblings, tied
-from xframe_ckpt.transforms.diffs.lora.keys import model_class
+from xframe_ckpt.transforms.diffs.fingerprints import Fingerprints
 from xframe_ckpt.transforms.layouts.conversion import convert_layout
 from xframe_ckpt.transforms.library_keys import as_loaded, as_saved, with_keys_like
 from xframe_ckpt.transforms.locating.models import Wanted, locate
 from xframe_ckpt.transforms.parallel.rank_folders import ACCESSORY_PREFIX, has_accessory_prefix
 from xframe_ckpt.transforms.quantization import decoding
+from xframe_ckpt.transforms.roles.classes import model_class
 from xframe_ckpt.transforms.roles.inference import infer_roles
 from xframe_ckpt.transforms.roles.survey import needs_axes
 from xframe_ckpt.transforms.roles.unknown import UnknownRoleError
@@ -50,7 +50,7 @@ def chain(
     if not links:
         raise DiffError("A chain needs at least one checkpoint.")
     first = result = check_not_diff(links[0])
-    steps = _Steps(all_diffs, grow, untie, recorded.Fingerprints(gatherer))
+    steps = _Steps(all_diffs, grow, untie, Fingerprints(gatherer))
     last_recorded = next(filter(recorded.mode_of, reversed(links)), None)
     brought = dict(first.links)
     for number, (link, scale) in enumerate(zip(links[1:], scales or itertools.repeat(1.0)), 1):
@@ -69,7 +69,7 @@ class _Steps:
     all_diffs: bool
     grow: bool
     untie: bool
-    fingerprints: recorded.Fingerprints
+    fingerprints: Fingerprints
     # The links that have only added so far: what they started from, their sums, and the changes of our own among them.
     start: Checkpoint | None = None
     totals: additive.Sums = field(default_factory=additive.Sums)
@@ -94,12 +94,12 @@ class _Steps:
             self.start = self.start or base
             result = lora.apply(infer_roles(base), link, untie=self.untie, scale=scale)
             if not self.untie:
-                result = _with_ties_kept(base, result, {key for key in base if result[key] != base[key]})
+                result = tied.with_ties_kept(base, result, {key for key in base if result[key] != base[key]})
         else:
             link = replace(link, layout=layout_of(link, base))
             base, ties = self._as_live(base, link), recorded.ties_of(link)
             whole = tied.completed(base, ties)
-            result = _with_ties_kept(whole, self._applied(whole, link, scale), _keys(link))
+            result = tied.with_ties_kept(whole, self._applied(whole, link, scale), _keys(link))
             result = tied.without(result, whole.keys() - base.keys(), ties) if ties else result
             result = configs.with_config_updated(base, result)
             grown = (
@@ -188,23 +188,6 @@ def _with_doubts(result: Checkpoint, base: Checkpoint, link: Checkpoint) -> Chec
         and not entry.known_by(Kind.BIAS)
     }
     return result.updated(doubtful)
-
-
-def _with_ties_kept(base: Checkpoint, result: Checkpoint, listed: Collection[str]) -> Checkpoint:
-    """A link may name one of two tied keys, as a file that transformers saved does. The other follows it."""
-    changed = [key for key in listed if key in base and key in result and result[key] != base[key]]
-    leaders: dict[object, str] = {mark: key for key in changed for mark in (base[key], base.entries[key].tie) if mark}
-    followers = {}
-    for key, entry in base.entries.items():
-        if key in listed or (leader := leaders.get(entry.tensor, leaders.get(entry.tie))) is None:
-            continue
-        old, new = base[leader], result[leader]
-        if measures.same_bits(entry.tensor, old):
-            followers[key] = entry.replaced(f"tied to {leader}", new)
-        elif old.ndim == new.ndim == 2 and measures.same_bits(entry.tensor, LAZY.permute(old, (1, 0))):
-            followers[key] = entry.after(f"tied to {leader}", LAZY.permute(new, (1, 0)))  # a head in Paddle's layout
-    notes = [f"Being tied to what it changed, {some(followers, 3)} changed with it."] if followers else []
-    return result.updated(followers).noting(*notes)
 
 
 def _lacking(base: Checkpoint, diff: Checkpoint) -> list[str]:

@@ -34,7 +34,7 @@ def left_behind(base: Checkpoint, result: Checkpoint) -> str | None:
     """The embedding or the output head, if only the other has the new number of tokens."""
     if not ((sizes := _vocabulary_sizes(base, result)) and (output := families.output_head(result))):
         return None
-    pair = (key for key in result if key == output.embedding or f".{key}".endswith(f".{output.key}"))
+    pair = (key for key in result if key == output.embedding or output.is_head(key))
     return next((key for key in pair if sizes[1] not in result[key].shape), None)
 
 

@@ -1,7 +1,5 @@
 """Our own diffs, whose record says what to do with each tensor and holds its fingerprints before and after."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from xframe_ckpt.base import DiffError, Fix, count, some
@@ -11,9 +9,8 @@ from xframe_ckpt.checkpoint.companions import QUANTIZATION, mark_quantized, quan
 from xframe_ckpt.formats import values
 from xframe_ckpt.formats.reading import parsing
 from xframe_ckpt.tensors import LAZY, LazyTensor, dtypes, executor, measures
-from xframe_ckpt.tensors.gathered import Gatherer
-from xframe_ckpt.tensors.leaves import one_for_each_file
 from xframe_ckpt.transforms.diffs import compact, config_changes, tied
+from xframe_ckpt.transforms.diffs.fingerprints import Fingerprints
 
 SECTION = "diff"
 MODES = ("exact", "add", "compact")
@@ -33,35 +30,6 @@ def mode_of(checkpoint: Checkpoint) -> str | None:
 
 def has_lost_record(checkpoint: Checkpoint) -> bool:
     return not mode_of(checkpoint) and any(key.endswith(("::xor", "::compact")) for key in checkpoint)
-
-
-@dataclass
-class Fingerprints:
-    """Reads each tensor once, however many links of a chain ask about it. A fingerprint has the dtype and shape."""
-
-    gatherer: Gatherer | None = None  # for a base that is sharded across processes
-    read: dict[LazyTensor, str] = field(default_factory=dict)
-    # What diffs say of their results. No checksum vouches for the promised ones, so the chain's last link reads those.
-    certain: dict[LazyTensor, str] = field(default_factory=dict)
-    promised: dict[LazyTensor, str] = field(default_factory=dict)
-
-    def of(self, tensors: Mapping[str, LazyTensor]) -> dict[str, str]:
-        found = {t: self.read.get(t) or self.certain.get(t) or self.promised.get(t, "") for t in tensors.values()}
-        new = [tensor for tensor, known in found.items() if not known]
-        for tensor in one_for_each_file(new):
-            tensor.check()
-        digests = (
-            [self._gathered(self.gatherer, t) for t in new]
-            if self.gatherer
-            else executor.each(measures.fingerprint, new)
-        )
-        self.read |= {tensor: f"{tensor.dtype}{list(tensor.shape)}:{digest}" for tensor, digest in zip(new, digests)}
-        return {key: found[tensor] or self.read[tensor] for key, tensor in tensors.items()}
-
-    @staticmethod
-    def _gathered(gatherer: Gatherer, tensor: LazyTensor) -> str:
-        with gatherer.holding(tensor):
-            return measures.fingerprint(tensor)
 
 
 def _stored_key(key: str, operation: str, mode: str) -> str:
@@ -132,10 +100,8 @@ def make(base: Checkpoint, tuned: Checkpoint, mode: str) -> Checkpoint:
     new, removed = len(tuned.keys() - base.keys()), len(base.keys() - tuned.keys())
     notes = [f"{changed - new:,} changed, {len(tuned) - changed:,} unchanged, {new:,} new, {removed:,} removed."]
     if mode == "compact":
-        share = sum(entry.tensor.nbytes for entry in entries.values()) / max(
-            sum(t.nbytes for t in set(tuned.values())), 1
-        )
-        notes.append(f"The diff is {share:.1%} of the size of the model.")
+        size, whole = sum(entry.tensor.nbytes for entry in entries.values()), sum(t.nbytes for t in set(tuned.values()))
+        notes.append(f"The diff is {size / max(whole, 1):.1%} of the size of the model.")
     elif mode == "exact" and entries:
         notes.append("The compact mode restores every bit too, and is usually less than half the size.")
     if lost:
@@ -192,9 +158,8 @@ def apply(base: Checkpoint, diff: Checkpoint, fingerprints: Fingerprints) -> Che
         if damaged := [key for key, found in whole.items() if found != changes[key].result]:
             raise DamagedError(f"{diff.label} is damaged: the checksum of {some(damaged, 3)} is wrong.", keys=damaged)
     for key, entry in entries.items():
-        is_certain = (mode == "compact" or changes[key].operation == "same") and base.get(
-            key
-        ) not in fingerprints.promised
+        has_checked_base = base.get(key) not in fingerprints.promised
+        is_certain = has_checked_base and (mode == "compact" or changes[key].operation == "same")
         (fingerprints.certain if is_certain else fingerprints.promised)[entry.tensor] = str(changes[key].result)
     others = {key: entry for key, entry in base.entries.items() if key not in changes}
     result = base.with_entries(entries | others, skeleton=skeleton)

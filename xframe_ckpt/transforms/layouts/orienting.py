@@ -8,7 +8,7 @@ from xframe_ckpt.checkpoint.axes import role_of, swapped
 from xframe_ckpt.rules.stacking import expert_axis, stacked_along
 from xframe_ckpt.tensors import Unshaped
 from xframe_ckpt.transforms.roles import families
-from xframe_ckpt.transforms.roles.survey import by_shape, needs_axes, turned
+from xframe_ckpt.transforms.roles.survey import by_shape, needs_axes, transposed_like
 from xframe_ckpt.transforms.roles.unknown import looks_linear
 from xframe_ckpt.transforms.target import Target
 
@@ -91,7 +91,7 @@ class Orienter:
         if entry.axes is None:
             axes = self._default_for(entry, wanted)
             if axes is None:
-                could_fit = entry.shape in (wanted.shape, turned(wanted.shape, wanted)) or isinstance(
+                could_fit = entry.shape in (wanted.shape, transposed_like(wanted.shape, wanted)) or isinstance(
                     wanted.tensor, Unshaped
                 )
                 return None if could_fit else entry  # the load will refuse its shape
@@ -123,14 +123,17 @@ class Orienter:
 
     @staticmethod
     def _by_shape(entry: Entry, wanted: Entry, transpose: bool | None) -> Entry:
-        entry, order = replace(entry, evidence=Evidence(Kind.SHAPE)), turned(tuple(range(len(entry.shape))), wanted)
+        entry, order = (
+            replace(entry, evidence=Evidence(Kind.SHAPE)),
+            transposed_like(tuple(range(len(entry.shape))), wanted),
+        )
         return entry.permuted(order, "transposed", changes=entry.changes ^ Change.TRANSPOSED) if transpose else entry
 
     def _default_for(self, entry: Entry, wanted: Entry) -> Axes | None:
         if wanted.tensor in self._embeddings and entry.shape == wanted.shape:
             return wanted.axes
         if self._same_layout:  # one that is not square answers for itself, by fitting or not
-            return wanted.axes if self._default_holds or entry.shape != turned(entry.shape, wanted) else None
+            return wanted.axes if self._default_holds or entry.shape != transposed_like(entry.shape, wanted) else None
         return LINEAR_AXES.get(self.source.layout or "") if self._default_holds else None
 
     def _is_doubtful(self, entry: Entry, wanted: Entry) -> bool:

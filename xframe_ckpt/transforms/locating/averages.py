@@ -19,7 +19,7 @@ def locate_average(
     found: Mapping[str, Place],
     networks: Mapping[str, Location],
     taken: Iterable[Location],
-    rivals: Collection[str],
+    other_parts: Collection[str],
 ) -> Location:
     """`found` are the places with its keys, and `networks` the parts that it could be the average of."""
     raw = best(found, [prefix for prefix in found if not meaning(prefix).is_average])
@@ -34,10 +34,10 @@ def locate_average(
         return _with_owner(keyless[prefix], owner) if prefix in keyless else Location(prefix, network=network)
     options = options or {prefix: location for prefix, location in keyless.items() if meaning(prefix).is_average}
     owners = {meaning(owner.prefix).words} if owner else set()
-    strangers = (
+    other_networks = (
         {meaning(prefix).words for prefix in raw} - owners if owner or (len(raw) > 1 and meaning(name).words) else set()
     )
-    chosen, is_sure = belonging(options, name, owners, strangers, rivals)
+    chosen, is_sure = belonging(options, name, owners, other_networks, other_parts)
     if len(chosen) == 1 and is_sure and not any(chosen[0] == (other.average or other.prefix) for other in taken):
         return _with_owner(options[chosen[0]], owner)
     if chosen:

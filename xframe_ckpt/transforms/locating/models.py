@@ -71,18 +71,18 @@ def _locate(source: Checkpoint, wanted: Wanted, models: Sequence[Wanted], taken:
         if _coverage(as_files := places(source, saved, wanted.rules), saved) > _coverage(found, wanted.shapes):
             found, wanted = as_files, replace(wanted, shapes=saved)
     assert wanted.shapes is not None
-    rivals = [m.name for m in models if m.name != wanted.name and meaning(m.name).is_average == is_average]
+    other_parts = [m.name for m in models if m.name != wanted.name and meaning(m.name).is_average == is_average]
     if is_average:
         networks = {
             m.name: taken[m.name]
             for m in models
-            if m.name in taken and m.name not in rivals and not wanted.shapes.keys().isdisjoint(m.shapes or ())
+            if m.name in taken and m.name not in other_parts and not wanted.shapes.keys().isdisjoint(m.shapes or ())
         }
         return averages.locate_average(
-            source, wanted.name, wanted.select, wanted.shapes, found, networks, taken.values(), rivals
+            source, wanted.name, wanted.select, wanted.shapes, found, networks, taken.values(), other_parts
         )
     averagers = [m.name for m in models if meaning(m.name).is_average]
-    location = _network(source, wanted, found, rivals, averagers)
+    location = _network(source, wanted, found, other_parts, averagers)
     if any((location.prefix, location.model_prefix) == (other.prefix, other.model_prefix) for other in taken.values()):
         if not found:
             fix = Fix("rename the keys", {"rules": ...})
@@ -100,7 +100,11 @@ def _coverage(found: Mapping[str, Place], shapes: Shapes) -> float:
 
 
 def _network(
-    source: Checkpoint, wanted: Wanted, found: Mapping[str, Place], rivals: Collection[str], averagers: Collection[str]
+    source: Checkpoint,
+    wanted: Wanted,
+    found: Mapping[str, Place],
+    other_parts: Collection[str],
+    averagers: Collection[str],
 ) -> Location:
     """Raw weights come before averaged ones, and a place with the model's name before one that merely fits."""
     name, words, size = wanted.name, meaning(wanted.name).words, len(wanted.shapes or ())
@@ -120,7 +124,7 @@ def _network(
     ]
     if words and not named(raw, words) and not own_dicts and not averagers and (own := named(averaged, words)):
         # Only an average has its name. Raw weights without any name could be its own too.
-        if unnamed := named(unclaimed(raw, name, rivals), ()):
+        if unnamed := named(unclaimed(raw, name, other_parts), ()):
             raise ambiguous(source, what, [*own, *unnamed])
         raw, averaged = [], own
     # A dict with its name holds its weights, even if under other keys. Another network's would be no substitute.
@@ -135,7 +139,7 @@ def _network(
     own = named(
         [
             p
-            for p in unclaimed(raw or averaged, name, rivals)
+            for p in unclaimed(raw or averaged, name, other_parts)
             if 2 * found[p].shapes > size or p in fitting or (words and p == container(p))
         ],
         words,
@@ -149,7 +153,7 @@ def _network(
         chosen = [*own, *fitting]
     else:
         # Names rule out another part's place. That the last one is then this part's needs more than being last.
-        free = unclaimed(fitting, name, rivals)
+        free = unclaimed(fitting, name, other_parts)
         chosen = free if len(free) == 1 and not (words and meaning(free[0]).words) else fitting
     if len(chosen) > 1:
         raise ambiguous(

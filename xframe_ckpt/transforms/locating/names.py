@@ -77,14 +77,16 @@ def named(prefixes: Iterable[str], words: Words, name: str = "") -> list[str]:
     return [prefix for prefix in alike if is_exactly(prefix, name)] or alike
 
 
-def unclaimed(prefixes: Iterable[str], name: str, rivals: Collection[str], owners: Collection[Words] = ()) -> list[str]:
+def unclaimed(
+    prefixes: Iterable[str], name: str, other_parts: Collection[str], owners: Collection[Words] = ()
+) -> list[str]:
     """Those that no other part's name fits better than this one's."""
-    ours, theirs = (meaning(name).words, *owners), [meaning(rival).words for rival in rivals]
+    ours, theirs = (meaning(name).words, *owners), [meaning(rival).words for rival in other_parts]
     return [
         prefix
         for prefix in prefixes
         if is_exactly(prefix, name)
-        or not (likeness(prefix, *theirs) > likeness(prefix, *ours) or any(is_exactly(prefix, r) for r in rivals))
+        or not (likeness(prefix, *theirs) > likeness(prefix, *ours) or any(is_exactly(prefix, r) for r in other_parts))
     ]
 
 
@@ -92,26 +94,26 @@ def belonging(
     prefixes: Collection[str],
     name: str,
     owners: Collection[Words],
-    strangers: Collection[Words],
-    rivals: Collection[str],
+    other_networks: Collection[Words],
+    other_parts: Collection[str],
 ) -> tuple[list[str], bool]:
     """Which places could hold an average, an optimizer or a scheduler, and whether the names leave no doubt.
 
-    `owners` are the words of the places where its own networks are, and `strangers` those of the file's other networks.
-    `rivals` are the names of the other parts of its kind.
+    `owners` has the words of its own networks' prefixes, and `other_networks` those of the rest in the file.
+    `other_parts` are the names of the other parts of its kind.
     """
     words = meaning(name).words
     if words and (own := [p for p in named(prefixes, words, name) if meaning(p).words == words]):
         return own, True
-    free = unclaimed(prefixes, name, rivals, owners)
-    foreign = [p for p in free if likeness(p, *strangers) >= max(likeness(p, *owners), 1)]
+    free = unclaimed(prefixes, name, other_parts, owners)
+    foreign = [p for p in free if likeness(p, *other_networks) >= max(likeness(p, *owners), 1)]
     others = [p for p in free if p not in foreign]
     if own := list(dict.fromkeys(p for each in (words, *owners) for p in named(others, each, name))):
         return own, True
     if own := named(foreign, words):
         return own, False
     are_numbered = all(re.search(r"\d", each) for each in (name, *others))  # "ema_0.999" is not "ema_0.9999"
-    return others, not (are_numbered or (words and strangers))
+    return others, not (are_numbered or (words and other_networks))
 
 
 def distilled_models(checkpoint: Checkpoint) -> list[str]:

@@ -41,8 +41,8 @@ def locate_state(
         found = [p for p in found if not any(other != p and p.startswith(other) for other in found)]
         found = [p for p in found if not any(taken and p.startswith(taken) for taken in rivals.values())]
         own = {meaning(prefix).words for prefix in owners}
-        strangers = {meaning(prefix).words for prefix in _other_networks(source, name, owners, networks)} - own
-        found, is_sure = belonging(found, name, own, strangers if own or meaning(name).words else (), rivals)
+        other_networks = {meaning(prefix).words for prefix in _other_networks(source, name, owners, networks)} - own
+        found, is_sure = belonging(found, name, own, other_networks if own or meaning(name).words else (), rivals)
         found = [prefix for prefix in found if "LR_Scheduler" not in prefix] or found  # Paddle's optimizer has a copy
         # Lightning lists its optimizers and its schedulers, but an optimizer without a scheduler leaves no gap.
         holders = (places.get(container(prefix[:-1])) for prefix in (*found, *owners))

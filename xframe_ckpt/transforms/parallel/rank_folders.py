@@ -88,8 +88,10 @@ def read(folder: AnyPath, names: Sequence[str], plan: ShardingPlan, replicas: st
     wanted = [NAMINGS[format].template.format(rank=rank, size=size) for rank in range(size)]
     if absent := [name for name in wanted if name not in files]:
         raise SourceError(f"{folder} is a checkpoint of {size} ranks, but lacks {some(absent)}. Copy them all.")
-    if strays := [name for name in files if name not in wanted]:
-        raise SourceError(f"{folder} is a checkpoint of {size} ranks, but also holds {some(strays)}. Move those away.")
+    if unexpected := [name for name in files if name not in wanted]:
+        raise SourceError(
+            f"{folder} is a checkpoint of {size} ranks, but also holds {some(unexpected)}. Move those away."
+        )
     parts = [_unwrapped(files[name], format) for name in wanted]
     recorded = first.sections.get(SECTION)
     ep_size = recorded.get("ep_size", 1) if isinstance(recorded, dict) else 1

@@ -14,15 +14,9 @@ from xframe_ckpt.checkpoint.entry import Quantized, QuantizedError
 from xframe_ckpt.rules.sequence import RuleList
 from xframe_ckpt.tensors import LAZY, LazyTensor, dtypes
 from xframe_ckpt.tensors.dequantized import Dequantized
-from xframe_ckpt.transforms.quantization.schemes import SCHEMES
-from xframe_ckpt.transforms.quantization.weight import (
-    Layer,
-    MalformedError,
-    UnsupportedError,
-    Weight,
-    scalar,
-    transposed,
-)
+from xframe_ckpt.transforms.lazy_ops import transposed
+from xframe_ckpt.transforms.quantization.schemes import FORMS
+from xframe_ckpt.transforms.quantization.weight import Layer, MalformedError, UnsupportedError, Weight, scalar
 from xframe_ckpt.transforms.roles import families
 
 # The scales of a layer's inputs and outputs. They go with its weight, and mean nothing once that is dequantized.
@@ -37,7 +31,7 @@ class Stored(NamedTuple):
 
     weight: Weight
     entries: Mapping[str, Entry]  # as they were read, by template
-    is_turned: bool  # the unquantized weight is [in, out]
+    is_transposed: bool  # the unquantized weight is [in, out]
 
 
 def decoded(checkpoint: Checkpoint) -> Checkpoint:
@@ -55,8 +49,8 @@ def decoded(checkpoint: Checkpoint) -> Checkpoint:
             codes = [key for key in keys if marked[key].is_codes]
             layers = {key: _read(checkpoint, key, settings, len(codes) < len(keys)) for key in codes}
             used = {name for layer, _ in layers.values() for name in layer.used.values()}
-            if strays := [key for key in keys if key not in used]:
-                raise UnsupportedError(f"xframe_ckpt does not know what {some(strays)} is for")
+            if unexpected := [key for key in keys if key not in used]:
+                raise UnsupportedError(f"xframe_ckpt does not know what {some(unexpected)} is for")
         except UnsupportedError as error:
             facts: dict[str, Any] = {"obstacle": str(error), "is_damaged": isinstance(error, MalformedError)}
             entries |= {key: entries[key].but(quantized=marked[key]._replace(**facts)) for key in keys}
@@ -73,7 +67,7 @@ def decoded(checkpoint: Checkpoint) -> Checkpoint:
     sections = {**checkpoint.sections, QUANTIZATION: settings}
     result = checkpoint.with_entries(entries, is_decoded=True, sections=sections)
     weights = (each.weight for _, entry in found.values() for each in stored_in(entry.tensor))
-    if not settings and (blocks := {each.values.block[-2:] for each in weights if "per block" in each.scheme}):
+    if not settings and (blocks := {each.values.block[-2:] for each in weights if each.has_blocks}):
         return result.noting(f"No config gives the block size, so it was taken to be {some(map(list, blocks))}.")
     return result
 
@@ -92,12 +86,12 @@ def _read(checkpoint: Checkpoint, name: str, settings: Mapping[str, Any], has_sc
     method = method_of(settings)
     if settings.get("transform_config") or settings.get("sparsity_config"):
         raise UnsupportedError("its config has a transform_config or a sparsity_config")
-    for scheme in (scheme for scheme in SCHEMES if not method or method in scheme.methods):
-        ending = scheme.codes.partition("}")[2]
-        key = name.removesuffix(ending) + ("weight" if scheme.codes.startswith("{layer}") else "")
+    for form in (form for form in FORMS if not method or method in form.methods):
+        ending = form.codes.partition("}")[2]
+        key = name.removesuffix(ending) + ("weight" if form.codes.startswith("{layer}") else "")
         if name.endswith(ending) and (key == name or key not in checkpoint):
             layer = Layer(checkpoint, key, settings, has_scales)
-            if weight := scheme.read(layer):
+            if weight := form.read(layer):
                 names = (f"{{layer}}{leaf}" for leaf in _ACTIVATIONS.split())
                 more = {name: scalar(layer, name, weight.values.ndim) for name in names if layer.has(name)}
                 return layer, replace(weight, parts={**weight.parts, **more})
@@ -116,12 +110,14 @@ def _unknown(method: str) -> str:
 def _entry(layer: Layer, weight: Weight, codes: Entry, is_conv1d: bool) -> Entry:
     """A quantized Conv1D is a Linear, but its plain weight is [in, out]."""
     entries = {template: layer.checkpoint.entries[name] for template, name in layer.used.items()}
-    is_turned = weight.axes == IN_OUT or bool(weight.axes and is_conv1d)
-    values = replace(weight.values, stored=Stored(weight, entries, is_turned))
+    is_transposed = weight.axes == IN_OUT or bool(weight.axes and is_conv1d)
+    values = replace(weight.values, stored=Stored(weight, entries, is_transposed))
     sources = tuple(source for template, name in layer.used.items() for source in entries[template].sources or (name,))
-    entry = codes.but(tensor=transposed(values) if is_turned else values, quantized=None, name=None, tie=None)
+    entry = codes.but(tensor=transposed(values) if is_transposed else values, quantized=None, name=None, tie=None)
     entry = entry.but(sources=sources)
-    return entry.with_axes(IN_OUT if is_turned else weight.axes, Kind.LAYER, weight.scheme) if weight.axes else entry
+    return (
+        entry.with_axes(IN_OUT if is_transposed else weight.axes, Kind.LAYER, weight.scheme) if weight.axes else entry
+    )
 
 
 def stored_in(tensor: LazyTensor) -> list[Stored]:
@@ -170,7 +166,7 @@ def check_all_decoded(checkpoint: Checkpoint, done: str) -> None:
     marks = (entry.quantized for entry in checkpoint.entries.values())
     if mark := next(filter(None, marks), None):
         raise mark.error(done)
-    if method and not any(method in scheme.methods for scheme in SCHEMES):
+    if method and not any(method in form.methods for form in FORMS):
         raise Quantized(checkpoint.label, True, _unknown(method)).error(done)
 
 

@@ -1,7 +1,6 @@
 """Storing decoded weights in their schemes again, after whatever moves a job has made. No value changes."""
 
 import math
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,7 +15,7 @@ from xframe_ckpt.tensors.dequantized import Dequantized
 from xframe_ckpt.tensors.moves import Permuted
 from xframe_ckpt.transforms.quantization import decoding, moving
 from xframe_ckpt.transforms.quantization.decoding import Stored
-from xframe_ckpt.transforms.quantization.moving import Moved
+from xframe_ckpt.transforms.quantization.moving import MovedWeight
 from xframe_ckpt.transforms.quantization.weight import ALL, UnsupportedError, filled
 
 
@@ -38,14 +37,8 @@ def encoded_alike(checkpoints: Sequence[Checkpoint], keys: Collection[str] | Non
             )
         return [decoding.without_settings(decoding.dequantized(each)) for each in checkpoints]
     finer = _finer_blocks(checkpoints, schemes)
-    settings, notes, results = _with_blocks(quantization_settings(first), finer), dict[str, None](), []
-    for old, new in finer.items():
-        inside = (
-            f"A cut or a join falls inside blocks of {list(old)}, so all the scales are now for blocks of {list(new)}."
-        )
-        notes[
-            inside if all(old) else "Weights with one scale each were joined, so all now have one for each channel."
-        ] = None
+    settings, results = _with_blocks(quantization_settings(first), finer), []
+    notes = dict.fromkeys(_finer_note(old, new) for old, new in finer.items())
     for checkpoint, own in zip(checkpoints, schemes):
         entries = {}
         for key, entry in checkpoint.entries.items():
@@ -62,6 +55,14 @@ def encoded_alike(checkpoints: Sequence[Checkpoint], keys: Collection[str] | Non
                 entries |= _checked(key, _entries(key, entry, tensors), checkpoint)
         results.append(checkpoint.with_entries(entries, is_decoded=keys is not None))
     return [_with_settings(each, settings).noting(*notes) for each in results]
+
+
+def _finer_note(old: Shape, new: Shape) -> str:
+    if all(old):
+        return (
+            f"A cut or a join falls inside blocks of {list(old)}, so all the scales are now for blocks of {list(new)}."
+        )
+    return "Weights with one scale each were joined, so all now have one for each channel."
 
 
 def _has_codes(checkpoint: Checkpoint) -> bool:
@@ -87,26 +88,30 @@ def _explained(key: str, scheme: str, entry: Entry) -> Iterator[None]:
 
 def _unmoved(tensor: LazyTensor) -> Stored | None:
     values = tensor.source if isinstance(tensor, Permuted) and tensor.axes[:-2] in ((), (0,)) else tensor
-    is_unmoved = isinstance(values, Dequantized) and values.stored.is_turned == (values is not tensor)
+    is_unmoved = isinstance(values, Dequantized) and values.stored.is_transposed == (values is not tensor)
     return values.stored if is_unmoved else None  # type: ignore[attr-defined]
 
 
-def _moved(tensor: LazyTensor) -> Moved:
+def _moved(tensor: LazyTensor) -> MovedWeight:
     """With its axes in the order in which they are stored."""
     weight = moving.moved(tensor)
-    weight = moving.turned(weight) if weight.stored.is_turned else weight
-    if weight.is_turned and not weight.stored.weight.can_transpose:
+    weight = moving.with_axes_swapped(weight) if weight.stored.is_transposed else weight
+    if weight.is_transposed and not weight.stored.weight.can_transpose:
         raise UnsupportedError("the scheme has one order of axes")
     if tensor.ndim > weight.stored.weight.values.ndim and not weight.stored.weight.can_transpose:
         raise UnsupportedError("the scheme has no stacks")
     return weight
 
 
+def _can_refine(tensor: LazyTensor) -> bool:
+    return any(part.can_refine for stored in decoding.stored_in(tensor) for part in stored.weight.parts.values())
+
+
 def _finer_blocks(checkpoints: Sequence[Checkpoint], schemes: Sequence[Mapping[str, str]]) -> dict[Shape, Shape]:
     """For each size of block that some weight cannot keep, the largest that all can."""
     found: dict[Any, Shape] = {}
     for checkpoint, own in zip(checkpoints, schemes):
-        for key in (key for key in own if re.search("per (block|tensor)", own[key]) and not _unmoved(checkpoint[key])):
+        for key in (key for key in own if _can_refine(checkpoint[key]) and not _unmoved(checkpoint[key])):
             with _explained(key, own[key], checkpoint.entries[key]):
                 weight = _moved(checkpoint[key])
             for name, part in weight.parts.items():
@@ -118,7 +123,7 @@ def _finer_blocks(checkpoints: Sequence[Checkpoint], schemes: Sequence[Mapping[s
     return {old: new for old, new in found.items() if old != new}
 
 
-def _tensors(weight: Moved, finer: Mapping[Any, Shape]) -> dict[str, LazyTensor]:
+def _tensors(weight: MovedWeight, finer: Mapping[Any, Shape]) -> dict[str, LazyTensor]:
     tensors, scheme = {}, weight.stored.weight
     for name, part in weight.parts.items():
         if scheme.parts[name].can_refine:
@@ -128,7 +133,7 @@ def _tensors(weight: Moved, finer: Mapping[Any, Shape]) -> dict[str, LazyTensor]
             size, leaf = part.block[changed[0]], filled(name, "weight")
             raise UnsupportedError(f"each {leaf} is for {size} values" if size else f"its parts differ in their {leaf}")
         tensors[name] = scheme.parts[name].store(part.in_blocks(block))
-    shape = tuple(len(places) for places in next(iter(weight.parts.values())).places if places is not None)
+    shape = tuple(len(positions) for positions in next(iter(weight.parts.values())).positions if positions is not None)
     return tensors | {name: make(shape) for name, make in scheme.derived.items()}
 
 
@@ -162,15 +167,13 @@ def _with_blocks(settings: Any, finer: Mapping[Shape, Shape]) -> Any:
         return settings
     if settings.get("strategy") == "tensor" and (ALL, ALL) in finer:
         settings = {**settings, "strategy": "channel"}
-    is_block = ("weight_block_size", "block_structure").__contains__
-    return {
-        name: list(finer.get(tuple(value), value))
-        if is_block(name) and value
-        else value
-        if name.endswith("activations")
-        else _with_blocks(value, finer)
-        for name, value in settings.items()
-    }
+    changed = dict(settings)
+    for name, value in settings.items():
+        if name in ("weight_block_size", "block_structure") and value:
+            changed[name] = list(finer.get(tuple(value), value))
+        elif not name.endswith("activations"):
+            changed[name] = _with_blocks(value, finer)
+    return changed
 
 
 def _with_settings(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Checkpoint:

@@ -12,8 +12,9 @@ import numpy as np
 
 from xframe_ckpt.checkpoint import Axes, Checkpoint
 from xframe_ckpt.checkpoint.companions import stated
-from xframe_ckpt.tensors import LAZY, Array, Constant, LazyTensor, Shape, dtypes
+from xframe_ckpt.tensors import LAZY, Constant, LazyTensor, Shape, dtypes
 from xframe_ckpt.tensors.dequantized import Dequantized
+from xframe_ckpt.transforms.lazy_ops import constant
 
 ALL = 0  # as a block's size: the whole axis, however long a move makes it
 
@@ -87,7 +88,16 @@ class Weight:
     derived: Mapping[str, Callable[[Shape], LazyTensor]] = field(default_factory=dict)  # from the weight's shape
     axes: Axes | None = None  # of the unquantized weight, if the scheme tells
     can_transpose: bool = False
+    has_blocks: bool = False  # its scales are for blocks, whose size a config should state
     after_moves: Mapping[str, Any] = field(default_factory=dict)  # settings that change if its parts are stored anew
+
+
+class Form(NamedTuple):
+    """One way in which a scheme stores a weight. Its module lists them in `FORMS`."""
+
+    codes: str  # the template for the key of the quantized values
+    read: Callable[[Layer], Weight | None]  # returns None if the layer is stored in another form
+    methods: tuple[str, ...]  # the config's values of quant_method that it serves. It is also tried if there is none.
 
 
 def scalar(layer: Layer, template: str, ndim: int = 2) -> Part:
@@ -101,14 +111,6 @@ def scalar(layer: Layer, template: str, ndim: int = 2) -> Part:
         return LAZY.reshape(tensor, stored.shape if np.prod(tensor.shape) == size else tensor.shape[:1])
 
     return Part(LAZY.reshape(stored, (size, *[1] * (ndim - 1))), block, store)
-
-
-def transposed(matrix: LazyTensor) -> LazyTensor:
-    return LAZY.permute(matrix, (*range(matrix.ndim - 2), matrix.ndim - 1, matrix.ndim - 2))
-
-
-def constant(values: Array) -> LazyTensor:
-    return LAZY.from_host(values, values.dtype.name)
 
 
 @cache

@@ -12,6 +12,7 @@ from xframe_ckpt.checkpoint import Checkpoint, Entry, RoundTrip, parent
 from xframe_ckpt.rules.patterns import Pattern, pattern
 from xframe_ckpt.rules.table import Edit, Table
 from xframe_ckpt.tensors import LAZY, Constant
+from xframe_ckpt.transforms.lazy_ops import is_all_zeros
 from xframe_ckpt.transforms.recipes.configs import has_key
 
 Data = Mapping[str, Any]
@@ -109,7 +110,7 @@ def _add_zeros(data: Data, table: Table) -> None:
 def _remove_zeros(data: Data, table: Table) -> None:
     for layer in data["ours"].get("zero_biases", ()):
         if bias := table.entries.get(key := f"{layer}.bias"):
-            if LAZY.cast(bias.tensor, "float32").numpy().any():
+            if not is_all_zeros(bias.tensor):
                 raise RuleError(
                     f"The other library's {data['architecture']} has no place for {key!r} of {table.source.label}, "
                     "which is not all zeros, and would compute other results without it.",

@@ -14,7 +14,7 @@ from xframe_ckpt.rules.base import Rule
 from xframe_ckpt.rules.patterns import any_ending
 from xframe_ckpt.rules.sequence import RuleList
 from xframe_ckpt.rules.toml_form import from_table
-from xframe_ckpt.tensors import LAZY
+from xframe_ckpt.transforms.lazy_ops import is_all_zeros
 from xframe_ckpt.transforms.recipes import by_layer, trtllm
 from xframe_ckpt.transforms.recipes.configs import configured, has_key
 from xframe_ckpt.transforms.roles.survey import needs_axes
@@ -64,7 +64,7 @@ class Recipe:
         """Without the biases that only their library has, which do nothing until they are trained."""
         patterns = self.data["theirs"].get("zeros")
         keys = set(filter(any_ending(patterns).search, checkpoint)) if patterns else set()
-        if trained := [key for key in sorted(keys) if LAZY.cast(checkpoint[key], "float32").numpy().any()]:
+        if trained := [key for key in sorted(keys) if not is_all_zeros(checkpoint[key])]:
             raise RuleError(
                 f"transformers' {self.data['architecture']} has no place for {some(trained, 3)} of {checkpoint.label}, "
                 "and would compute other results without them.",

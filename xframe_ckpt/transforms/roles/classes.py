@@ -12,7 +12,7 @@ from xframe_ckpt.rules import heads
 from xframe_ckpt.tensors import backend_named
 from xframe_ckpt.transforms.roles.survey import needs_axes
 
-_TURNED = (OUT_IN, for_ndim(OUT_IN, 3))  # what Paddle stores the other way round
+_TRANSPOSED_IN_PADDLE = (OUT_IN, for_ndim(OUT_IN, 3))  # what Paddle stores the other way round
 
 
 class KnowsClasses(Protocol):
@@ -25,7 +25,19 @@ class KnowsClasses(Protocol):
         """transformers' class with all its keys and ties. None if it is not installed."""
 
 
-def is_plausible(checkpoint: Checkpoint) -> bool:
+def _torch_adapter() -> KnowsClasses | None:
+    return cast(KnowsClasses, backend_named("torch")) if importlib.util.find_spec("torch") else None
+
+
+def model_class(checkpoint: Checkpoint) -> ModelClass | None:
+    """The installed transformers class that the config names. Importing that library takes seconds."""
+    if checkpoint.layout != "torch" or "model_type" not in checkpoint.config or not _is_plausible(checkpoint):
+        return None
+    adapter = _torch_adapter() if importlib.util.find_spec("transformers") else None
+    return adapter.model_class(checkpoint.config) if adapter else None
+
+
+def _is_plausible(checkpoint: Checkpoint) -> bool:
     """A config with more layers than there are tensors could take any time to build."""
     return (heads.number(checkpoint.config, ("num_hidden_layers", "num_layers", "n_layer")) or 0) <= len(checkpoint)
 
@@ -34,14 +46,17 @@ def with_class_axes(checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint as it is, unless the class is installed and all of its matrices that are there fit."""
     if (
         not {"architectures", "model_type", "_class_name", "architecture"} & checkpoint.config.keys()
-        or not is_plausible(checkpoint)
-        or not importlib.util.find_spec("torch")
+        or not _is_plausible(checkpoint)
+        or not (adapter := _torch_adapter())
     ):
         return checkpoint
     matrices = (key for key, entry in checkpoint.entries.items() if len(entry.shape) == 2 or needs_axes(key, entry))
-    name, own = cast(KnowsClasses, backend_named("torch")).describe_class(checkpoint.config, matrices) or ("", {})
+    name, own = adapter.describe_class(checkpoint.config, matrices) or ("", {})
     for layout in [checkpoint.layout] if checkpoint.layout else LINEAR_AXES:
-        stored = {key: e.transposed() if layout == "paddle" and e.axes in _TURNED else e for key, e in own.items()}
+        stored = {
+            key: e.transposed() if layout == "paddle" and e.axes in _TRANSPOSED_IN_PADDLE else e
+            for key, e in own.items()
+        }
         if own and all(checkpoint[key].shape == entry.shape for key, entry in stored.items()):
             found = {}
             for key in own:
@@ -55,9 +70,9 @@ def with_class_axes(checkpoint: Checkpoint) -> Checkpoint:
 
 def in_class_order(checkpoint: Checkpoint) -> Checkpoint:
     """safetensors sorts its keys, but torch's optimizer files go by the order of the model's parameters."""
-    if checkpoint.layout != "torch" or not checkpoint.config or not importlib.util.find_spec("torch"):
+    if checkpoint.layout != "torch" or not checkpoint.config or not (adapter := _torch_adapter()):
         return checkpoint
-    _, own = cast(KnowsClasses, backend_named("torch")).describe_class(checkpoint.config, checkpoint) or ("", {})
+    _, own = adapter.describe_class(checkpoint.config, checkpoint) or ("", {})
     return (
         checkpoint.only(own)
         if own.keys() == checkpoint.keys() and not any(e.history for e in own.values())

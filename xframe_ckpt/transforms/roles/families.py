@@ -133,6 +133,10 @@ class OutputHead(NamedTuple):
     embedding: str
     is_tied: bool
 
+    def is_head(self, key: str) -> bool:
+        """The checkpoint's keys may have a prefix that `self.key` lacks."""
+        return f".{key}".endswith(f".{self.key}")
+
 
 def output_head(checkpoint: Checkpoint) -> OutputHead | None:
     """A language model's head, which the file may lack, and the embedding that it may be tied to."""

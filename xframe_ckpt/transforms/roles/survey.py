@@ -63,11 +63,11 @@ class Survey:
 
 def by_shape(entry: Entry, wanted: Entry) -> bool | None:
     """Whether to transpose, if only one way round fits."""
-    fits = {entry.shape: False, turned(entry.shape, wanted): True}
+    fits = {entry.shape: False, transposed_like(entry.shape, wanted): True}
     return fits.get(wanted.shape) if len(fits) == 2 else None
 
 
-def turned(items: Shape, wanted: Entry) -> Shape:
+def transposed_like(items: Shape, wanted: Entry) -> Shape:
     """A shape or an order of axes with each matrix transposed, for a tensor that is stacked as `wanted` is."""
     if len(items) != 3 or not (axis := expert_axis(wanted)):
         return swapped(items)

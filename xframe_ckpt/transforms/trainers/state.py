@@ -11,7 +11,8 @@ from xframe_ckpt.base.paths import AnyPath, exists, is_dir
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
 from xframe_ckpt.formats import distributed, folders
 from xframe_ckpt.formats.detect import read_file
-from xframe_ckpt.tensors import LAZY, LazyTensor
+from xframe_ckpt.tensors import LazyTensor
+from xframe_ckpt.transforms.lazy_ops import constant
 
 State = Mapping[str, Callable[[], Any]]  # each part, such as "optimizer", is read only if a restore needs it
 Tensors = dict[str, LazyTensor]
@@ -51,7 +52,7 @@ def check_present(folder: AnyPath, names: Collection[str], what: str) -> None:
 
 def step_slot(step: Any) -> Any:
     """torch's Adam keeps its count in a tensor, and the fused ones keep a number."""
-    return step if isinstance(step, LazyTensor) else LAZY.from_host(np.array(step, np.float32), "float32")
+    return step if isinstance(step, LazyTensor) else constant(np.array(step, np.float32))
 
 
 def refuse_optimizer(problem: str) -> NoReturn:

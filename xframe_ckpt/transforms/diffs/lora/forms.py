@@ -9,8 +9,10 @@ from xframe_ckpt.base import DiffError, Fix, MismatchError, some
 from xframe_ckpt.checkpoint import Checkpoint, Entry, unwrapped
 from xframe_ckpt.transforms.diffs.lora import parts
 from xframe_ckpt.transforms.diffs.lora.keys import Finder
-from xframe_ckpt.transforms.diffs.lora.parts import PEFT_PREFIX, TOKENS, Adapter, Keys, plain, turned
+from xframe_ckpt.transforms.diffs.lora.parts import PEFT_PREFIX, TOKENS, Adapter, Keys, plain
 from xframe_ckpt.transforms.diffs.lora.settings import CONFIG_NAMES
+from xframe_ckpt.transforms.diffs.tied import keys_by_tensor
+from xframe_ckpt.transforms.lazy_ops import transposed
 
 _MERGE = Fix("merge it into its base instead", call="apply_diff")
 _FILES = {"torch": ("adapter_model.safetensors", "safetensors"), "paddle": ("lora_model_state.pdparams", "pdparams")}
@@ -43,7 +45,7 @@ def converted(source: Checkpoint, layout: str, like: Checkpoint | None = None) -
     whole = {rename(name): entry.tensor for name, entry in adapter.whole.items()}
     config = {"r": rank, "lora_alpha": alpha, "lora_dropout": settings.config.get("lora_dropout", 0.0)}
     if layout == "paddle":
-        tensors = {f"{m}.lora_{part}": turned(t) for m, pair in layers.items() for part, t in pair.items()} | whole
+        tensors = {f"{m}.lora_{part}": transposed(t) for m, pair in layers.items() for part, t in pair.items()} | whole
         config |= {"rslora": settings.is_rslora, "target_modules": [*map(re.escape, layers)]}
         config |= {"trainable_modules": [*map(re.escape, whole)] or None}
     else:
@@ -91,12 +93,12 @@ def for_model(source: Checkpoint, model: Checkpoint, layers: Mapping[str, Any], 
     for module, given in adapter.layers.items():
         keys = own.layers.get(finder.key(f"{module}.weight").removesuffix(".weight"), {})
         for part, tensor in given.items():
-            tensors[keys.get(part, f"{module}.lora_{part}")] = turned(tensor) if model.layout == "paddle" else tensor
+            tensors[keys.get(part, f"{module}.lora_{part}")] = (
+                transposed(tensor) if model.layout == "paddle" else tensor
+            )
         if key := next((keys[part] for part in ("A", "embedding_A", TOKENS) if part in keys and part in given), None):
             _check_layer(adapter, module, layers.get(re.split(r"(?<=\.)(?:lora_|trainable_tokens)", key)[0]), name)
-    shared: dict[object, list[str]] = {}
-    for key, tensor in model.items():
-        shared.setdefault(tensor, []).append(key)
+    shared = keys_by_tensor(model)
     for whole, entry in adapter.whole.items():
         key = own.whole.get(found := finder.key(whole), whole)
         if whole in adapter.copies and found not in own.copies and len(shared.get(model.get(key), ())) > 1:

@@ -1,20 +1,15 @@
-"""Finding the base's key for each name in an adapter, and the class that knows its other names and its ties."""
+"""Finding the base's key for each name in an adapter."""
 
-import importlib.util
 import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
-from typing import cast
 
 from xframe_ckpt.checkpoint import Checkpoint, unwrapped
-from xframe_ckpt.checkpoint.library import ModelClass
-from xframe_ckpt.tensors import backend_named
 from xframe_ckpt.transforms import library_keys
 from xframe_ckpt.transforms.diffs.lora.parts import Adapter, plain
 from xframe_ckpt.transforms.locating.models import Wanted, locate
 from xframe_ckpt.transforms.locating.places import Location
-from xframe_ckpt.transforms.roles.classes import KnowsClasses, is_plausible
 
 _NESTING = re.compile(r"(?<![^.])(model|vision_model)\.")
 
@@ -29,10 +24,10 @@ class Finder:
         self._location = locate(base, Wanted(weights, is_partial=True)) if is_elsewhere else Location()
 
     @cached_property
-    def _by_bare_name(self) -> dict[str, list[str]]:
+    def _by_plain_name(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
         for key in self.base:
-            found.setdefault(_bare(key), []).append(key)
+            found.setdefault(_without_nesting(key), []).append(key)
         return found
 
     def key(self, name: str) -> str:
@@ -41,9 +36,11 @@ class Finder:
         for found in (moved, name, name.partition(".")[2]):
             if found in self.base and (found == name or "." in found):
                 return found
-        alike = self._by_bare_name.get(_bare(name), [])
+        alike = self._by_plain_name.get(_without_nesting(name), [])
         if not alike and self.adapter.settings.is_paddle and name.count(".") > 1:
-            alike = self._by_bare_name.get(_bare(name.partition(".")[2]), [])  # PaddleNLP's "llama." for "model."
+            alike = self._by_plain_name.get(
+                _without_nesting(name.partition(".")[2]), []
+            )  # PaddleNLP's "llama." for "model."
         return alike[0] if len(alike) == 1 else name
 
     def present(self, names: Iterable[str]) -> list[str]:
@@ -56,17 +53,8 @@ class Finder:
         return layers + len(self.adapter.whole) - len(self.present(self.adapter.whole))
 
 
-def _bare(key: str) -> str:
+def _without_nesting(key: str) -> str:
     return _NESTING.sub("", unwrapped(key))
-
-
-def model_class(base: Checkpoint) -> ModelClass | None:
-    """The installed class that the base's config names. Importing its library takes seconds."""
-    if base.layout != "torch" or "model_type" not in base.config or not is_plausible(base):
-        return None
-    if not (importlib.util.find_spec("torch") and importlib.util.find_spec("transformers")):
-        return None
-    return cast(KnowsClasses, backend_named("torch")).model_class(base.config)
 
 
 def in_stored_keys(base: Checkpoint, loaded: Checkpoint, merged: Checkpoint, model: Checkpoint) -> Checkpoint:

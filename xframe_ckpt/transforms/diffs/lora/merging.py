@@ -12,7 +12,7 @@ from xframe_ckpt.transforms.diffs.lora import keys, plan, ties
 from xframe_ckpt.transforms.diffs.lora.keys import Finder
 from xframe_ckpt.transforms.diffs.lora.parts import Adapter
 from xframe_ckpt.transforms.diffs.lora.plan import Edit
-from xframe_ckpt.transforms.roles import families
+from xframe_ckpt.transforms.roles import classes, families
 
 
 def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool, scale: float = 1.0) -> Checkpoint:
@@ -23,7 +23,7 @@ def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool, scale: float = 
     finder = Finder(base, parts)
     additive.check_not_quantized(base, map(finder.key, parts.names))
     needs_class = untie or not base.libraries  # a live model knows its own keys and ties
-    found = keys.model_class(base) if needs_class and not _is_inside(finder) else None
+    found = classes.model_class(base) if needs_class and not _adapts_only_inner_linears(finder) else None
     if finder.absent and base.libraries:  # the adapter may have the keys of the library's files
         saved = Finder(library_keys.as_saved(base, parts.names), parts)
         if saved.absent < finder.absent:
@@ -36,7 +36,7 @@ def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool, scale: float = 
     return _merged(finder, found, untie, scale)
 
 
-def _is_inside(finder: Finder) -> bool:
+def _adapts_only_inner_linears(finder: Finder) -> bool:
     """Whether it only adapts linear layers that the base has, other than its head. Those are never tied."""
     adapter, base = finder.adapter, finder.base
     if finder.absent or adapter.whole or any("A" not in parts for parts in adapter.layers.values()):
@@ -44,7 +44,7 @@ def _is_inside(finder: Finder) -> bool:
     head = families.output_head(base)
     adapted = [finder.key(name) for name in finder.present(adapter.names)]
     if head:
-        return not any(f".{key}".endswith(f".{head.key}") for key in adapted)
+        return not any(map(head.is_head, adapted))
     return not any(base.config.get("vocab_size") in base[key].shape for key in adapted)
 
 
@@ -56,8 +56,8 @@ def _merged(finder: Finder, found: ModelClass | None, untie: bool, scale: float)
         own = plan.edits(finder, known, scale)
         if not adapter.settings.new_head:
             ties.check_known(base, tied, own)
-        groups = [ties.shared_out(names, own, base) for names in tied.groups if not own.keys().isdisjoint(names)]
-        verdicts = [(group, ties.holds(group, known)) for group in groups]
+        groups = [ties.edits_through_tie(names, own, base) for names in tied.groups if not own.keys().isdisjoint(names)]
+        verdicts = [(group, ties.is_still_tied(group, known)) for group in groups]
     broken = [group for group, holds in verdicts if not holds]
     if broken and not untie:
         raise ties.tie_error(adapter.label, list(broken[0]), own)

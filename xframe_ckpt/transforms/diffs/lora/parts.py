@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from xframe_ckpt.base import DiffError, some
 from xframe_ckpt.checkpoint import Checkpoint, Entry
-from xframe_ckpt.tensors import LAZY, LazyTensor
+from xframe_ckpt.tensors import LazyTensor
 from xframe_ckpt.transforms.diffs.lora.settings import USE_ITS_LIBRARY, Settings
+from xframe_ckpt.transforms.lazy_ops import transposed
 
 PEFT_PREFIX = "base_model.model."
 TOKENS, MAGNITUDE = "tokens", "magnitude_vector"
@@ -97,7 +98,9 @@ class Adapter:
         if not (keys.layers or keys.whole):
             raise DiffError(f"{source.label} holds no tensors, so it would change nothing. Save the adapter again.")
         layers = {
-            module: {part: turned(source[key]) if settings.is_paddle else source[key] for part, key in parts.items()}
+            module: {
+                part: transposed(source[key]) if settings.is_paddle else source[key] for part, key in parts.items()
+            }
             for module, parts in keys.layers.items()
         }
         whole = {name: source.entries[key] for name, key in keys.whole.items()}
@@ -119,7 +122,3 @@ class Adapter:
     @property
     def names(self) -> list[str]:
         return [*(key for module in self.layers for key in self.targets(module)), *self.whole]
-
-
-def turned(matrix: LazyTensor) -> LazyTensor:
-    return LAZY.permute(matrix, (1, 0))

@@ -9,9 +9,10 @@ from xframe_ckpt.checkpoint.companions import bias_key
 from xframe_ckpt.tensors import LAZY, LazyTensor, measures
 from xframe_ckpt.transforms.diffs.lora import products
 from xframe_ckpt.transforms.diffs.lora.keys import Finder
-from xframe_ckpt.transforms.diffs.lora.parts import TOKENS, Adapter, plain, turned
+from xframe_ckpt.transforms.diffs.lora.parts import TOKENS, Adapter, plain
 from xframe_ckpt.transforms.diffs.lora.products import Update
 from xframe_ckpt.transforms.diffs.lora.settings import USE_ITS_LIBRARY
+from xframe_ckpt.transforms.lazy_ops import transposed
 
 
 @dataclass
@@ -54,7 +55,7 @@ def edits(finder: Finder, entries: Mapping[str, Entry], scale: float) -> dict[st
         value = _oriented(key, entry.tensor, entries.get(key), finder) if settings.is_paddle else entry.tensor
         found[key] = Edit(value, name in adapter.copies)
     targets = {module: _target(module, finder, entries) for module in adapter.layers}
-    stacks_turned = _stacks_turned(finder, targets, entries)
+    orientations = _stack_orientations(finder, targets, entries)
     for module, name in targets.items():
         key, parts = finder.key(name), adapter.layers[module]
         edit, weight = found.setdefault(key, Edit()), entries[key]
@@ -66,11 +67,11 @@ def edits(finder: Finder, entries: Mapping[str, Entry], scale: float) -> dict[st
             raise DiffError(f"Two of its layers are for {key!r}. {USE_ITS_LIBRARY}")
         shape = (edit.value or weight.tensor).shape
         if name in settings.parameters(plain(module)):
-            is_turned = len(shape) == 3 and _is_stack_turned(name, parts, weight, stacks_turned, adapter)
+            is_transposed = len(shape) == 3 and _is_stack_transposed(name, parts, weight, orientations, adapter)
         else:
             name = plain(module)
-            is_turned = products.is_in_out(name, parts, weight.but(tensor=edit.value or weight.tensor), settings)
-        edit.update = Update.of(name, parts, shape, is_turned, settings, scale)
+            is_transposed = products.is_in_out(name, parts, weight.but(tensor=edit.value or weight.tensor), settings)
+        edit.update = Update.of(name, parts, shape, is_transposed, settings, scale)
         if delta := edit.update.bias_delta():
             if bias_key(key) not in entries:
                 raise DiffError(f"It adds to {bias_key(key)!r}, which {finder.base.label} lacks.")
@@ -87,27 +88,33 @@ def _target(module: str, finder: Finder, entries: Mapping[str, Entry]) -> str:
     parameters = [name for name in names if name in adapter.settings.parameters(plain(module))]
     if len(parameters) < 2:
         return names[0]
-    fitting = [n for n in parameters if products.ways_round(n, adapter.layers[module], entries[finder.key(n)].shape)]
+    fitting = [
+        n for n in parameters if products.fitting_orientations(n, adapter.layers[module], entries[finder.key(n)].shape)
+    ]
     if len(fitting) > 1:
         raise DiffError(f"Its {module!r} fits each of {some(fitting)}. {USE_ITS_LIBRARY}")
     return (fitting or parameters)[0]
 
 
-def _stacks_turned(finder: Finder, targets: Mapping[str, str], entries: Mapping[str, Entry]) -> set[bool]:
+def _stack_orientations(finder: Finder, targets: Mapping[str, str], entries: Mapping[str, Entry]) -> set[bool]:
     """Which way round the products go, in the stacks of experts that are not square."""
     found: set[bool] = set()
     for module, name in targets.items():
         shape = entries[finder.key(name)].shape
         if len(shape) == 3 and shape[1] != shape[2] and name in finder.adapter.settings.parameters(plain(module)):
-            found |= products.ways_round(name, finder.adapter.layers[module], shape)
+            found |= products.fitting_orientations(name, finder.adapter.layers[module], shape)
     return found
 
 
-def _is_stack_turned(
+def _is_stack_transposed(
     name: str, parts: Mapping[str, LazyTensor], weight: Entry, others: set[bool], adapter: Adapter
 ) -> bool:
     """It depends on the version of peft and on the layer's class, so a square stack goes as the others do."""
-    ways = others if weight.shape[1] == weight.shape[2] else products.ways_round(name, parts, weight.shape) or {False}
+    ways = (
+        others
+        if weight.shape[1] == weight.shape[2]
+        else products.fitting_orientations(name, parts, weight.shape) or {False}
+    )
     if len(ways) == 1:
         return next(iter(ways))
     version = str(adapter.settings.config.get("peft_version")).split(".")[:2]
@@ -124,4 +131,4 @@ def _oriented(key: str, value: LazyTensor, old: Entry | None, finder: Finder) ->
     if value.shape[0] == value.shape[1]:
         raise DiffError(f"Its {key!r} is square, so it fits either way round. Use the base that Paddle saved.")
     inputs = (old.axes or ()).index("in")
-    return value if value.shape[inputs] == old.shape[inputs] else turned(value)
+    return value if value.shape[inputs] == old.shape[inputs] else transposed(value)

@@ -10,10 +10,10 @@ from xframe_ckpt.base import DiffError, SourceError
 from xframe_ckpt.checkpoint import IN_OUT, OUT_IN, Entry
 from xframe_ckpt.rules.weight_norm import Folded
 from xframe_ckpt.tensors import LAZY, Box, LazyTensor, Shape, measures
-from xframe_ckpt.tensors.executor import stream
 from xframe_ckpt.tensors.transfers import Transfer
-from xframe_ckpt.transforms.diffs.lora.parts import MAGNITUDE, turned
+from xframe_ckpt.transforms.diffs.lora.parts import MAGNITUDE
 from xframe_ckpt.transforms.diffs.lora.settings import USE_ITS_LIBRARY, Settings
+from xframe_ckpt.transforms.lazy_ops import constant, is_all_zeros, transposed
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,7 +45,7 @@ def _product(left: LazyTensor, right: LazyTensor, scale: float) -> LazyTensor:
 
 @dataclass(frozen=True)
 class Update:
-    """scale * left @ right, turned as the weight is stored. A stack has one pair of factors for each expert."""
+    """scale * left @ right, in the weight's own orientation. A stack has one pair of factors for each expert."""
 
     factors: tuple[tuple[LazyTensor, LazyTensor], ...]
     scale: float
@@ -55,9 +55,15 @@ class Update:
 
     @classmethod
     def of(
-        cls, name: str, parts: Mapping[str, LazyTensor], shape: Shape, is_turned: bool, settings: Settings, scale: float
+        cls,
+        name: str,
+        parts: Mapping[str, LazyTensor],
+        shape: Shape,
+        is_transposed: bool,
+        settings: Settings,
+        scale: float,
     ) -> "Update":
-        """`name` is the one that the config's patterns match. With `is_turned`, the weight is stored as (B @ A).T."""
+        """The config's patterns match `name`. With `is_transposed`, the weight is stored as (B @ A).T."""
         (a, b), rank = factors_of(name, parts), settings.rank(name)
         experts = shape[0] if is_stack(a, shape) else 1
         if a.ndim > 2 and a.shape[0] == rank != b.shape[1]:
@@ -71,8 +77,12 @@ class Update:
         rights = LAZY.reshape(a, (experts, a.shape[0] // experts, math.prod(a.shape[1:])))
         lefts = LAZY.reshape(b, (b.shape[0], b.shape[1] // experts, experts))
         pairs = ((LAZY.select(lefts, e, 2), LAZY.select(rights, e, 0)) for e in range(experts))
-        factors = tuple((turned(right), turned(left)) if is_turned else (left, right) for left, right in pairs)
-        return cls(factors, scale * settings.scaling(name), parts.get(MAGNITUDE), int(is_turned), parts.get("B.bias"))
+        factors = tuple(
+            (transposed(right), transposed(left)) if is_transposed else (left, right) for left, right in pairs
+        )
+        return cls(
+            factors, scale * settings.scaling(name), parts.get(MAGNITUDE), int(is_transposed), parts.get("B.bias")
+        )
 
     def applied(self, key: str, weight: LazyTensor) -> LazyTensor:
         products = [_product(left, right, self.scale) for left, right in self.factors]
@@ -97,10 +107,7 @@ class Update:
     def bias_delta(self) -> LazyTensor | None:
         if self.bias is None:
             return None
-        one, row = (
-            LAZY.from_host(np.ones((1, 1), np.float32), "float32"),
-            LAZY.reshape(self.bias, (1, *self.bias.shape)),
-        )
+        one, row = (constant(np.ones((1, 1), np.float32)), LAZY.reshape(self.bias, (1, *self.bias.shape)))
         return LAZY.reshape(_product(one, row, self.scale), self.bias.shape)
 
     def is_like(self, other: "Update") -> bool:
@@ -109,11 +116,9 @@ class Update:
         return all(measures.same_bits(*pair) for both in zip(self.factors, other.factors) for pair in zip(*both))
 
     def is_zero(self) -> bool:
-        return all(any(map(_is_zero, pair)) for pair in self.factors) and (self.bias is None or _is_zero(self.bias))
-
-
-def _is_zero(tensor: LazyTensor) -> bool:
-    return not any(bits.view(np.float32).any() for (bits,) in stream(LAZY.cast(tensor, "float32")))
+        return all(any(map(is_all_zeros, pair)) for pair in self.factors) and (
+            self.bias is None or is_all_zeros(self.bias)
+        )
 
 
 def factors_of(name: str, parts: Mapping[str, LazyTensor]) -> tuple[LazyTensor, LazyTensor]:
@@ -132,8 +137,8 @@ def is_stack(a: LazyTensor, shape: Shape) -> bool:
     return a.ndim == 2 and len(shape) == 3
 
 
-def ways_round(name: str, parts: Mapping[str, LazyTensor], shape: Shape) -> set[bool]:
-    """The values of `is_turned` that the shapes allow."""
+def fitting_orientations(name: str, parts: Mapping[str, LazyTensor], shape: Shape) -> set[bool]:
+    """The values of `is_transposed` that the shapes allow."""
     a, b = factors_of(name, parts)
     sides = (b.shape[0], a.shape[1])
     return {way for way in (False, True) if shape[-2:] == (sides[::-1] if way else sides)}
@@ -145,7 +150,7 @@ def is_in_out(name: str, parts: Mapping[str, LazyTensor], weight: Entry, setting
         return "embedding_A" in parts
     if weight.axes in (IN_OUT, OUT_IN):
         return weight.axes == IN_OUT
-    ways = ways_round(name, parts, weight.shape)
+    ways = fitting_orientations(name, parts, weight.shape)
     return ways.pop() if len(ways) == 1 else settings.is_paddle or bool(settings.config.get("fan_in_fan_out"))
 
 

@@ -10,12 +10,13 @@ from typing import Any
 from xframe_ckpt.base import DiffError, Fix
 from xframe_ckpt.checkpoint import IN_OUT, OUT_IN, Change, Checkpoint, Entry
 from xframe_ckpt.checkpoint.library import ModelClass
-from xframe_ckpt.tensors import LAZY, LazyTensor, measures
+from xframe_ckpt.tensors import LAZY, measures
 from xframe_ckpt.transforms import library_keys
 from xframe_ckpt.transforms.diffs.lora.keys import Finder
-from xframe_ckpt.transforms.diffs.lora.parts import turned
 from xframe_ckpt.transforms.diffs.lora.plan import Edit
 from xframe_ckpt.transforms.diffs.lora.settings import USE_ITS_LIBRARY
+from xframe_ckpt.transforms.diffs.tied import keys_by_tensor
+from xframe_ckpt.transforms.lazy_ops import transposed
 from xframe_ckpt.transforms.roles import families
 
 _FLAG = "tie_word_embeddings"
@@ -41,7 +42,7 @@ class Ties:
             has_head = any(known[key].is_linear for keys in groups for key in keys)
             is_complete = has_head or "LM" not in str(adapter.settings.config.get("task_type"))
         if not is_complete and (output := families.output_head(base)):
-            head = next((key for key in (*base, *named) if f".{key}".endswith(f".{output.key}")), output.key)
+            head = next((key for key in (*base, *named) if output.is_head(key)), output.key)
             if output.is_tied or _says_tied(base.config) or (head not in base and head in named):
                 groups.append([output.embedding, head])
                 known.setdefault(head, replace(base.entries[output.embedding], axes=OUT_IN))
@@ -65,17 +66,18 @@ def _says_tied(config: Mapping[str, Any]) -> bool:
 def _still_alike(keys: list[str], base: Checkpoint) -> list[str]:
     """transformers 5 does not tie what a file holds with different values, such as Flan-T5's head."""
     first, *others = (key for key in keys if key in base)
-    comparable = (key for key in others if base[key].shape == base[first].shape and not _is_turned(key, first, base))
+    comparable = (
+        key for key in others if base[key].shape == base[first].shape and not _is_transposed(key, first, base)
+    )
     apart = {key for key in comparable if not measures.same_bits(base[first], LAZY.cast(base[key], base[first].dtype))}
     return [key for key in keys if key not in apart]
 
 
 def _shared(checkpoint: Checkpoint) -> list[list[str]]:
     """Keys that are one tensor, or that a file's record calls tied and that still have the same values."""
-    tensors: dict[LazyTensor, list[str]] = {}
+    tensors = keys_by_tensor(checkpoint)
     labels: dict[str, list[str]] = {}
     for key, entry in checkpoint.entries.items():
-        tensors.setdefault(entry.tensor, []).append(key)
         if entry.tie:
             labels.setdefault(entry.tie, []).append(key)
     for first, *others in labels.values():
@@ -91,13 +93,13 @@ def _joined(groups: Iterable[list[str]]) -> list[list[str]]:
     return list({id(keys): keys for keys in homes.values()}.values())
 
 
-def shared_out(keys: list[str], edits: Mapping[str, Edit], base: Checkpoint) -> dict[str, Edit]:
+def edits_through_tie(keys: list[str], edits: Mapping[str, Edit], base: Checkpoint) -> dict[str, Edit]:
     """Each member's edit in the adapted model, where one member's may reach the others."""
     own = {key: edits.get(key, Edit()) for key in keys}
     leader = next((key for key in keys if own[key].value and not own[key].is_copy), None)
     for key in keys:
         if leader and (value := own[leader].value) and not own[key].value:
-            own[key] = replace(own[key], value=turned(value) if _is_turned(key, leader, base) else value)
+            own[key] = replace(own[key], value=transposed(value) if _is_transposed(key, leader, base) else value)
     # peft gives the head the embedding's trained rows, unless it has its own.
     for key in keys[1:] if (rows := own[keys[0]].rows) else ():
         if own[key].update or own[key].is_copy or not (own[key].rows or base.config):
@@ -106,11 +108,11 @@ def shared_out(keys: list[str], edits: Mapping[str, Edit], base: Checkpoint) -> 
     return own
 
 
-def _is_turned(key: str, other: str, base: Checkpoint) -> bool:
+def _is_transposed(key: str, other: str, base: Checkpoint) -> bool:
     return sum(name in base and base.entries[name].axes == IN_OUT for name in (key, other)) == 1
 
 
-def holds(own: Mapping[str, Edit], entries: Mapping[str, Entry]) -> bool:
+def is_still_tied(own: Mapping[str, Edit], entries: Mapping[str, Entry]) -> bool:
     """Whether the members of a tie are still alike after their edits."""
     first, *others = own
     if any(entries[key].axes == IN_OUT for key in own):  # a head in Paddle's layout, whose libraries train no copies

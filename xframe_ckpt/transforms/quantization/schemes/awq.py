@@ -3,7 +3,9 @@
 from xframe_ckpt.checkpoint import OUT_IN
 from xframe_ckpt.tensors import LazyTensor
 from xframe_ckpt.tensors.packing import Packing
+from xframe_ckpt.transforms.lazy_ops import transposed
 from xframe_ckpt.transforms.quantization.weight import (
+    Form,
     Layer,
     MalformedError,
     Part,
@@ -11,7 +13,6 @@ from xframe_ckpt.transforms.quantization.weight import (
     Weight,
     dequantized,
     integers,
-    transposed,
 )
 
 _PACKING = Packing(4, order="evens first")
@@ -40,3 +41,6 @@ def _store(fields: LazyTensor) -> LazyTensor:
     if fields.shape[0] % 8:
         raise UnsupportedError("it packs 8 outputs into each word")
     return _PACKING.pack(transposed(fields))
+
+
+FORMS = (Form("{layer}qweight", read, ("awq",)),)

@@ -10,8 +10,10 @@ from xframe_ckpt.checkpoint import OUT_IN
 from xframe_ckpt.tensors import LAZY, LazyTensor, Shape, dtypes
 from xframe_ckpt.tensors.dequantized import Scaled
 from xframe_ckpt.tensors.packing import Packing
+from xframe_ckpt.transforms.lazy_ops import constant
 from xframe_ckpt.transforms.quantization.weight import (
     ALL,
+    Form,
     Layer,
     MalformedError,
     Part,
@@ -19,7 +21,6 @@ from xframe_ckpt.transforms.quantization.weight import (
     Weight,
     as_float32,
     bytes_as,
-    constant,
     dequantized,
     scalar,
 )
@@ -110,3 +111,6 @@ def read_8_bits(layer: Layer) -> Weight | None:
     scales = Scaled(largest.shape, "float32", as_float32(largest), constant(np.full((1, 1), 127, np.float32)), "divide")
     values = dequantized(LAZY.view(codes, "uint8"), bytes_as("int8"), scales, (1, ALL))
     return Weight("bitsandbytes int8", values, parts, axes=OUT_IN)
+
+
+FORMS = (Form("{key}", read_4_bits, ("bitsandbytes",)), Form("{key}", read_8_bits, ("bitsandbytes",)))

@@ -1,6 +1,7 @@
 """E2M1 codes, two to a byte: MXFP4, with a power of two for each 32, and NVFP4, with an FP8 scale for each 16."""
 
 from functools import cache
+from typing import Literal
 
 import numpy as np
 
@@ -8,14 +9,15 @@ from xframe_ckpt.checkpoint import IN_OUT
 from xframe_ckpt.tensors import LAZY, LazyTensor
 from xframe_ckpt.tensors.dequantized import Scaled
 from xframe_ckpt.tensors.packing import Packing
+from xframe_ckpt.transforms.lazy_ops import constant
 from xframe_ckpt.transforms.quantization.weight import (
+    Form,
     Layer,
     MalformedError,
     Part,
     UnsupportedError,
     Weight,
     as_float32,
-    constant,
     dequantized,
     scalar,
 )
@@ -47,15 +49,15 @@ def read_gpt_oss(layer: Layer) -> Weight:
 
 def read_compressed(layer: Layer) -> Weight | None:
     is_fp4 = layer.take("{key}_packed").dtype == "uint8" and 4 in (layer.stated("num_bits") or [4])
-    return _read(layer, "{key}_packed", "{key}_global_scale") if is_fp4 else None
+    return _read(layer, "{key}_packed", "{key}_global_scale", "divide") if is_fp4 else None
 
 
 def read_modelopt(layer: Layer) -> Weight | None:
     is_fp4 = layer.take("{key}").dtype == "uint8" and layer.has("{key}_scale_2")
-    return _read(layer, "{key}", "{key}_scale_2") if is_fp4 else None
+    return _read(layer, "{key}", "{key}_scale_2", "multiply") if is_fp4 else None
 
 
-def _read(layer: Layer, name: str, overall: str) -> Weight:
+def _read(layer: Layer, name: str, overall: str, operation: Literal["divide", "multiply"]) -> Weight:
     """compressed-tensors divides by the weight's overall scale, and ModelOpt multiplies."""
     words, stored = layer.take(name, ndim=2), layer.take("{key}_scale", ndim=2)
     if stored.dtype not in ("uint8", "float8_e4m3fn"):
@@ -68,5 +70,12 @@ def _read(layer: Layer, name: str, overall: str) -> Weight:
             raise UnsupportedError("its scales are in a kernel's own order")
         parts[overall] = scalar(layer, overall)
         factor = as_float32(parts[overall].tensor)
-        scales = Scaled(scales.shape, "float32", scales, factor, "divide" if "global" in overall else "multiply")
+        scales = Scaled(scales.shape, "float32", scales, factor, operation)
     return Weight("NVFP4" if is_nv else "MXFP4", dequantized(codes, _table(), scales, block), parts)
+
+
+FORMS = (
+    Form("{key}_packed", read_compressed, ("compressed-tensors",)),
+    Form("{key}_blocks", read_gpt_oss, ("mxfp4",)),
+    Form("{key}", read_modelopt, ("modelopt",)),
+)

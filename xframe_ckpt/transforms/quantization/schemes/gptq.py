@@ -5,17 +5,17 @@ import numpy as np
 from xframe_ckpt.checkpoint import OUT_IN
 from xframe_ckpt.tensors import LAZY, Constant, LazyTensor
 from xframe_ckpt.tensors.packing import Packing
+from xframe_ckpt.transforms.lazy_ops import constant, transposed
 from xframe_ckpt.transforms.quantization.weight import (
     ALL,
+    Form,
     Layer,
     MalformedError,
     Part,
     UnsupportedError,
     Weight,
-    constant,
     dequantized,
     integers,
-    transposed,
 )
 
 _GROUPS = "{layer}g_idx"
@@ -86,3 +86,6 @@ def _groups(layer: Layer, inputs: int, count: int) -> tuple[int | None, LazyTens
     if -(-inputs // size) != count or (listed != np.arange(inputs) // size).any():
         return None, LAZY.reshape(groups, (1, inputs))
     return size if count > 1 else layer.group_size(inputs, count), None
+
+
+FORMS = (Form("{layer}qweight", read, ("gptq",)),)

@@ -4,16 +4,16 @@ import numpy as np
 
 from xframe_ckpt.tensors import LAZY
 from xframe_ckpt.tensors.packing import Packing
+from xframe_ckpt.transforms.lazy_ops import constant, transposed
 from xframe_ckpt.transforms.quantization.weight import (
     ALL,
+    Form,
     Layer,
     MalformedError,
     Part,
     Weight,
-    constant,
     dequantized,
     integers,
-    transposed,
 )
 
 _ZEROS, _GROUPS = "{key}_zero_point", "{key}_g_idx"
@@ -48,3 +48,6 @@ def read(layer: Layer) -> Weight | None:
     values = dequantized(parts["{key}_packed"].tensor, table, scales, block, zeros, groups)
     derived = {"{key}_shape": lambda shape: constant(np.array(shape, stated_shape.dtype))}
     return Weight(f"compressed-tensors, {packing.bits} bits", values, parts, derived)
+
+
+FORMS = (Form("{key}_packed", read, ("compressed-tensors",)),)

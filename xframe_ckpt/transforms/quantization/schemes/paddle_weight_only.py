@@ -11,7 +11,9 @@ from xframe_ckpt.checkpoint import IN_OUT
 from xframe_ckpt.tensors import LAZY, Array, LazyTensor
 from xframe_ckpt.tensors.kernels import field_places
 from xframe_ckpt.tensors.packing import Packing
+from xframe_ckpt.transforms.lazy_ops import transposed
 from xframe_ckpt.transforms.quantization.weight import (
+    Form,
     Layer,
     MalformedError,
     Part,
@@ -20,7 +22,6 @@ from xframe_ckpt.transforms.quantization.weight import (
     bytes_as,
     dequantized,
     integers,
-    transposed,
 )
 
 _ORDERS = ("sm75 and later", "sm70", "llm.int8")
@@ -106,3 +107,6 @@ def _reaches_limit(codes: LazyTensor, table: LazyTensor, bits: int, group: int) 
     sizes = np.abs(table.numpy()).astype(np.uint8)[sample]
     largest = np.maximum.reduceat(sizes, range(0, codes.shape[1], group or codes.shape[1]), 1)
     return bool(np.isin(largest, (0, (1 << (bits - 1)) - 1)).all())
+
+
+FORMS = (Form("{layer}quant_weight", read, ()),)

@@ -3,7 +3,16 @@
 import math
 
 from xframe_ckpt.tensors import LAZY, LazyTensor, Shape, dtypes
-from xframe_ckpt.transforms.quantization.weight import ALL, Layer, MalformedError, Part, Weight, bytes_as, dequantized
+from xframe_ckpt.transforms.quantization.weight import (
+    ALL,
+    Form,
+    Layer,
+    MalformedError,
+    Part,
+    Weight,
+    bytes_as,
+    dequantized,
+)
 
 _SCALES = ("{key}_scale_inv", "{key}_scale", "{layer}scale")  # all are multiplied, despite the first one's name
 _ZEROS = "{key}_zero_point"
@@ -28,7 +37,7 @@ def read(layer: Layer) -> Weight | None:
     rows, columns = scales.block[-2:]
     kind = "block" if max(rows or 0, columns or 0) > 1 else "channel" if rows or columns else "tensor"
     label = f"{'FP8' if is_float else 'int8'} per {kind}" + (" (e5m2)" if "e5m2" in codes.dtype else "")
-    return Weight(label, values, parts, can_transpose=kind != "block" or rows == columns)
+    return Weight(label, values, parts, can_transpose=kind != "block" or rows == columns, has_blocks=kind == "block")
 
 
 def _grid(layer: Layer, name: str, shape: Shape) -> Part:
@@ -68,3 +77,6 @@ def _block(layer: Layer, shape: Shape, grid: Shape, *, is_grid: bool) -> tuple[S
         raise MalformedError(f"its scales have the shape {list(grid)}, which does not fit blocks of {list(stated[0])}")
     block = [layer.group_size(length, count) for length, count in zip(shape, grid)]
     return tuple(size or max(*block, 1 << (length - 1).bit_length()) for size, length in zip(block, shape)), True
+
+
+FORMS = (Form("{key}", read, ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")),)

@@ -54,7 +54,7 @@ def converted(source: Checkpoint) -> Checkpoint:
             raise RuleError(f"{source.label} has no 'lm_head.weight', and its config does not tie one.")
         source = RuleList(Tie(head.embedding, "lm_head.weight")).run(source)
     renamed = _RULES.run(source)
-    entries, strays = {}, []
+    entries, unexpected = {}, []
     for key, entry in renamed.entries.items():
         layer, is_weight = ["", *key.split(".")][-2], key.endswith("weight")
         kind = "gate_up" if layer == "fc" and len(entry.shape) == 3 else _CUTS.get(layer)
@@ -64,10 +64,10 @@ def converted(source: Checkpoint) -> Checkpoint:
             cut = entry.cut
         else:
             cut = REPLICATED
-            strays += [] if kind or layer in _WHOLE or layer.endswith("layernorm") else [key]
+            unexpected += [] if kind or layer in _WHOLE or layer.endswith("layernorm") else [key]
         entries[key] = entry.but(cut=cut, tie=None)
-    if strays:
-        raise RuleError(f"TensorRT-LLM has no place for {some(strays)} of {source.label}. Drop them with a rule.")
+    if unexpected:
+        raise RuleError(f"TensorRT-LLM has no place for {some(unexpected)} of {source.label}. Drop them with a rule.")
     notes = []
     if source.config.get("sliding_window") and source.config.get("use_sliding_window", True):
         notes.append("The config's sliding_window is not carried over. It is TensorRT-LLM's max_attention_window_size.")

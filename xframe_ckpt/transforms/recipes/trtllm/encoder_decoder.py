@@ -12,8 +12,9 @@ from xframe_ckpt.base import RuleError, some
 from xframe_ckpt.checkpoint import KEEP, OUT_IN, Change, Checkpoint, Entry, Kind, ShardSpec
 from xframe_ckpt.checkpoint.tree import Placeholder
 from xframe_ckpt.rules import heads as head_counts
-from xframe_ckpt.tensors import LAZY, Constant, measures
+from xframe_ckpt.tensors import LAZY
 from xframe_ckpt.tensors.shards import joined
+from xframe_ckpt.transforms.lazy_ops import constant, is_all_zeros
 
 TYPES = ("t5", "blip2", "bart", "nmt", "pix2struct")
 
@@ -100,7 +101,7 @@ def converted(source: Checkpoint) -> Checkpoint:
     components = ("decoder",) if kind == "pix2struct" else ("encoder", "decoder")
     entries = {f"{name}/{key}": entry for name in components for key, entry in _Component(source, name).entries.items()}
     bias = source.get("final_logits_bias")
-    if bias is not None and measures.gap(bias, Constant(bias.shape, bias.dtype), 0).values:
+    if bias is not None and not is_all_zeros(bias):
         source = source.noting("final_logits_bias is not zero, and TensorRT-LLM has no place for it.")
     return source.with_entries(entries, folder=None)
 
@@ -148,9 +149,7 @@ class _Component:
             return
         if self._kind == "nmt" and f"{self._name}.embed_positions.weight" not in self._source:
             table = _sinusoids(most_positions(self._source.config), words.shape[1])
-            positions = Entry(
-                LAZY.cast(LAZY.from_host(table, "float32"), words.tensor.dtype), KEEP, history=("computed",)
-            )
+            positions = Entry(LAZY.cast(constant(table), words.tensor.dtype), KEEP, history=("computed",))
         else:
             positions = self._first((f"{self._name}.embed_positions",))
         rest = LAZY.take(positions.tensor, range(_POSITION_OFFSET, positions.shape[0]), 0)

@@ -10,6 +10,7 @@ from xframe_ckpt.base.paths import AnyPath
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.checkpoint.optimizer_state import MASTER, PADDLE_SLOT, POWERS, by_key
 from xframe_ckpt.tensors import LAZY, LazyTensor, Shape
+from xframe_ckpt.transforms.lazy_ops import transposed
 from xframe_ckpt.transforms.parallel import cutting
 from xframe_ckpt.transforms.roles.inference import infer_roles
 from xframe_ckpt.transforms.trainers.state import contents
@@ -37,23 +38,23 @@ def from_keys(weights: Checkpoint, state: Checkpoint | None, masters: Checkpoint
         slots.setdefault(found["key"], {})[found["slot"]] = tensor
     for label, tensor in (masters or {}).items():
         slots.setdefault(label.removesuffix(".w_0"), {})[MASTER] = tensor
-    if strays := [key for key in slots if key not in weights]:
-        raise SourceError(f"The optimizer has state for {strays[0]!r}, which {weights.label} lacks.")
+    if unexpected := [key for key in slots if key not in weights]:
+        raise SourceError(f"The optimizer has state for {unexpected[0]!r}, which {weights.label} lacks.")
     return by_key("paddle", _like_weights(slots, weights))
 
 
 def _like_weights(slots: Slots, weights: Checkpoint) -> Slots:
     """With save_to_hf, Linear weights are saved in torch's layout, and their slots stay in Paddle's."""
     matrices = {key: t.shape for key, own in slots.items() for t in own.values() if t.ndim == weights[key].ndim == 2}
-    turned = {key for key, shape in matrices.items() if shape != weights[key].shape}
-    if turned or weights.layout == "torch":
+    to_transpose = {key for key, shape in matrices.items() if shape != weights[key].shape}
+    if to_transpose or weights.layout == "torch":
         known = infer_roles(weights).entries
         for key in (key for key, shape in matrices.items() if shape[0] == shape[1]):
             if known[key].axes is None:
                 raise LayoutError(f"Nothing says whether {key!r} of {weights.label} was transposed, unlike its state.")
-            turned |= {key} if known[key].is_linear else set()
+            to_transpose |= {key} if known[key].is_linear else set()
     return {
-        key: {name: LAZY.permute(t, (1, 0)) if key in turned and t.ndim == 2 else t for name, t in own.items()}
+        key: {name: transposed(t) if key in to_transpose and t.ndim == 2 else t for name, t in own.items()}
         for key, own in slots.items()
     }
 
