@@ -141,6 +141,16 @@ def test_older_fairseq_settings_and_what_is_dropped(torch, tmp_path):
     assert xc.reshard(tmp_path / "model.pt", tmp_path / "b", 2, recipe="trtllm").dropped == ["model/shared.weight"]
 
 
+def test_a_layer_that_tensorrt_llm_lacks_is_refused_until_it_is_dropped(torch, tmp_path):
+    """fairseq's NormFormer has one more norm in each layer."""
+    state = {**transformers_model("bart").model.state_dict(), "decoder.layers.0.attn_ln.weight": torch.ones(32)}
+    settings = argparse.Namespace(encoder_attention_heads=4, decoder_attention_heads=4)
+    torch.save({"model": state, "args": settings}, tmp_path / "model.pt")
+    with pytest.raises(xc.RuleError, match="no counterpart for 'decoder.layers.0.attn_ln.weight'"):
+        xc.reshard(tmp_path / "model.pt", tmp_path / "trt", 2, recipe="trtllm")
+    xc.reshard(tmp_path / "model.pt", tmp_path / "trt", 2, recipe="trtllm", rules=xc.Drop("*.attn_ln.weight"))
+
+
 @pytest.mark.parametrize("kind", ["t5", "mt5"])
 def test_only_t5_scales_before_its_head(torch, tmp_path, kind):
     transformers_model("t5").save_pretrained(tmp_path / "hf")

@@ -10,7 +10,7 @@ from xframe_ckpt.checkpoint.companions import check_replaced_whole
 from xframe_ckpt.checkpoint.evidence import UNKNOWN_LAYOUT
 from xframe_ckpt.rules import wrappers
 from xframe_ckpt.tensors.gathered import Gatherer
-from xframe_ckpt.transforms.diffs import additive, configs, lora, quantized_bases, recorded, siblings, tied
+from xframe_ckpt.transforms.diffs import additive, lora, quantized_bases, recorded, resized, scaled, tied
 from xframe_ckpt.transforms.diffs.fingerprints import Fingerprints
 from xframe_ckpt.transforms.layouts.conversion import convert_layout
 from xframe_ckpt.transforms.library_keys import as_loaded, as_saved, with_keys_like
@@ -101,7 +101,7 @@ class _Steps:
             whole = tied.completed(base, ties)
             result = tied.with_ties_kept(whole, self._applied(whole, link, scale), _keys(link))
             result = tied.without(result, whole.keys() - base.keys(), ties) if ties else result
-            result = configs.with_config_updated(base, result)
+            result = resized.with_config_updated(base, result)
             grown = (
                 [key for key in result if key in base and result[key].shape != base[key].shape] if base.folder else []
             )
@@ -159,7 +159,7 @@ class _Steps:
             start, self.totals, self.added = base, additive.Sums(), set()
         self.start = start
         self.added.add(changes)
-        return siblings.added(base, recorded.apply(start, link, self.fingerprints), start, link, self.totals, scale)
+        return scaled.added(base, recorded.apply(start, link, self.fingerprints), start, link, self.totals, scale)
 
 
 def model_part(source: Checkpoint, like: Checkpoint | None = None) -> Checkpoint:

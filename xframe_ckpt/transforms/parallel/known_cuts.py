@@ -7,8 +7,6 @@ from xframe_ckpt.transforms.roles import families
 from xframe_ckpt.transforms.roles.families import Family
 from xframe_ckpt.transforms.roles.table import UNKNOWN
 
-_LLAMA_3_VOCABULARY = 128_000
-
 
 class KnownCuts:
     """`is_shard` if the checkpoint is one rank's and not the whole."""
@@ -28,7 +26,7 @@ class KnownCuts:
             if len(answers) > 1 or UNKNOWN in answers:
                 return None
             if answers and self._can_tell(family, answers[0]):
-                return self._cut(key, *answers[0].split())
+                return self._cut(family, key, *answers[0].split())
         return None
 
     def _can_tell(self, family: Family, label: str) -> bool:
@@ -40,12 +38,11 @@ class KnownCuts:
             return self._families[0].is_named and (label == "gate_up" or checkpoint.converted_from != "torch")
         return bool(data.get("has_one_order")) and "model_type" not in checkpoint.config
 
-    def _cut(self, key: str, kind: str, axis: str | None = None) -> ShardSpec | None:
+    def _cut(self, family: Family, key: str, kind: str, axis: str | None = None) -> ShardSpec | None:
         entry = self._checkpoint.entries[key]
-        if kind == "meta_embedding" and len(entry.shape) == 2:
-            # Llama 3 cuts it by word, and Llama 1 and 2 by width, in files with the same names.
-            words, width = entry.shape
-            by_word = width in families.widths(self._checkpoint) if self._is_shard else words >= _LLAMA_3_VOCABULARY
+        if kind == "vocabulary_or_width" and len(entry.shape) == 2:
+            (words, width), large = entry.shape, family.architectures[0].data["large_vocabulary"]
+            by_word = width in families.widths(self._checkpoint) if self._is_shard else words >= large
             return ShardSpec("vocabulary", 0) if by_word else ShardSpec("column", 1)
         if kind == "vocabulary" and len(entry.shape) == 2 and not (entry.axes or axis):
             raise LayoutError(

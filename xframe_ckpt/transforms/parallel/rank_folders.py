@@ -20,29 +20,55 @@ ACCESSORY_DIFF = "accessory-diff"
 
 
 class Naming(NamedTuple):
+    """How one project names its rank files, and what else its reader expects of them."""
+
     regex: str
     template: str
     file_format: str
-    layout: str | None = None  # what its readers need
+    layout: str | None = None  # what its reader needs
+    single_name: str | None = None  # for a model of one rank, if that has another name
+    params_name: str | None = None  # what it calls a config with the fields of Meta's params.json
+    states_tp_size: bool = False  # its config has tensor_parallel_degree
+    wrapper: str = ""  # the dict that the weights are saved in
+    adds_prefix: bool | None = None  # whether its keys start with ACCESSORY_PREFIX. None leaves them as they are.
+    embedding_cut: ShardSpec | None = None  # if it cuts every model's `tok_embeddings` in the same way
+    copies_uneven: bool = False  # if ranks cannot share a vocabulary or the KV heads equally, each has all of it
 
 
+_ACCESSORY = Naming(
+    r"consolidated\.(?P<rank>\d{2,5})-of-(?P<size>\d{2,5})\.model\.pth",
+    "consolidated.{rank:02}-of-{size:02}.model.pth",
+    "torch",
+    "torch",
+    params_name="config.json",
+    wrapper="model",
+    adds_prefix=True,
+    embedding_cut=ShardSpec("column", 1),
+)
 NAMINGS = {
     "safetensors": Naming(r"rank(?P<rank>\d{1,5})\.safetensors", "rank{rank}.safetensors", "safetensors"),
-    "meta": Naming(r"consolidated\.(?P<rank>\d{2,5})\.pth", "consolidated.{rank:02}.pth", "torch", "torch"),
-    "accessory": Naming(
-        r"consolidated\.(?P<rank>\d{2,5})-of-(?P<size>\d{2,5})\.model\.pth",
-        "consolidated.{rank:02}-of-{size:02}.model.pth",
+    "meta": Naming(
+        r"consolidated\.(?P<rank>\d{2,5})\.pth",
+        "consolidated.{rank:02}.pth",
         "torch",
         "torch",
+        params_name="params.json",
+        adds_prefix=False,
     ),
-    ACCESSORY_DIFF: Naming(
-        r"consolidated\.(?P<rank>\d{2,5})-of-(?P<size>\d{2,5})\.model-diff\.pth",
-        "consolidated.{rank:02}-of-{size:02}.model-diff.pth",
-        "torch",
-        "torch",
+    "accessory": _ACCESSORY,
+    ACCESSORY_DIFF: _ACCESSORY._replace(
+        regex=r"consolidated\.(?P<rank>\d{2,5})-of-(?P<size>\d{2,5})\.model-diff\.pth",
+        template="consolidated.{rank:02}-of-{size:02}.model-diff.pth",
+        params_name=None,
     ),
     "paddlenlp": Naming(
-        r"model_state\.tp(?P<rank>\d{2,5})\.pdparams", "model_state.tp{rank:02}.pdparams", "pdparams", "paddle"
+        r"model_state\.tp(?P<rank>\d{2,5})\.pdparams",
+        "model_state.tp{rank:02}.pdparams",
+        "pdparams",
+        "paddle",
+        single_name=folders.USUAL_NAMES["pdparams"],
+        states_tp_size=True,
+        copies_uneven=True,
     ),
 }
 
@@ -62,9 +88,10 @@ def is_share(checkpoint: Checkpoint) -> bool:
 
 
 def file_name(format: str, tp_size: int, tp_rank: int) -> str:
-    if format == "paddlenlp" and tp_size == 1:
-        return folders.USUAL_NAMES["pdparams"]
-    return NAMINGS[format].template.format(rank=tp_rank, size=tp_size)
+    naming = NAMINGS[format]
+    if naming.single_name and tp_size == 1:
+        return naming.single_name
+    return naming.template.format(rank=tp_rank, size=tp_size)
 
 
 def read(folder: AnyPath, names: Sequence[str], plan: ShardingPlan, replicas: str) -> Checkpoint | None:
@@ -92,7 +119,7 @@ def read(folder: AnyPath, names: Sequence[str], plan: ShardingPlan, replicas: st
         raise SourceError(
             f"{folder} is a checkpoint of {size} ranks, but also holds {some(unexpected)}. Move those away."
         )
-    parts = [_unwrapped(files[name], format) for name in wanted]
+    parts = [_unwrapped(files[name], NAMINGS[format].wrapper) for name in wanted]
     recorded = first.sections.get(SECTION)
     ep_size = recorded.get("ep_size", 1) if isinstance(recorded, dict) else 1
     for rank, part in enumerate(parts):
@@ -110,7 +137,7 @@ def read(folder: AnyPath, names: Sequence[str], plan: ShardingPlan, replicas: st
         config_name=first.config_name,
     )
     whole = ranks.merged(parts, plan, replicas, ep_size)
-    if format.startswith("accessory"):  # that cut belongs to the format, and not to the model
+    if NAMINGS[format].embedding_cut:  # that cut belongs to the format, and not to the model
         whole = _with_embedding_cut(whole, None)
     if SECTION not in first.sections and first.config:
         _check_complete(whole if size > 1 else plans.with_cuts(infer_roles(whole), ShardingPlan()), format, size)
@@ -145,9 +172,9 @@ def _check_complete(whole: Checkpoint, format: str, size: int) -> None:
                 )
 
 
-def _unwrapped(part: Checkpoint, format: str) -> Checkpoint:
-    wrapped = format.startswith("accessory") and all(key.startswith("model/") for key in part)
-    return part.select("model/") if wrapped and part else part
+def _unwrapped(part: Checkpoint, wrapper: str) -> Checkpoint:
+    is_wrapped = wrapper and part and all(key.startswith(f"{wrapper}/") for key in part)
+    return part.select(f"{wrapper}/") if is_wrapped else part
 
 
 def has_accessory_prefix(checkpoint: Checkpoint) -> bool:
@@ -161,14 +188,14 @@ def _with_embedding_cut(whole: Checkpoint, cut: ShardSpec | None) -> Checkpoint:
 
 def for_format(whole: Checkpoint, format: str, tp_size: int) -> Checkpoint:
     """With the cuts and the config that the format's readers expect."""
-    config, has_meta_config = dict(whole.config), "dim" in whole.config and "model_type" not in whole.config
-    if "tensor_parallel_degree" in config or (config and format == "paddlenlp"):
+    naming, config = NAMINGS[format], whole.config
+    if "tensor_parallel_degree" in config or (config and naming.states_tp_size):
         whole = replace(whole, config={**config, "tensor_parallel_degree": tp_size})
-    if has_meta_config and format in ("meta", "accessory"):
-        whole = replace(whole, config_name="params.json" if format == "meta" else "config.json")
-    if format.startswith("accessory"):
-        return _with_embedding_cut(whole, ShardSpec("column", 1))
-    return _without_repeats_or_padding(whole, tp_size) if format == "paddlenlp" else whole
+    if naming.params_name and "dim" in config and "model_type" not in config:
+        whole = replace(whole, config_name=naming.params_name)
+    if naming.embedding_cut:
+        whole = _with_embedding_cut(whole, naming.embedding_cut)
+    return _without_repeats_or_padding(whole, tp_size) if naming.copies_uneven else whole
 
 
 def _without_repeats_or_padding(whole: Checkpoint, tp_size: int) -> Checkpoint:
@@ -182,18 +209,19 @@ def _without_repeats_or_padding(whole: Checkpoint, tp_size: int) -> Checkpoint:
             elif parts % tp_size and cut.kind.startswith("qkv_"):
                 fused.append(key)
     notes = [f"Each rank has all of {some(copied, 3)}, as in PaddleNLP."] * bool(copied)
-    notes += [f"PaddleNLP cannot read {some(fused, 3)}: it fuses QKV only if each rank has its own KV heads."] * bool(
-        fused
-    )
+    if fused:
+        notes.append(f"PaddleNLP cannot read {some(fused, 3)}: it fuses QKV only if each rank has its own KV heads.")
     return whole.updated(copied).noting(*notes)
 
 
 def as_stored(part: Checkpoint, format: str) -> Checkpoint:
     """One rank's tensors under the keys, and in the wrapper, that the format has."""
-    if format == "meta":
-        return part.with_entries({key.removeprefix(ACCESSORY_PREFIX): entry for key, entry in part.entries.items()})
-    if not format.startswith("accessory"):
-        return part
-    prefix = "" if has_accessory_prefix(part) else ACCESSORY_PREFIX
-    entries = {f"model/{prefix}{key}": entry for key, entry in part.entries.items()}
-    return part.with_entries(entries, skeleton=tree.fitted({"model": {}}, entries))
+    naming, entries = NAMINGS[format], part.entries
+    if naming.adds_prefix is False:
+        entries = {key.removeprefix(ACCESSORY_PREFIX): entry for key, entry in entries.items()}
+    elif naming.adds_prefix and not has_accessory_prefix(part):
+        entries = {ACCESSORY_PREFIX + key: entry for key, entry in entries.items()}
+    if not naming.wrapper:
+        return part.with_entries(entries)
+    entries = {f"{naming.wrapper}/{key}": entry for key, entry in entries.items()}
+    return part.with_entries(entries, skeleton=tree.fitted({naming.wrapper: {}}, entries))

@@ -28,6 +28,11 @@ class Recipe:
     def name(self) -> str:
         return str(self.data["recipe"])
 
+    @property
+    def library(self) -> str:
+        """Variants of a recipe share this, and any of them converts back from the library."""
+        return str(self.data.get("variant_of", self.name))
+
     def fits(self, checkpoint: Checkpoint, side: str) -> bool:
         """Whether the checkpoint has the keys of that side, "ours" (Hugging Face's) or "theirs"."""
         model_type, known = checkpoint.config.get("model_type"), self.data[side].get("model_types")
@@ -143,11 +148,9 @@ def suggestions(checkpoint: Checkpoint) -> list[Fix]:
 
 
 def misread_note(source: Checkpoint) -> list[str]:
-    """For a folder in the Paddle layout with transformers' keys and config, which PaddleFormers would open."""
-    fits = "model_type" in source.config and any(
-        r.name == "paddleformers" and r.fits(source, "ours") for r in shipped()
-    )
-    return ["PaddleFormers stores this model differently. For its classes, use the recipe 'paddleformers'."] * fits
+    """For a folder that gets only a new layout, and that a recipe's library would open and read wrongly."""
+    recipes = (recipe for recipe in shipped() if "note_if_unused" in recipe.data and "model_type" in source.config)
+    return list(dict.fromkeys(recipe.data["note_if_unused"] for recipe in recipes if recipe.fits(source, "ours")))
 
 
 def apply(name: str, checkpoint: Checkpoint, to: str | None) -> Checkpoint:
@@ -155,8 +158,8 @@ def apply(name: str, checkpoint: Checkpoint, to: str | None) -> Checkpoint:
     check_choice("recipe", name, architectures(), RuleError)
     if name == trtllm.NAME:
         raise RuleError(f"The {name} recipe writes one file for each rank.", Fix("write those", call="reshard"))
-    library = name.removesuffix("-fused")
-    for recipe in (recipe for recipe in shipped() if recipe.name.removesuffix("-fused") == library):
+    library = next(recipe.library for recipe in shipped() if recipe.name == name)
+    for recipe in (recipe for recipe in shipped() if recipe.library == library):
         theirs = recipe.fits(checkpoint, "theirs")
         ours = recipe.name == name and recipe.fits(checkpoint, "ours")
         if theirs and (not ours or (to != recipe.data["layout"] and to is not None)):

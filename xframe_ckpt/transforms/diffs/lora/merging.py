@@ -7,11 +7,11 @@ from xframe_ckpt.checkpoint import IN_OUT, Change, Checkpoint, Entry
 from xframe_ckpt.checkpoint.library import ModelClass
 from xframe_ckpt.tensors import Shape, measures
 from xframe_ckpt.transforms import library_keys
-from xframe_ckpt.transforms.diffs import additive, configs
-from xframe_ckpt.transforms.diffs.lora import keys, plan, ties
+from xframe_ckpt.transforms.diffs import additive, resized
+from xframe_ckpt.transforms.diffs.lora import keys, ties
+from xframe_ckpt.transforms.diffs.lora.edits import Edit, edits_of
 from xframe_ckpt.transforms.diffs.lora.keys import Finder
 from xframe_ckpt.transforms.diffs.lora.parts import Adapter
-from xframe_ckpt.transforms.diffs.lora.plan import Edit
 from xframe_ckpt.transforms.roles import classes, families
 
 
@@ -53,7 +53,7 @@ def _merged(finder: Finder, found: ModelClass | None, untie: bool, scale: float)
     tied = ties.Ties.of(finder, found)
     known = {**base.entries, **tied.aliases}
     with about(f"Cannot merge {adapter.label}"):
-        own = plan.edits(finder, known, scale)
+        own = edits_of(finder, known, scale)
         if not adapter.settings.new_head:
             ties.check_known(base, tied, own)
         groups = [ties.edits_through_tie(names, own, base) for names in tied.groups if not own.keys().isdisjoint(names)]
@@ -81,12 +81,12 @@ def _merged(finder: Finder, found: ModelClass | None, untie: bool, scale: float)
     if scale != 1 and any(edit.value or edit.rows for edit in own.values()):
         notes.append(f"The scale does not apply to the tensors and rows that {adapter.label} replaces.")
     result = base.with_entries(entries, config=config).noting(*notes)
-    if not adapter.settings.new_head and (behind := configs.left_behind(base, result)):
+    if not adapter.settings.new_head and (behind := resized.left_behind(base, result)):
         raise DiffError(
             f"{adapter.label} changes the size of the vocabulary, but lacks {behind!r}. Resize the base's embeddings "
             "as they were for training."
         )
-    return configs.with_config_updated(base, result, adapter.settings.new_head)
+    return resized.with_config_updated(base, result, adapter.settings.new_head)
 
 
 def _edited(key: str, old: Entry, edit: Edit, *, is_alone: bool) -> Entry:

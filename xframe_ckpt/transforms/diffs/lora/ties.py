@@ -12,8 +12,8 @@ from xframe_ckpt.checkpoint import IN_OUT, OUT_IN, Change, Checkpoint, Entry
 from xframe_ckpt.checkpoint.library import ModelClass
 from xframe_ckpt.tensors import LAZY, measures
 from xframe_ckpt.transforms import library_keys
+from xframe_ckpt.transforms.diffs.lora.edits import Edit
 from xframe_ckpt.transforms.diffs.lora.keys import Finder
-from xframe_ckpt.transforms.diffs.lora.plan import Edit
 from xframe_ckpt.transforms.diffs.lora.settings import USE_ITS_LIBRARY
 from xframe_ckpt.transforms.diffs.tied import keys_by_tensor
 from xframe_ckpt.transforms.lazy_ops import transposed

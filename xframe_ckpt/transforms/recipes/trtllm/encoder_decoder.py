@@ -27,6 +27,8 @@ _TYPE_OF_CONFIG = {
     "pix2struct": "pix2struct",
 }
 _POSITION_OFFSET = 2  # BART and fairseq number their first position 2
+# Weights that may be left over: copies of the embedding or the head, and tables that the model does not read.
+_SPARE = re.compile(r"\.(embed_tokens|embed_positions|lm_head|output_projection|relative_attention_bias)\.weight\Z")
 
 
 class _Names(NamedTuple):
@@ -100,10 +102,25 @@ def converted(source: Checkpoint) -> Checkpoint:
     kind = source.config["model_type"]
     components = ("decoder",) if kind == "pix2struct" else ("encoder", "decoder")
     entries = {f"{name}/{key}": entry for name in components for key, entry in _Component(source, name).entries.items()}
+    _check_all_taken(source, entries, components)
     bias = source.get("final_logits_bias")
     if bias is not None and not is_all_zeros(bias):
         source = source.noting("final_logits_bias is not zero, and TensorRT-LLM has no place for it.")
     return source.with_entries(entries, folder=None)
+
+
+def _check_all_taken(source: Checkpoint, taken: Mapping[str, Entry], components: tuple[str, ...]) -> None:
+    """A variant with one more layer, such as an extra norm or an adapter, would build and compute something else."""
+    used = {key for entry in taken.values() for key in entry.sources}
+    own = (key for key in source if key.partition(".")[0] in components and key.endswith((".weight", ".bias")))
+    if left := [
+        key for key in own if used.isdisjoint(source.entries[key].sources or (key,)) and not _SPARE.search(key)
+    ]:
+        raise RuleError(
+            f"TensorRT-LLM's model has no counterpart for {some(left)} of {source.label}. "
+            "If your model does not use them, remove them with a Drop rule.",
+            keys=left,
+        )
 
 
 class _Component:

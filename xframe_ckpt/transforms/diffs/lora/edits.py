@@ -46,7 +46,7 @@ class Edit:
         return measures.same_bits(ours, theirs)
 
 
-def edits(finder: Finder, entries: Mapping[str, Entry], scale: float) -> dict[str, Edit]:
+def edits_of(finder: Finder, entries: Mapping[str, Entry], scale: float) -> dict[str, Edit]:
     """`entries` are the base's, with the tied tensors that its file leaves out."""
     adapter, settings = finder.adapter, finder.adapter.settings
     found: dict[str, Edit] = {}
