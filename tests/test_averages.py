@@ -109,7 +109,7 @@ def test_what_has_no_average_is_refused(torch, tmp_path):
             xc.average(sources, weights=weights)
     np.savez(tmp_path / "a.npz", **snapshot(model := torch.nn.Linear(4, 4)))
     for sources in ([model, tmp_path / "a.npz"], [tmp_path / "a.npz", model]):
-        with pytest.raises(xc.LayoutError, match="either way round"):
+        with pytest.raises(xc.LayoutError, match="whether or not they need transposing"):
             xc.average(sources)
 
 
@@ -184,7 +184,7 @@ def test_an_average_minds_the_configs():
 def test_square_arrays_are_not_averaged_with_a_source_that_has_a_layout(fw):
     arrays = {"weight": values((4, 4)), "bias": values((4,))}
     for sources in ([fw.linear(4, 4), arrays], [arrays, fw.linear(4, 4)]):
-        with pytest.raises(xc.LayoutError, match="either way round"):
+        with pytest.raises(xc.LayoutError, match="whether or not they need transposing"):
             xc.average(sources)
     assert_same(xc.average([arrays, arrays]), arrays)
 

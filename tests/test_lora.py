@@ -157,5 +157,5 @@ def test_an_adapted_head_that_the_base_calls_otherwise_is_refused(torch, tmp_pat
     base = xc.Rules([xc.Rename("lm_head.*", "out.*"), xc.Rename("*embed_tokens*", "*words*")]).apply(
         xc.open(tmp_path / "base")
     )
-    with pytest.raises(xc.DiffError, match="adapts 'lm_head', which .* lacks"):
+    with pytest.raises(xc.DiffError, match="a LoRA for 'lm_head', which .* lacks"):
         xc.apply_diff(base, tmp_path / "lora")

@@ -233,7 +233,7 @@ def test_an_unknown_language_model_without_a_head_is_taken_for_tied(tmp_path):
 def test_square_experts_from_an_unknown_peft_are_refused(torch, tmp_path):
     adapted("qwen3_moe", tmp_path, {"moe_intermediate_size": 32}, target_modules=[], target_parameters=["down_proj"])
     edit_json(tmp_path / "lora" / "adapter_config.json", "peft_version")
-    with pytest.raises(xc.DiffError, match="fits either way round"):
+    with pytest.raises(xc.DiffError, match="whether the LoRA needs transposing"):
         xc.apply_diff(tmp_path / "base", tmp_path / "lora")
 
 

@@ -105,7 +105,7 @@ def test_torch_groups_into_one_paddle_group(torch, paddle, tmp_path):
     report = moved(source, Framework("paddle"), "stock", tmp_path).report
     assert (
         "by shape" in report.notes["optimizer"][0]
-        and "weight_decay is 0.0 in the file and 0.1 here" in report.notes["optimizer"][1]
+        and "weight_decay is 0.0 in the file and 0.1 in the live optimizer" in report.notes["optimizer"][1]
     )
 
 
@@ -136,7 +136,7 @@ def test_the_step_survives_a_stay_in_paddle(torch, paddle, tmp_path, step):
 def test_other_betas_are_noticed(torch, paddle, tmp_path):
     path, run = Run(Framework("paddle"), "adam").train(10).save_as_usual(tmp_path), Run(Framework("torch"), "adam")
     run.optimizer.param_groups[0]["betas"] = (0.9, 0.95)
-    with pytest.raises(xc.CheckpointError, match="no powers of the live optimizer's betas"):
+    with pytest.raises(xc.CheckpointError, match="not powers of the live optimizer's betas"):
         xc.restore(path, run.parts)
 
 
@@ -146,7 +146,7 @@ def test_other_optimizers_stay_in_their_framework(fw, other, tmp_path, route):
     if fw.name == other.name:
         assert_same_weights(moved(source, fw, route, tmp_path).train(5), source.train(5), 1e-6)
         source.kind = "adam"
-        with pytest.raises(xc.MismatchError, match="the live one is Adam"):
+        with pytest.raises(xc.MismatchError, match="the live optimizer is Adam"):
             moved(source, fw, route, tmp_path)
     else:
         with pytest.raises(xc.CheckpointError, match="(?i)RMSprop is none of them"):
@@ -371,8 +371,8 @@ def test_learning_rates_that_no_live_scheduler_will_set_are_compared(torch, padd
     source.scheduler = torch.optim.lr_scheduler.StepLR(source.optimizer, 1, 0.5)
     path = source.train(1).save_as_usual(tmp_path)
     for kind, words in (
-        ("groups", "lr is 0.005 in the file and 0.01 here"),
-        ("cosine", "first one's is 0.1 in the file"),
+        ("groups", "lr is 0.005 in the file and 0.01 in the live optimizer"),
+        ("cosine", "first group's is 0.1 in the file"),
     ):
         assert words in str(xc.restore(path, Run(Framework("paddle"), kind).parts))
 

@@ -104,7 +104,7 @@ def test_what_paddleformers_computes_is_what_comes_back(tmp_path):
     assert not json.loads((tmp_path / "back" / "config.json").read_text())["use_sliding_window"]
     trained = {**xc.open(tmp_path / "ernie4_5"), "model.norm.bias": values((32,))}
     xc.convert(trained, tmp_path / "ernie4_5" / "trained.pdparams", layout="same")
-    with pytest.raises(xc.RuleError, match="no place for 'model.norm.bias'"):
+    with pytest.raises(xc.RuleError, match="no counterpart for 'model.norm.bias'"):
         xc.convert(tmp_path / "ernie4_5" / "trained.pdparams", tmp_path / "a.pt", recipe="paddleformers")
 
 

@@ -104,7 +104,7 @@ def test_a_fused_bias_merges_like_its_weight(tmp_path):
     for rank, rows in enumerate(([0, 1, 4, 5], [2, 3, 6, 7])):
         bias = np.array(rows, "float32")
         save_file({"f.weight": np.tile(bias[:, None], 3), "f.bias": bias}, tmp_path / f"rank{rank}.safetensors")
-    with pytest.raises(xc.MismatchError, match="No known architecture"):
+    with pytest.raises(xc.MismatchError, match="architecture is not a known one"):
         xc.open(tmp_path)
     (tmp_path / "plan.toml").write_text('version = 1\n[cuts]\n"f.weight" = "gate_up"\n')
     merged = xc.open(tmp_path, plan=tmp_path / "plan.toml")

@@ -136,7 +136,7 @@ def test_all_parts_are_checked_before_any_changes(fw):
     before = snapshot(parts["network"])
     with pytest.raises(xc.MismatchError, match="Cannot restore 'head'"):
         xc.restore(state, parts)
-    with pytest.raises(xc.MismatchError, match="Cannot restore 'absent'.*none of its keys"):
+    with pytest.raises(xc.MismatchError, match="Cannot restore 'absent'.*none of this model's keys"):
         xc.restore(state, {**parts, "head": fw.linear(6, 3), "absent": fw.holder(z=fw.linear(1, 1))}, strict=False)
     assert_same(snapshot(parts["network"]), before)
 
@@ -209,7 +209,7 @@ def test_an_object_with_matrices_stays_in_its_framework_and_takes_only_averages(
         xc.restore({"model": model.state_dict()}, parts)
     state = {"model": model.state_dict(), "model_ema": average.state_dict()}
     if fw.name != other.name:
-        with pytest.raises(xc.LayoutError, match="matrices of a Shadow"):
+        with pytest.raises(xc.LayoutError, match="matrices in the state of a Shadow"):
             xc.restore(state, parts)
     else:
         xc.restore(state, parts)

@@ -104,7 +104,7 @@ def test_every_recipe_has_a_case_and_each_file_fits_only_one():
 
 def test_a_layer_that_the_recipe_does_not_know_is_refused(saved, big_tmp):
     merged = "backbone.blocks2.0.dw_conv.reparam_conv.weight"
-    with pytest.raises(xc.RuleError, match=f"mobile detector.*no place for '{merged}'"):
+    with pytest.raises(xc.RuleError, match=f"mobile detector.*does not know '{merged}'"):
         xc.convert(saved("mobile_det", {merged: values((16, 1, 3, 3))}), big_tmp / "a.pt", recipe="paddleocr")
     with pytest.raises(xc.RuleError, match="knows PP-OCR.*none of them"):
         xc.convert(saved("lcnet"), big_tmp / "a.pt", recipe="paddleocr")

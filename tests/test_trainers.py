@@ -372,7 +372,9 @@ def test_the_latest_of_lightnings_files(torch, tmp_path, steps, latest):
     if latest:
         assert xc.open(tmp_path).files[0].stem == latest
     else:
-        with pytest.raises(xc.SourceError, match="last-v1.ckpt is of the latest, and last.ckpt has a higher step"):
+        with pytest.raises(
+            xc.SourceError, match="last-v1.ckpt is from the latest run, but last.ckpt has a higher step"
+        ):
             xc.open(tmp_path)
 
 

@@ -215,7 +215,7 @@ def find_adapter(value: object) -> Adapter | None:
 def adapter_of(model: object) -> Adapter:
     adapter = find_adapter(model)
     if adapter is None:
-        raise CheckpointError(f"Expected a torch Module or a Paddle Layer first, not {a_type(model)}.")
+        raise CheckpointError(f"Expected a torch Module or a Paddle Layer as the model, not {a_type(model)}.")
     return adapter
 
 

@@ -81,7 +81,7 @@ class KeyMatch:
             swapped(self.source[key].shape) == self.target[key].shape != self.source[key].shape
             for key in self.mismatched
         ):
-            offered.append(Fix("say that a weight is stored the other way round", {"roles": ...}, "load"))
+            offered.append(Fix("say that a weight is stored transposed", {"roles": ...}, "load"))
         if self.values:
             offered.append(Fix("load only what fits", lenient, "load" if "on_mismatch" in lenient else None))
         details = {"missing": absent, "unexpected": list(self.unexpected), "mismatched": dict(self.mismatched)}
@@ -116,7 +116,7 @@ def match_keys(source: Checkpoint, target: Checkpoint) -> KeyMatch:
 
 
 def _check_quantized(source: Checkpoint, target: Checkpoint) -> None:
-    """Codes go only into a layer that holds the same codes, and scales for them."""
+    """A quantized weight loads only into a layer that is quantized in the same way, and that takes its scales."""
     check_replaced_whole(mark_quantized(target), source)
     ours, theirs = (_form(quantization_settings(side)) for side in (source, target))
     for name in ours.keys() & theirs.keys() if any(e.quantized for e in source.entries.values()) else ():
@@ -134,7 +134,7 @@ def _check_quantized(source: Checkpoint, target: Checkpoint) -> None:
 
 
 def _form(settings: Mapping[str, Any]) -> dict[str, str]:
-    """What says how to read codes and scales, where their shapes may not."""
+    """The settings that say how to read a quantized weight, and that its shapes may not show."""
     names = {"block size": ("weight_block_size", "block_structure"), "group size": ("group_size",)}
     names |= {"GPTQ version": ("checkpoint_format",)}
     found = {
@@ -177,8 +177,8 @@ def without_tied_repeats(values: Mapping[str, LazyTensor], target: Checkpoint, l
         other = first.setdefault(target[key], key)
         if other != key and not measures.same_bits(values[other], value):
             raise MismatchError(
-                f"{some([other, key])} are one tensor in {target.label}, but differ in {label}. "
-                "Untie them in the model, or leave one out with a Drop rule.",
+                f"{some([other, key])} are one tensor in {target.label}, but differ in {label}. Untie them in the "
+                "model, or leave one out with a Drop rule.",
                 keys=[other, key],
             )
     return {key: values[key] for key in first.values()}

@@ -136,8 +136,9 @@ class LiveModel:
             return self.after_rules
         if self.is_sharded:
             raise CheckpointError(
-                f"Cannot follow the state-dict code of {self.parameters.label}, which is sharded across processes. "
-                "Say the same with xc.attach, or use the framework's own distributed checkpoints."
+                f"{self.parameters.label} is sharded across processes and has its own state_dict code or hooks, which "
+                "xframe_ckpt cannot follow together. Replace that code with rules given to xc.attach, or use the "
+                "framework's own distributed checkpoints."
             )
         state = in_memory.from_mapping(self.adapter.state_dict(self.model))
         known = {entry.tensor: entry for entry in self.after_rules.entries.values()}
@@ -148,7 +149,7 @@ class LiveModel:
         return self.parameters.with_entries(entries, skeleton=state.skeleton)
 
     def as_source(self) -> Checkpoint:
-        """Its attached transposes are part of how it is stored, and its layers' cuts are no plan for its own shards."""
+        """Its attached transposes become part of how it is stored, and its layers' cuts are dropped."""
         entries = {
             key: replace(entry, transposed_by_rule=False, cut=None)
             for key, entry in self.state_dict_view.entries.items()
@@ -161,7 +162,7 @@ class LiveModel:
         if same_key and (same_key.tensor == entry.tensor or isinstance(same_key.tensor, Unshaped)):
             return same_key
         found = known.get(entry.tensor)
-        if found is None and same_key:  # a copy: only its values can tell which way round it is
+        if found is None and same_key:  # a copy: only its values can tell whether it was transposed
             options = [same_key, *filter(None, [_transposed(same_key)] if same_key.is_linear else [])]
             options = [option for option in options if option.shape == entry.shape]
             if len(options) > 1:

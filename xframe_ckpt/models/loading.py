@@ -47,7 +47,8 @@ class ModelLoad(PartPlan):
             empty, "still on the meta device"
         )
         advice = (
-            f"No checkpoint holds {some(empty)}, still on the meta device. Compute them as the model's __init__ does."
+            f"No checkpoint holds {some(empty)}, because they are not in the state dict, so they are still on the meta "
+            "device. Compute them as the model's __init__ does."
         )
         result.notes += warn([*overflow_note(lost), *[advice] * bool(empty)])
         return Outcome(result.notes, result)
@@ -107,7 +108,12 @@ class DelegatedLoad(ModelLoad):
         now = LiveModel(self.live.model).state_dict_view if scales else self.match.source
         for key in scales:
             if key in now and not is_opaque(key) and not measures.same_bits(now[key], self.match.values[key]):
-                raise MismatchError(f"The loader of {now.label} does not take the scales {key!r}.", keys=[key])
+                raise MismatchError(
+                    f"The state-dict loader of {now.label} does not take the scales {key!r}, so the new quantized "
+                    "weights would run with the old scales. Dequantize the checkpoint, and load it into an "
+                    "unquantized model.",
+                    keys=[key],
+                )
 
     def _state(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         """What the model's own loader gets: tensors of its framework, and the plain values that it stores itself."""

@@ -14,7 +14,7 @@ from xframe_ckpt.transforms.roles import families
 
 
 def with_known_dtypes(checkpoint: Checkpoint, stated_layout: str | None = None) -> Checkpoint:
-    """Paddle's bfloat16 becomes uint16 on its way through numpy. In our own files, a uint16 is just that."""
+    """Paddle saves bfloat16 as uint16, since numpy lacks it. In files that we wrote, a uint16 really is one."""
     is_foreign = (
         checkpoint.origin.format in (Format.SAFETENSORS, Format.NPY, Format.NPZ, Format.PICKLE, Format.MEMORY)
         and not checkpoint.origin.has_record
@@ -41,12 +41,17 @@ def check_dtypes_known(checkpoint: Checkpoint) -> None:
 def cast_floats(checkpoint: Checkpoint, dtype: object) -> Checkpoint:
     name = dtypes.spelled(dtype)
     if dtypes.kind(name) not in ("float", "other"):
-        raise CheckpointError(f"dtype is for floating tensors, so it cannot be {name}. Use a Cast rule.")
+        raise CheckpointError(
+            f"The dtype option casts floating-point tensors, so it cannot be {name}. To cast to that, use a Cast rule."
+        )
     check_choice("dtype", name, [each for each in dtypes.NAMES if dtypes.kind(each) == "float"])
     check_dtypes_known(checkpoint)
     decoding.check_all_decoded(checkpoint, f"cast to {name}")
     if checkpoint.is_decoded and dtypes.itemsize(name) == 1:
-        raise CheckpointError(f"{checkpoint.label} is quantized, and {name} without scales would lose its values.")
+        raise CheckpointError(
+            f"{checkpoint.label} is quantized, and its weights would lose their values in {name} without their "
+            "scales. Choose a dtype of 16 bits or more."
+        )
     checkpoint = decoding.dequantized(checkpoint) if checkpoint.is_decoded else checkpoint
     table, kept = Table(checkpoint), families.kept_in_float32(checkpoint, name)
     kept = {key for key in kept if dtypes.kind(checkpoint[key].dtype) == "float" and checkpoint[key].dtype != name}
@@ -54,5 +59,12 @@ def cast_floats(checkpoint: Checkpoint, dtype: object) -> Checkpoint:
         if dtypes.kind(entry.tensor.dtype) == "float":
             table.update(key, cast_entry(entry, "float32" if key in kept else name))
     config = {key: name if key in ("dtype", "torch_dtype") else value for key, value in checkpoint.config.items()}
-    notes = [f"Kept {some(sorted(kept), 3)} in float32, as the model does. A Cast rule overrules that."] if kept else []
+    notes = (
+        [
+            f"Kept {some(sorted(kept), 3)} in float32, as the model's own library does. To cast them too, use a Cast "
+            "rule."
+        ]
+        if kept
+        else []
+    )
     return replace(table.checkpoint(), config=config).noting(*notes)

@@ -1,4 +1,4 @@
-"""Following a model's library between the keys in its files and the model's own: renames, stacked experts, old keys."""
+"""A library such as transformers renames, stacks and drops keys when it loads or saves a model. These do the same."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -33,7 +33,7 @@ def as_saved(model: Checkpoint, like: Collection[str] | None = None) -> Checkpoi
 
 
 def with_keys_like(model: Checkpoint, other: Checkpoint, keys: Collection[str]) -> Checkpoint:
-    """A live model as `other` holds it. `keys` are those that `other` is about."""
+    """A live model with the keys and orientations that `other` uses. `keys` are those that `other` lists."""
     if not model.libraries or other.libraries:
         return model
     stacks = _stacks_transposed_like(model, other)
@@ -46,8 +46,9 @@ def with_keys_like(model: Checkpoint, other: Checkpoint, keys: Collection[str]) 
 
 
 def _stacks_transposed_like(model: Checkpoint, other: Checkpoint) -> dict[str, Entry]:
-    """A library may load a stack either way round, and save it in one. A square one is stored as the others are."""
-    theirs = {key.partition("::")[0]: tensor.shape for key, tensor in other.items() if tensor.ndim == 3}  # or a diff's
+    """A library may load stacked experts in either orientation, and save only one. Square ones follow the rest."""
+    # A diff's keys end in "::xor" or the like.
+    theirs = {key.partition("::")[0]: tensor.shape for key, tensor in other.items() if tensor.ndim == 3}
     if other.layout not in (None, model.layout) or all(model[k].shape == theirs[k] for k in theirs if k in model):
         return {}
     stacks = {}
@@ -106,7 +107,7 @@ def _loaded(source: Checkpoint, model: Checkpoint, prefix: str, library: Library
 
 
 def _described(entry: Entry, wanted: Entry | None, library: Library) -> Entry:
-    """What the library made is stored as its model needs, unless the axes that came with it say otherwise."""
+    """A tensor that the library converted has its model's axes, unless it already has axes of its own."""
     if entry.is_linear or wanted is None or len(entry.shape) not in (2, 3):
         return entry
     return entry.with_axes(wanted.axes or KEEP, Kind.LAYER, f"as {library.name} loads it")
@@ -122,8 +123,9 @@ def _in_library_layout(source: Checkpoint, keys: Iterable[str], model: Checkpoin
     source = infer_roles(source, saved)
     if source.layout != model.layout and (unknown := [key for key in matrices if key not in saved]):
         raise LayoutError(
-            f"{model.label} has no place for {some(unknown, 3)}, so nothing says which way round they go.",
-            Fix("leave them out", {"rules": ...}),
+            f"{model.label} has no weights named {some(unknown, 3)}, so there is no way to tell whether they need "
+            "transposing.",
+            Fix("leave them out with a Drop rule", {"rules": ...}),
             keys=unknown,
         )
     converted = convert_layout(source.only(matrices), Target(model.layout, saved, is_live=True), guess=guess)

@@ -72,7 +72,7 @@ def transform(source: Checkpoint, location: Location, target: Target, options: O
 
 
 def with_location_noted(source: Checkpoint, location: Location, options: Options) -> Checkpoint:
-    """For a report that has no other place to say where the weights were found."""
+    """With a note of where the weights were found, for a report that has no field for that."""
     was_searched = options.select is None and (location.prefix or location.model_prefix)
     return source.noting(*[f"Found the weights {location}."] * bool(was_searched), *location.notes)
 
@@ -81,9 +81,14 @@ def adapter_after_rules(adapter: Checkpoint, options: Options) -> Checkpoint:
     """A LoRA adapter says how it is stored, so rules for its keys are the only option that applies."""
     if given := [name for name in ("roles", "recipe", "select", "rank") if getattr(options, name)]:
         option = "tp_size" if given[0] == "rank" else given[0]
-        raise DiffError(f"{adapter.label} is an adapter, to which {option} does not apply. Merge it first.")
+        raise DiffError(
+            f"{adapter.label} is a LoRA adapter, to which {option} does not apply. Leave out that option, or merge "
+            "the adapter into its base model first."
+        )
     if options.layout not in (None, "same", adapter.layout):
-        raise LayoutError(f"{adapter.label} is an adapter in the {adapter.layout} layout. Leave out the layout.")
+        raise LayoutError(
+            f"{adapter.label} is a LoRA adapter in the {adapter.layout} layout. Leave out the layout option."
+        )
     return options.rules.run(adapter) if options.rules else adapter
 
 
@@ -94,13 +99,13 @@ def _decode(checkpoint: Checkpoint, job: Job) -> Checkpoint:
 def _decode_after_rules(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     if job.options.rules and not checkpoint.is_decoded:
         checkpoint = decoding.decoded(mark_quantized(checkpoint))
-    if not job.target.quantized:  # whose own shapes will tell
+    if not job.target.quantized:  # a quantized model's own shapes will show any damage
         decoding.check_sound(checkpoint)
     return checkpoint
 
 
 def _quantize_like_model(checkpoint: Checkpoint, job: Job) -> Checkpoint:
-    """A model gets codes where it holds codes, and real values where it holds floats."""
+    """A weight stays quantized where the model holds it quantized, and is dequantized where the model holds floats."""
     if not (job.target.is_live and checkpoint.is_decoded):
         return checkpoint
     quantized = job.target.quantized
@@ -111,7 +116,7 @@ def _quantize_like_model(checkpoint: Checkpoint, job: Job) -> Checkpoint:
 def _describe(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     """Add what the user has said about the source, and what follows from that."""
     roles, scope = job.options.roles or {}, job.location.scope
-    if job.options.layout != "same" or job.target.model is not None:  # a mere copy settles no doubt
+    if job.options.layout != "same" or job.target.model is not None:  # a plain copy must leave unknown roles unknown
         checkpoint = with_stated_layout(checkpoint, job.options.layout, has_roles=bool(roles))
     checkpoint = with_stated_roles(checkpoint, roles, ("", scope[len(container(scope)) :], scope))
     return with_known_dtypes(infer_roles(checkpoint, job.target.model), job.options.layout)

@@ -44,13 +44,19 @@ def check_kind(saved: SavedOptimizer, optimizer: LiveOptimizer) -> None:
     if same and slots and not changes_framework and (live.kind is None or adapter.name == "paddle"):
         same = optimizer.training.takes_slots(optimizer.optimizer, settings, slots)
     if not same:
-        raise MismatchError(f"The file has {saved.description}, and the live one is {live.name}.")
+        raise MismatchError(
+            f"The file has {saved.description}, and the live optimizer is {live.name}. Build the same optimizer, or "
+            "leave it out of the parts."
+        )
     for key, own in saved.slots.items() if saved.kind == "adam" else ():
         if own.keys() - {MASTER} and not any(own.keys() >= needed for needed in _ADAM_STATE):
-            raise MismatchError(f"The file's Adam has only {some(own)} for {key!r}.")
+            raise MismatchError(f"The file's Adam state for {key!r} is incomplete: it has only {some(own)}.")
     has_maximum = not slots.isdisjoint(("max_exp_avg_sq", "moment2_max"))
     if slots and live.kind == "adam" and has_maximum != bool(live.groups[0].settings.get("amsgrad")):
-        raise MismatchError(f"The file's Adam had amsgrad={has_maximum}, and the live one has not.")
+        raise MismatchError(
+            f"The file's Adam had amsgrad={has_maximum}, and the live one does not. Build it with "
+            f"amsgrad={has_maximum}."
+        )
 
 
 def _is_same_kind(saved: SavedOptimizer, live: OptimizerFacts, slots: set[str]) -> bool:
@@ -78,9 +84,9 @@ def differences(
             bases = [_plain(first.get("lr")) for first in firsts]
             if not all(bases):
                 continue
-            name, old, new = "a group's lr over the first one's", old / bases[0], new / bases[1]
+            name, old, new = "the ratio of a group's lr to the first group's", old / bases[0], new / bases[1]
         if not _same(old, new):
-            yield f"{name} is {old} in the file and {new} here"
+            yield f"{name} is {old} in the file and {new} in the live optimizer"
 
 
 def _plain(value: Any) -> Any:

@@ -68,7 +68,11 @@ class Weights(NamedTuple):
 def weights_by_group(
     live: LiveOptimizer, weights: Weights, as_live: Collection[str]
 ) -> tuple[list[list[Weight]], Checkpoint]:
-    """Also gives the source, with an entry for each parameter of the models whose saved state is shaped `as_live`."""
+    """The weights of each parameter group, and the source.
+
+    `as_live` are the models whose saved optimizer state has the shapes of the live parameters, and not of the stored
+    weights. The source gains an entry for each of their parameters.
+    """
     source, loads, lone = weights
     known: dict[int, Weight] = {}
     first_use = {id(p): at for at, p in enumerate(p for group in live.facts.groups for p in group.parameters)}
@@ -82,14 +86,17 @@ def weights_by_group(
         if part in as_live:
             if live.adapter.layout != "torch":
                 raise CheckpointError(
-                    f"{part!r} has attached rules, which torch's file ignores. Save it with CheckpointManager."
+                    f"{part!r} has attached rules, and torch's own optimizer file does not follow them, so its state "
+                    "cannot go to another framework. Save it with CheckpointManager."
                 )
             own = {f"{part}/live/{key}": tensor for key, tensor in model.parameters.items()}
             source = source.updated({key: Entry(tensor) for key, tensor in own.items()})
             values = {tensor: Traced.of(key, tensor) for key, tensor in reversed(own.items())}
         for place, (key, member) in enumerate(model.members.items()):
             if key in loads[part].match.mismatched and id(member.tensor) in first_use:
-                raise MismatchError(f"{key!r} of {part!r} has another shape now.")
+                raise MismatchError(
+                    f"{key!r} of {part!r} has another shape than in the file, so its optimizer state does not fit."
+                )
             if (is_trainable := model.is_trainable(key)) is not None:
                 tensor = model.parameters[key]
                 known.setdefault(
@@ -102,7 +109,9 @@ def weights_by_group(
         known.setdefault(id(parameter), Weight(parameter, key, (len(trained), place), tensor, value, is_trainable))
     members = {id(member.tensor) for part in trained for member in loads[part].live.members.values()}
     if not live.parameter_ids <= members | known.keys():
-        raise CheckpointError("It has a parameter of no model among the parts. Add that model.")
+        raise CheckpointError(
+            "The optimizer has a parameter that belongs to no model among the parts. Add that model to the parts."
+        )
     return [[known[id(p)] for p in group.parameters if id(p) in known] for group in live.facts.groups], source
 
 

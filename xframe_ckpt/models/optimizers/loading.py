@@ -128,11 +128,11 @@ def _plan_slots(
     for value in (value for slots in state.values() for value in slots.values() if isinstance(value, LazyTensor)):
         value.check()
     if saved.has_state and not state:
-        raise MismatchError("None of its state is for a weight that the live optimizer trains.")
-    notes = [f"Its state was matched to the weights by {saved.matched_by}."]
+        raise MismatchError("None of the saved optimizer state is for a weight that the live optimizer trains.")
+    notes = [f"The optimizer's state was matched to the weights by {saved.matched_by}."]
     fresh = [weight.key for group in groups for weight in group if weight.is_trainable and weight not in state]
     if state and fresh and live.facts.kind:
-        notes.append(f"The file has no state for {some(fresh)}, which start initial.")
+        notes.append(f"The file has no optimizer state for {some(fresh)}, which start afresh.")
     settings, more = _settings(live, saved, groups, source)
     return OptimizerLoad(live, state, settings, masters, [*notes, *more])
 
@@ -175,9 +175,9 @@ def _shared_scalars(weight: Weight, parts: Sequence[Part], given: Slots | None, 
     if odd is None or given is not None:
         return given if odd and given else first.scalars or {}
     raise MismatchError(
-        f"{weight.key!r} is made of {first.name!r} and {odd.name!r}, which have taken different numbers of steps, "
-        "and it can have only one. Leave the optimizer out of the parts.",
-        *[Fix("give it one count", {"optimizer_step": ...})] * is_adam,
+        f"{weight.key!r} is made of {first.name!r} and {odd.name!r}, which have taken different numbers of steps, and "
+        "a parameter has only one step count. Leave the optimizer out of the parts.",
+        *[Fix("choose the step count", {"optimizer_step": ...})] * is_adam,
     )
 
 
@@ -201,7 +201,9 @@ def _follow_weight(
         ):
             if live.facts.kind is None and tracing.is_only_cast(expression, is_traced):
                 return value  # it has a shape of its own, as a row's statistics do
-            raise MismatchError(f"Its {name} for {first!r} is {list(value.shape)}, which is not that weight's shape.")
+            raise MismatchError(
+                f"The saved {name} for {first!r} is {list(value.shape)}, which is not that weight's shape."
+            )
 
         def replacement(node: LazyTensor) -> LazyTensor | None:
             if not isinstance(node, Traced):
@@ -219,7 +221,7 @@ def _settings(
 ) -> tuple[list[Mapping[str, Any]] | None, list[str]]:
     """The file's hyperparameters, where the framework's own loader would restore them; and notes on differences."""
     if not saved.groups:
-        return None, ["The file has no hyperparameters, so the live optimizer's stay."]
+        return None, ["The file has no hyperparameters, so the live optimizer keeps its own."]
     restores = saved.framework == live.adapter.name and live.training.saves_settings
     by_weight = {identity(source, key): settings for settings, keys in saved.groups for key in keys if key in source}
     chosen, notes, differences = [], [], dict[str, None]()
@@ -228,10 +230,13 @@ def _settings(
         theirs = list({id(by_weight[each]): by_weight[each] for each in identities if each in by_weight}.values())
         chosen.append(theirs[0] if theirs else group.settings)
         if restores and len(theirs) > 1:
-            notes.append(f"{len(theirs)} of the file's groups are one here, with the first one's settings.")
+            notes.append(
+                f"{len(theirs)} of the file's parameter groups are one group in the live optimizer, which gets the "
+                "first one's settings."
+            )
         for settings in theirs:
             firsts = chosen[0], live.facts.groups[0].settings
             differences |= dict.fromkeys(comparing.differences(settings, group.settings, firsts, live.facts))
     if differences:
-        notes.append(f"{'; '.join(differences)}. The {'file' if restores else 'live optimizer'}'s values hold.")
+        notes.append(f"{'; '.join(differences)}. The {'file' if restores else 'live optimizer'}'s values are used.")
     return chosen if restores else None, notes

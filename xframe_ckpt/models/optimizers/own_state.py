@@ -40,8 +40,13 @@ def to_restore(live: LiveOptimizer, node: Mapping[Any, Any], saved: OwnState) ->
     shared = saved.shared if live.adapter.name == "torch" else {}
     absent = [key for key in own.added if key not in added]
     left = [key for key in (*saved.added, *saved.shared) if key not in added and key not in shared]
-    notes = warn([f"The file lacks {some(absent)} of {name}'s own state, so the live values stay."] * bool(absent))
-    return OwnState(added, shared), [*notes, *[f"{name} has no place for the file's {some(left)}."] * bool(left)]
+    notes = warn(
+        [f"The file lacks {some(absent)} of {name}'s own state, so those keep their current values."] * bool(absent)
+    )
+    return OwnState(added, shared), [
+        *notes,
+        *[f"Ignored the file's {some(left)}, which {name} does not keep."] * bool(left),
+    ]
 
 
 def _mapping(node: object) -> Mapping[Any, Any]:

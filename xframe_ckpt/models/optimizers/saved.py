@@ -44,7 +44,7 @@ class SavedOptimizer:
     @property
     def description(self) -> str:
         names = sorted({slot for slots in self.slots.values() for slot in slots})
-        return self.name or f"a {self.framework} optimizer with the slots {', '.join(names) or 'none'}"
+        return self.name or f"a {self.framework} optimizer whose state has {', '.join(names) or 'no tensors'}"
 
 
 class Candidate(NamedTuple):
@@ -78,7 +78,7 @@ def read(
         _require(isinstance(node.get("master_weights", {}), Mapping), "Paddle's")
         return _from_paddle(node, weights, groups)
     if MARK in node and node[MARK] != VERSION:
-        raise SourceError(f"Its state is of version {node[MARK]!r}. Upgrade xframe_ckpt to read it.")
+        raise SourceError(f"The optimizer's state is of version {node[MARK]!r}. Upgrade xframe_ckpt to read it.")
     slots, saved = (node.get(name) for name in (("slots", "groups") if MARK in node else ("state", "param_groups")))
     _require(
         isinstance(slots, Mapping)
@@ -86,14 +86,14 @@ def read(
         and isinstance(saved, list | tuple)
         and bool(saved)
         and all(isinstance(group, Mapping) and isinstance(group.get("params"), list | tuple) for group in saved),
-        "ours" if MARK in node else "torch's",
+        "xframe_ckpt's" if MARK in node else "torch's",
     )
     if MARK not in node:
         return _from_torch(node, weights, groups, orders)
     _require(
         node.get("framework") in LINEAR_AXES
         and all(isinstance(key, str) for group in node["groups"] for key in group["params"]),
-        "ours",
+        "xframe_ckpt's",
     )
     listed = [({name: v for name, v in group.items() if name != "params"}, group["params"]) for group in node["groups"]]
     return SavedOptimizer(
@@ -108,7 +108,7 @@ def _parts(node: Mapping[Any, Any]) -> dict[str, list[Part]]:
         found = None
     _require(
         found is not None and all(isinstance(p.scalars, Mapping | None) for parts in found.values() for p in parts),
-        "ours",
+        "xframe_ckpt's",
     )
     return found or {}
 
@@ -116,7 +116,7 @@ def _parts(node: Mapping[Any, Any]) -> dict[str, list[Part]]:
 def _require(is_well_formed: bool, whose: str) -> None:
     if not is_well_formed:
         raise SourceError(
-            f"Its state in the checkpoint looks like {whose}, but lacks the dicts and lists that go with that."
+            f"The saved optimizer looks like {whose}, but lacks the dicts and lists that such a state has."
         )
 
 
@@ -133,8 +133,9 @@ def _from_paddle(node: Mapping[Any, Any], weights: Checkpoint, groups: Groups) -
         found = _PADDLE_SLOT.fullmatch(label, at) if at else None
         if found is None:
             raise MismatchError(
-                f"Its slot {label!r} is for no weight that was loaded. A .pdopt needs the .pdparams that paddle.save "
-                "wrote from the same live model, for the names in it."
+                f"The optimizer's {label!r} is for no weight that was loaded. A .pdopt file uses the parameter names "
+                "that one process generated, so it needs the .pdparams that paddle.save wrote from the same live "
+                "model."
             )
         slots.setdefault(keys[label[:at]], {})[found["slot"]] = value
     for name, value in node.get("master_weights", {}).items():
@@ -181,7 +182,9 @@ def _by_order(
     by_model = Fix("take the live model's order, as torch's own loader does", {"optimizer_order": "model"})
     if not orders:
         raise MismatchError(
-            "It knows its weights only by their order, which safetensors files and distributed folders lose.", by_model
+            "The saved optimizer knows its weights only by their order, and safetensors files and distributed "
+            "folders do not keep the order of the weights.",
+            by_model,
         )
     for matched_by, match in (("order and shape", _by_position), ("shape", _by_shape)):
         readings = {
@@ -190,8 +193,9 @@ def _by_order(
         first, last = (list(readings.values())[at] if readings else {} for at in (0, -1))
         if (index := next((index for index in first if last.get(index) != first[index]), None)) is not None:
             raise MismatchError(
-                f"It knows its weights only by their order, and two orders fit. Its parameter {index} is "
-                f"{first[index]!r} in the order of the file's keys, and {last.get(index)!r} in the live model's.",
+                "The saved optimizer knows its weights only by their order, and two orders fit. Its parameter "
+                f"{index} is {first[index]!r} in the order of the file's keys, and {last.get(index)!r} in the live "
+                "model's.",
                 by_model,
                 Fix("take the order of the file's keys", {"optimizer_order": "file"}),
                 readings={name: list(keys.values()) for name, keys in readings.items()},
@@ -199,9 +203,9 @@ def _by_order(
         if readings:
             return first, matched_by
     raise MismatchError(
-        f"Its groups of {[len(group['params']) for group in saved]} parameters do not line up with the live "
-        f"optimizer's of {[len(group) for group in next(iter(orders.values()))]}, and it has no names. "
-        "Build the same groups, in the same order."
+        f"The saved optimizer's groups of {[len(group['params']) for group in saved]} parameters do not line up with "
+        f"the live optimizer's groups of {[len(group) for group in next(iter(orders.values()))]}, in number or in "
+        "shape, and the file has no parameter names. Build the same groups, in the same order."
     )
 
 
@@ -249,7 +253,7 @@ def _by_position(
 def _by_shape(
     saved: Sequence[Any], groups: Groups, weights: Checkpoint, shape_of: Callable[[Any], Any]
 ) -> dict[Any, str] | None:
-    """Where the groups were formed otherwise, order still tells, as long as each shape keeps to one group."""
+    """For groups that were formed differently. Order still tells, as long as no shape is in two groups."""
     live: dict[Any, list[tuple[int, str]]] = {}
     stored: dict[Any, list[tuple[int, Any]]] = {}
     for number, candidates in enumerate(groups):

@@ -40,7 +40,9 @@ def optimizer_state(
     slots, groups = {}, []
     for group in facts.groups:
         if any(owned.get(id(parameter)) not in users for parameter in group.parameters):
-            raise CheckpointError("It has a parameter that no model among the parts stores. Add its model.")
+            raise CheckpointError(
+                "The optimizer has a parameter that no model among the parts stores. Add its model to the parts."
+            )
         weights = [owned[id(parameter)] for parameter in group.parameters]
         for parameter, weight in zip(group.parameters, weights):
             state = optimizer.training.slots(optimizer.optimizer, parameter).items()

@@ -52,9 +52,10 @@ def _recovered_step(slots: Mapping[str, Any], betas: tuple[float, float]) -> int
     steps = {_step_of(power, beta) for power, beta in moving}
     step = steps.pop() if len(steps) == 1 else None
     if step is None:
-        cause = f"are no powers of the live optimizer's betas {betas}" if moving else "have run down to nothing"
+        cause = f"are not powers of the live optimizer's betas {betas}" if moving else "have underflowed to zero"
         raise CheckpointError(
-            f"Paddle stores no step count, and its beta powers {cause}.", Fix("give the count", {"optimizer_step": ...})
+            f"Paddle's Adam stores no step count, and it cannot be recovered, because the saved beta powers {cause}.",
+            Fix("give the step count", {"optimizer_step": ...}),
         )
     return step
 

@@ -1,4 +1,4 @@
-"""Whose array each tensor in an object's state was. A file's tensors are no framework's, so a step records it."""
+"""Which library each tensor in an object's state came from. A file's tensors belong to none, so a save records it."""
 
 from collections.abc import Collection
 from typing import Any

@@ -162,10 +162,16 @@ class TensorPart(Part):
     def plan(self, saved: LazyTensor, restoring: Restoring) -> PartPlan:
         own = as_lazy(self.value)
         if saved.shape != own.shape:
-            raise MismatchError(f"It is {list(own.shape)}, and the file's is {list(saved.shape)}. Leave it out.")
+            raise MismatchError(
+                f"The live tensor is {list(own.shape)}, and the file's is {list(saved.shape)}. Leave it out of the "
+                "parts."
+            )
         saved.check()
         if dtypes.kind(saved.dtype) != "integer" and not is_castable(saved, own.dtype):
-            raise MismatchError(f"It is {own.dtype}, which cannot hold the file's {saved.dtype} values. Leave it out.")
+            raise MismatchError(
+                f"The live tensor is {own.dtype}, which cannot hold the file's {saved.dtype} values. Leave it out of "
+                "the parts."
+            )
         return _TensorLoad(Write(self.value, LAZY.cast(saved, own.dtype)))
 
 

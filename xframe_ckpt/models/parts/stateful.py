@@ -97,9 +97,9 @@ class StateLoad(PartPlan):
             rate = training.move_to(self.part, epoch, undo)
         except Exception as error:  # the object's own code
             raise MismatchError(f"{type(self.part).__name__} rejects its state in the file: {error}") from error
-        note = f"Only its position, {epoch}, was carried over."
+        note = f"The saved scheduler is of another framework or form, so only its position, {epoch}, was carried over."
         if theirs is not None and not math.isclose(rate, theirs, rel_tol=1e-5):
-            note += f" Its learning rate there is {rate:g}, and the file's {theirs:g}."
+            note += f" The learning rate at that position is {rate:g}, and the file's was {theirs:g}."
         return replace(self, notes=(note,))
 
     def finish(self, overflowed: Sequence[str]) -> Outcome:
@@ -115,8 +115,8 @@ def plan_state(
         and any(isinstance(node, LazyTensor) and node.ndim == 2 for _, node in tree.walk(saved))
     ):
         raise LayoutError(
-            f"Nothing says whether the matrices of {a_type(part)} need transposing for {layout}. "
-            "Give a model as this part, and copy from that."
+            f"Cannot tell whether the matrices in the state of {a_type(part)} need transposing for {layout}. Restore "
+            "a model as this part, and copy its weights into your object."
         )
     own, training = state_of(part), training_of(part)
     if training and training.is_scheduler(part) and _is_from_other_scheduler(saved, own, part):
@@ -132,13 +132,15 @@ def plan_state(
     # Another version of the same class may keep more private bookkeeping, or torch's old `verbose` flag.
     needed = (name for name in own if name != "verbose" and not str(name).startswith("_"))
     if strict and (absent := [name for name in needed if name not in saved]):
-        raise MismatchError(f"Its state in the file lacks {some(absent)}. Is it of the same class?", missing=absent)
+        raise MismatchError(
+            f"The state in the file lacks {some(absent)}. Was it saved from the same class?", missing=absent
+        )
     real = partial(_real, arrays.recorded(source), layout)
     return StateLoad(part, {**own, **{name: _like(own.get(name), value, real) for name, value in saved.items()}})
 
 
 def _is_from_other_scheduler(saved: Mapping[Any, Any], own: Mapping[Any, Any], scheduler: Any) -> bool:
-    """Whether it is the other framework's, a trainer's own, or for other groups of parameters."""
+    """Whether the saved state is from the other framework, a trainer's own scheduler, or other parameter groups."""
     has_only_position = "last_epoch" in saved and saved.keys() <= {"last_epoch", "last_batch_iteration"}
     has_other_groups = "base_lrs" in own and len(saved.get("base_lrs", own["base_lrs"])) != len(own["base_lrs"])
     return _scheduler_framework(saved) != framework_of(scheduler) or has_only_position or has_other_groups
@@ -146,10 +148,15 @@ def _is_from_other_scheduler(saved: Mapping[Any, Any], own: Mapping[Any, Any], s
 
 def _position(part: Any, own: Mapping[Any, Any], saved: Mapping[Any, Any]) -> tuple[int, float | None]:
     if any("last_epoch" not in state or "num_bad_epochs" in state for state in (saved, own)):
-        raise CheckpointError(f"{type(part).__name__} has no position that could be carried over. Leave it out.")
+        raise CheckpointError(
+            f"The saved scheduler is of another framework or form, and {type(part).__name__} has no position, such as "
+            "last_epoch, that could be carried over. Leave it out of the parts."
+        )
     epoch, rates = int(number(saved["last_epoch"])), saved.get("_last_lr") or [saved.get("last_lr")]
     if own["last_epoch"] > epoch:
-        raise MismatchError("It is past the file's position, and can only be stepped forward. Build a new one.")
+        raise MismatchError(
+            "The live scheduler is past the file's position, and can only be stepped forward. Build a new one."
+        )
     return epoch, number(rates[0]) if isinstance(rates, list) and rates[0] is not None else None
 
 
@@ -170,7 +177,7 @@ def _like(own: Any, saved: Any, real: Callable[[Any, LazyTensor], Any]) -> Any:
 
 
 def _real(recorded: Mapping[LazyTensor, str], layout: str | None, own: Any, tensor: LazyTensor) -> Any:
-    """Of the kind that the object keeps there. If it has none yet, numpy's stays numpy's."""
+    """A real tensor of the library that the object uses there. If it has none yet, a numpy array stays one."""
     was, backend = recorded.get(tensor, ""), find_backend(own)
     name = backend.name if backend else was if was == "numpy" else layout or (was if was in sys.modules else "numpy")
     return tensor.numpy() if name == "numpy" else tensor.to(name)

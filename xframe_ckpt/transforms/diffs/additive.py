@@ -74,7 +74,7 @@ def _of_one_kind(key: str, base: LazyTensor, delta: LazyTensor) -> LazyTensor:
 
 
 def check_layout(base: Checkpoint, delta: Checkpoint, *, trust_memory: bool = True) -> None:
-    """A square delta adds either way round. `trust_memory` takes arrays in memory to be made for their base."""
+    """A square delta would also add if it were transposed. With `trust_memory`, arrays in memory are not doubted."""
     if delta.layout or not base.layout or (trust_memory and not delta.files):
         return
     known = infer_roles(base).entries
@@ -83,8 +83,9 @@ def check_layout(base: Checkpoint, delta: Checkpoint, *, trust_memory: bool = Tr
     ]
     if linear and all(delta[key].shape == swapped(delta[key].shape) for key in linear):
         raise LayoutError(
-            f"{delta.label} does not say its layout, and its square weights ({some(linear, 3)}) fit either way round.",
-            Fix("write it again first, with the layout option saying which framework made it", call="convert"),
+            f"Cannot tell whether {delta.label} is in PyTorch's layout or Paddle's. Its weights ({some(linear, 3)}) "
+            "are square, so they would fit whether or not they need transposing.",
+            Fix("record its layout first, by writing it again with the layout option", call="convert"),
             keys=linear,
         )
 
@@ -111,7 +112,10 @@ def apply(base: Checkpoint, delta: Checkpoint, totals: Sums, *, scale: float, gr
 def whole_model_note(base: Checkpoint, delta: Checkpoint) -> list[str]:
     keys = [key for key in delta if key in base and base[key].ndim == 2 and base[key].shape == delta[key].shape]
     is_alike = bool(keys) and all(_resemble(base[key], delta[key]) for key in keys[:3])
-    return [f"{delta.label} is so like its base that it may be a whole model, and not a diff."] * is_alike
+    return [
+        f"{delta.label} is so close to its base that it may be a whole model, and not a diff. It was added to the "
+        "base all the same."
+    ] * is_alike
 
 
 def _resemble(a: LazyTensor, b: LazyTensor) -> bool:

@@ -1,4 +1,4 @@
-"""Chains: a base, then diffs that change it and full checkpoints that override it."""
+"""Chains: a base, then diffs that change it and full checkpoints that override it. Each of these is a *link*."""
 
 import itertools
 from collections.abc import Collection, Sequence
@@ -46,7 +46,7 @@ def chain(
     untie: bool = False,
     gatherer: Gatherer | None = None,
 ) -> Checkpoint:
-    """With `all_diffs`, a link that does not say what it is adds; otherwise it overrides."""
+    """With `all_diffs`, a link that is not marked as a diff is added all the same. Otherwise it overrides."""
     if not links:
         raise DiffError("A chain needs at least one checkpoint.")
     first = result = check_not_diff(links[0])
@@ -70,11 +70,13 @@ class _Steps:
     grow: bool
     untie: bool
     fingerprints: Fingerprints
-    # The links that have only added so far: what they started from, their sums, and the changes of our own among them.
+    # For the latest run of additive links: the checkpoint before them, their unrounded sums, and which of our own diffs
+    # are among them.
     start: Checkpoint | None = None
     totals: additive.Sums = field(default_factory=additive.Sums)
     added: set[object] = field(default_factory=set)
-    # While the result has a live model's keys for a diff's sake: that model, and the keys that it had before.
+    # Set while the result has been given a live model's keys, to suit a diff: that model, and the result's earlier
+    # keys.
     loaded: tuple[Checkpoint, Collection[str]] | None = None
 
     def take(self, result: Checkpoint, link: Checkpoint, scale: float) -> Checkpoint:
@@ -134,7 +136,10 @@ class _Steps:
         if recorded.mode_of(link):
             return recorded.with_tuned_config(_with_doubts(self._recorded(base, link, scale), base, link), link)
         if recorded.has_lost_record(link):
-            raise DiffError(f"{link.label} is a diff that has lost its metadata. Use the file as it was written.")
+            raise DiffError(
+                f"{link.label} is a diff that has lost its metadata, perhaps because another tool saved it again. Use "
+                "the file as xframe_ckpt wrote it."
+            )
         lora.check_not_lone_adapter(link, base)
         if not (self.all_diffs or is_diff(link)):
             check_replaced_whole(base, link)
@@ -148,7 +153,7 @@ class _Steps:
         if not (self.all_diffs and recorded.mode_of(link) == "add"):
             if scale != 1:
                 raise DiffError(
-                    f"{link.label} stores changes of bits, which cannot be scaled.",
+                    f"{link.label} is an exact or compact diff. Those store changed bits, which cannot be scaled.",
                     Fix("apply it as it is, then take a weighted mean of the result and the base", call="average"),
                 )
             self.start = None
@@ -171,12 +176,12 @@ def model_part(source: Checkpoint, like: Checkpoint | None = None) -> Checkpoint
 
 
 def layout_of(link: Checkpoint, base: Checkpoint) -> str | None:
-    """What the link says or shows, by itself or beside the base's linear weights."""
+    """The link's layout: the stated one, or the one that its shapes show when compared with the base's."""
     return link.layout if link.layout or recorded.mode_of(link) else infer_roles(link, infer_roles(base)).layout
 
 
 def _with_doubts(result: Checkpoint, base: Checkpoint, link: Checkpoint) -> Checkpoint:
-    """Weights from a link that does not say its layout need not be stored as those that they replace were."""
+    """Marks the axes of weights from a link of unknown layout as unknown, since they may differ from the base's."""
     if link.layout or not base.layout:
         return result
     doubtful = {
@@ -198,7 +203,7 @@ def _lacking(base: Checkpoint, diff: Checkpoint) -> list[str]:
 
 
 def _keys(link: Checkpoint) -> Collection[str]:
-    """Those of the base that the link is about."""
+    """The base's keys that the link lists."""
     section = link.sections.get(recorded.SECTION)
     listed = section.get("tensors") if isinstance(section, dict) else None
     return listed if isinstance(listed, dict) else link
@@ -218,7 +223,7 @@ def aligned(base: Checkpoint, link: Checkpoint) -> Checkpoint:
         return base if base.layout in (None, layout) else convert_layout(tied.labelled(base), Target(layout))
     except UnknownRoleError:
         raise LayoutError(
-            f"{link.label} is in the {layout} layout, and nothing says how {base.label}, in the {base.layout} layout, "
-            "stores its matrices.",
-            Fix(f"convert that to the {layout} layout first", call="convert"),
+            f"{link.label} is in the {layout} layout, and {base.label} is in the {base.layout} layout. Cannot tell "
+            "which of its matrices need transposing.",
+            Fix(f"convert {base.label} to the {layout} layout first", call="convert"),
         ) from None

@@ -31,7 +31,7 @@ class Index(NamedTuple):
 
 
 def suits(base: LazyTensor, tuned: LazyTensor) -> bool:
-    """Whether `base` can stand for `tuned`, once it is cast and has gained or lost rows."""
+    """Whether `tuned` can be stored as changes to `base`, once that is cast and has gained or lost rows."""
     can_cast = base.dtype == tuned.dtype or dtypes.kind(base.dtype) == dtypes.kind(tuned.dtype) == "float"
     return can_cast and base.ndim == tuned.ndim and dtypes.itemsize(tuned.dtype) <= 8 and base.nbytes * tuned.nbytes > 0
 

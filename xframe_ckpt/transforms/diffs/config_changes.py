@@ -46,7 +46,10 @@ def applied(result: Checkpoint, changes: Mapping[str, Any]) -> Checkpoint:
     changed, removed = dict(changes["set"]), list(changes["remove"])
     if not result.config or result.config_name != changes["file"]:
         names = [name for name in (*changed, *removed) if name != "architectures"]
-        note = f"The tuned model's config differs from its base's in {some(names, 12)}. There is none here to change."
+        note = (
+            f"The tuned model's config differs from its base's in {some(names, 12)}. This base has no "
+            f"{changes['file']} to update, so make those changes yourself."
+        )
         return result.noting(*[note] * bool(names))
     if "dtype" in changed and "torch_dtype" in result.config:
         changed["torch_dtype"] = changed["dtype"]
@@ -54,7 +57,10 @@ def applied(result: Checkpoint, changes: Mapping[str, Any]) -> Checkpoint:
     names = _differing(_plain(result.config), _plain(config))
     if _is_live(result):
         names = [name for name in names if name not in ("architectures", "dtype")]
-        note = f"The tuned model's config differs in {some(names, 12)}. A live model keeps its own, so build it anew."
+        note = (
+            f"The tuned model's config differs in {some(names, 12)}. A live model keeps its own config, so build the "
+            "model again with the tuned one."
+        )
     else:
         note = f"Changed {some(names, 12)} in the config, as the tuned model has them."
     return replace(result, config=config).noting(*[note] * bool(names))

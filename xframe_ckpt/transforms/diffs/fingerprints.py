@@ -14,7 +14,8 @@ class Fingerprints:
 
     gatherer: Gatherer | None = None  # for a base that is sharded across processes
     read: dict[LazyTensor, str] = field(default_factory=dict)
-    # What diffs say of their results. No checksum vouches for the promised ones, so the chain's last link reads those.
+    # The fingerprints that diffs record for their results. A checksum vouches for the certain ones. None does for the
+    # promised ones, so the chain's last link reads those tensors.
     certain: dict[LazyTensor, str] = field(default_factory=dict)
     promised: dict[LazyTensor, str] = field(default_factory=dict)
 

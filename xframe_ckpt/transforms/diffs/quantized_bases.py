@@ -23,7 +23,7 @@ def plain(source: Checkpoint, done: str) -> Checkpoint:
 
 
 def for_sum(base: Checkpoint, link: Checkpoint, *, is_adapter: bool) -> tuple[Checkpoint, bool]:
-    """The base, and whether it was dequantized. A sum is no longer on a scheme's grid."""
+    """The base, and whether it was dequantized. A sum cannot be stored in the base's quantization scheme."""
     keys = decoding.quantized_keys(real := decoding.decoded(base))
     if mark := next(filter(None, (entry.quantized for entry in link.entries.values())), None):
         raise mark.error("added to another")

@@ -77,7 +77,9 @@ def make(base: Checkpoint, tuned: Checkpoint, mode: str) -> Checkpoint:
         entries[_stored_key(key, operation, mode)] = entry.without_history().replaced(operation, stored)
         if operation == "add":
             if entry.quantized:
-                raise entry.quantized.error("subtracted from", Fix("store its bits", {"mode": "exact"}))
+                raise entry.quantized.error(
+                    "subtracted from", Fix("make a diff that stores the changed bits", {"mode": "exact"})
+                )
             sums[key] = _result(base[key], stored, changes[key])
     changes |= {key: changes[key]._replace(result=actual) for key, actual in fingerprints(sums).items()}
     changes |= {key: TensorChange("remove", before[key], None) for key in base if key not in tuned}
@@ -178,7 +180,7 @@ def _fits(change: TensorChange, old: Entry | None, stored: LazyTensor) -> bool:
 def base_fault(base: Checkpoint, diff: Checkpoint, fingerprints: Fingerprints) -> DiffError | None:
     """Why `base` is not the one that the diff was made from."""
     changes = changes_of(diff)
-    # What the diff removes or replaces whole need not be there: a model, for one, has no place for it.
+    # A tensor that the diff removes or replaces need not be in the base. A live model, for example, may lack it.
     present = base.only(key for key in changes if key in base)
     if not fingerprints.read:
         present.check()  # whose errors name the key

@@ -25,7 +25,10 @@ def with_config_updated(base: Checkpoint, result: Checkpoint, new_head: str | No
         return result
     old, new = sizes
     if not new_head and (behind := left_behind(base, result)):
-        return result.noting(f"The vocabulary now has {new} tokens, but {behind!r} has {old}. No config fits both.")
+        return result.noting(
+            f"The vocabulary now has {new} tokens, but {behind!r} still has {old}, so no vocab_size fits the whole "
+            "model. Resize that tensor too."
+        )
     note = f"Changed vocab_size from {old} to {new}. Use the tokenizer that has the added tokens."
     return replace(result, config=_with_vocabulary(result.config, old, new)).noting(note)
 

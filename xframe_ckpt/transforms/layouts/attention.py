@@ -110,6 +110,6 @@ def _respell(table: Table, old: list[str], new: list[str]) -> None:
 
 
 def _with_default_role(entry: Entry, table: Table) -> Entry:
-    """Keys that end up in torch's MultiheadAttention are those of Paddle's, which is made of Linears."""
+    """Paddle's MultiHeadAttention is made of Linears, so weights that torch's is about to get are [in, out]."""
     is_paddles = len(entry.shape) == 2 and entry.is_open and table.source.layout == "paddle"
     return entry.with_axes(IN_OUT, Kind.NAME) if is_paddles else entry

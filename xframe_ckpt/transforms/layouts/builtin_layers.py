@@ -24,7 +24,8 @@ _SPELLINGS = [
     _Spelling("weight", "scale", layer="instance_norm"),
     _Spelling("weight", "_weight", layer="prelu"),
 ]
-# torch has both of each pair: the second is what its older functions and Paddle write.
+# The keys of weight norm and spectral norm: those of torch's parametrizations, each with the one that Paddle and
+# torch's older functions write.
 _PARAMETRIZED = [
     {"parametrizations.weight.original0": "weight_g", "parametrizations.weight.original1": "weight_v"},
     {

@@ -28,7 +28,7 @@ def convert_layout(checkpoint: Checkpoint, target: Target, *, guess: bool = Fals
     table, orienter = _prepare(checkpoint, target)
     if orienter.unknown:
         checkpoint = infer_roles(checkpoint, target.model, ask_class=True)
-        # With a model, its own layers and the layout's default say more than the other weights do.
+        # For keys that a model has, its layers and the layout's default are better evidence than the other weights.
         checkpoint = with_agreed_roles(checkpoint, (key for key in orienter.unknown if key not in target.entries))
         table, orienter = _prepare(checkpoint, target)
     source = orienter.source
@@ -84,9 +84,9 @@ def _check_reshaped(source: Checkpoint, target: Target) -> None:
         wanted = target.entries.get(key)
         if wanted and wanted.known_by(Kind.RESHAPED) and source.layout not in (None, target.layout):
             raise LayoutError(
-                f"The model's attached rules reshape the linear weight {key!r}, so it cannot change layouts. "
-                "Load from the source's own names inside xc.rules_disabled.",
-                Fix("say that both store the same values", {"layout": "same"}),
+                f"The model's attached rules reshape the linear weight {key!r}, so it cannot be transposed for "
+                "another framework. Load a source with the model's own keys and shapes, inside xc.rules_disabled.",
+                Fix("load it without transposing anything", {"layout": "same"}),
             )
         is_reshaped = len(entry.shape) not in (2, len(entry.axes or OUT_IN))
         if not (is_reshaped and wanted) or entry.transposed_by_rule or len(wanted.axes or ()) == 3:

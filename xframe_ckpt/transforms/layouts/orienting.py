@@ -1,4 +1,4 @@
-"""Deciding which way round each weight goes: its axes in the source, compared with those that the target needs."""
+"""Deciding whether to transpose each weight, by comparing its axes in the source with those that the target needs."""
 
 from dataclasses import replace
 
@@ -106,8 +106,9 @@ class Orienter:
         fitting = [each for each in (entry, other) if each.with_axes_in_order(wanted.axes or ()).shape == wanted.shape]
         if len(fitting) > 1:
             raise LayoutError(
-                f"The experts in {key!r} of {self.source.label} may lie along axis 0, or as the model's do, along axis "
-                f"{expert_axis(wanted)}. Say which with an Unstack rule, and then Stack them as the model does.",
+                f"The experts in {key!r} of {self.source.label} may lie along axis 0, or along axis "
+                f"{expert_axis(wanted)} as the model's do, and the shape fits both. Split them with an Unstack rule "
+                "on the right axis, and then Stack them as the model does.",
                 keys=[key],
             )
         return fitting[0] if fitting else entry
@@ -132,25 +133,25 @@ class Orienter:
     def _default_for(self, entry: Entry, wanted: Entry) -> Axes | None:
         if wanted.tensor in self._embeddings and entry.shape == wanted.shape:
             return wanted.axes
-        if self._same_layout:  # one that is not square answers for itself, by fitting or not
+        if self._same_layout:  # if it is not square, a wrong default fails the check of shapes
             return wanted.axes if self._default_holds or entry.shape != transposed_like(entry.shape, wanted) else None
         return LINEAR_AXES.get(self.source.layout or "") if self._default_holds else None
 
     def _is_doubtful(self, entry: Entry, wanted: Entry) -> bool:
-        """Whether only shapes can tell, because the usual evidence fits both ways."""
+        """Whether only shapes can tell if it needs transposing, because the usual evidence allows both answers."""
         if not wanted.is_linear:
             return False
         is_unknown_stack = len(entry.shape) == 3 and entry.axes is None and not entry.known_by(Kind.STACK)
         if entry.known_by(Kind.CONTESTED) or (is_unknown_stack and not self._same_layout):
-            return True  # and no framework has a usual way to stack experts
-        if self._same_layout:  # the name table calls paddle.compat.nn.Linear "linear" too
-            # and a family or a class knows nothing of the rules that a model was saved with
+            return True  # no framework has a default order for stacked experts
+        if self._same_layout:  # Paddle's name table calls paddle.compat.nn.Linear "linear" too.
+            # An architecture's usual axes do not hold for a model that was saved with attached rules.
             by_names = (Kind.NAME_TABLE, *((Kind.FAMILY, Kind.CLASS, Kind.NAME) if wanted.transposed_by_rule else ()))
             return any(map(entry.known_by, by_names)) and entry.is_linear and wanted.axes != entry.axes
         return wanted.transposed_by_rule and entry.axes is None  # saved with the same rules, or by a built-in layer
 
     def _unlike_default(self, entry: Entry, wanted: Entry) -> Axes | None:
-        """The weight's axes, if its shape shows that they are not its layout's, or within one layout, the model's."""
+        """The weight's axes, if its shape shows that they are not the default. Within a layout, that is the model's."""
         if wanted.axes not in (OUT_IN, IN_OUT) or wanted.transposed_by_rule or wanted.tensor in self._embeddings:
             return None
         if entry.axes:
@@ -169,7 +170,7 @@ class Orienter:
         if not (is_known and entry.evidence and entry.evidence.kind in (Kind.GUESS, Kind.AGREEMENT)):
             return
         if entry.is_linear != wanted.is_linear:
-            claim = f"is {'a' if entry.is_linear else 'no'} linear weight"
+            claim = f"is {'a' if entry.is_linear else 'not a'} linear weight"
         elif entry.evidence.detail == self._target.layout and entry.round_trip.axes not in (None, wanted.axes):
             claim = f"was {role_of(entry.round_trip.axes or ())}"
         else:

@@ -1,6 +1,7 @@
 """Built-in recurrent layers. Paddle keeps each tensor in a cell, and lists it again under torch's flat name.
 
-With projections, Paddle's flat names slip and point at the wrong tensors, so only the cells' keys are trusted.
+In an LSTM with projections, Paddle's flat names are shifted onto the wrong tensors, so only the cells' keys are
+trusted.
 """
 
 import re
@@ -70,4 +71,4 @@ def _to_cells(table: Table, prefix: str, flats: dict[_Place, str], bidirectional
     places = sorted(flats)
     entries = {_cell_key(prefix, place, bidirectional): table.entries[flats[place]] for place in places}
     names = [flats[place] for place in places if _LEAVES[place[2]] != "weight_hr"] if with_aliases else []
-    table.put(flats.values(), {**dict(zip(names, entries.values())), **entries})  # slipping as Paddle's do
+    table.put(flats.values(), {**dict(zip(names, entries.values())), **entries})  # shifted, like Paddle's

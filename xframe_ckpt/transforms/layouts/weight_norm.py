@@ -37,7 +37,7 @@ def _follow(table: Table, target: Target, key: str, direction: Entry, *, transpo
         shape = full_shape
     table.put(key, {key: entry.after("reshaped", LAZY.reshape(entry.tensor, shape), full_shape=full_shape, axes=KEEP)})
     if transposed and not wanted and size > 1:
-        return [f"{key!r} needs a weight norm built with dim={full_shape.index(size)}."]
+        return [f"The model that loads {key!r} must build that layer's weight norm with dim={full_shape.index(size)}."]
     return []
 
 
@@ -64,8 +64,9 @@ def _full_shape(key: str, entry: Entry, direction: Entry, wanted: Entry | None, 
     ]
     if len(shapes) > 1 and transposed:
         raise LayoutError(
-            f"{key!r} does not say which axis of a square weight it is for. Load from the live Paddle model, or add "
-            f"a Reshape rule: to {[1, size]} if its weight norm had dim=1, to {[size, 1]} if it had dim=0."
+            f"Cannot tell which axis of a square weight the norms in {key!r} are for. Load from the live Paddle "
+            f"model, or add a Reshape rule: to {[1, size]} if its weight norm had dim=1, to {[size, 1]} if it had "
+            "dim=0."
         )
     preferred = (wanted.full_shape or wanted.shape) if wanted else None
     return next((shape for shape in shapes if shape == preferred), shapes[0] if shapes else entry.shape)

@@ -49,7 +49,7 @@ def locate_average(
 def _owner(
     name: str, raw: Sequence[str], found: Mapping[str, Place], networks: Mapping[str, Location]
 ) -> Location | None:
-    """Where the network is that it averages."""
+    """The location of the network that `name` is the average of."""
     words = meaning(name).words
     by_part, in_file = (
         [networks[part] for part in named(networks, words)],
@@ -63,7 +63,8 @@ def _owner(
 def _with_owner(location: Location, owner: Location | None) -> Location:
     if location.average and owner is None:
         raise MismatchError(
-            f"The list under {location.average!r} has no keys. Restore its network too, to line it up with."
+            f"The averaged weights under {location.average!r} are a list without keys. Restore the model that they "
+            "average in the same call, so that they can be matched to its parameters."
         )
     return location
 
@@ -100,11 +101,11 @@ def _check_no_average(
     # A lone "avg_loss" or an optimizer's "exp_avg" is no average of weights.
     if averaged := [p for p in starts if meaning(p).is_average and (p not in source or "weight" in p)]:
         raise MismatchError(
-            f"{source.label} has averaged weights under {some(averaged, 3)}, but they are another network's or "
-            "have other keys.",
+            f"{source.label} has averaged weights under {some(averaged, 3)}, but they belong to another model or have "
+            "other keys than this one.",
             Fix("rename their keys", {"rules": ...}),
-            *([Fix("start it from its network's weights", {"select": owner.prefix})] if owner else []),
-            *(Fix(f"take {prefix!r} all the same", {"select": prefix}) for prefix in fitting),
+            *([Fix("start the average from the trained weights", {"select": owner.prefix})] if owner else []),
+            *(Fix(f"take {prefix!r} anyway", {"select": prefix}) for prefix in fitting),
         )
 
 
@@ -113,10 +114,14 @@ def _raw_instead(source: Checkpoint, name: str, owner: Location | None, untaken:
     others = [prefix for prefix in untaken if not owner or prefix != owner.prefix]
     if owner is None and not others:
         raise MismatchError(
-            f"{source.label} has no weights that are clearly its own.", Fix("say where they are", {"select": ...})
+            f"Cannot tell which weights in {source.label} belong to this average.",
+            Fix("give the prefix of their keys", {"select": ...}),
         )
     if owner is None or others:
         raise ambiguous(
             source, repr(name), [*others, *([owner.prefix] if owner else [])], " None of these is named as an average."
         )
-    return replace(owner, notes=(f"The checkpoint has no averaged weights, so it took those {owner}.",))
+    return replace(
+        owner,
+        notes=(f"The checkpoint has no averaged weights, so the average starts from the trained weights {owner}.",),
+    )

@@ -1,4 +1,4 @@
-"""Choosing each model's place in a checkpoint, for `load`, `convert`, `restore`, chains, adapters and `match`."""
+"""Choosing where each model is in a checkpoint, for `load`, `convert`, `restore`, chains, adapters and `match`."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -52,7 +52,8 @@ def locate_all(
             for label, keys in source.links.items():
                 if location.prefix and not any(key.startswith(location.scope) for key in keys):
                     raise MismatchError(
-                        f"The weights are {location}, and {label} has none there. Give it as xc.open(...).select(...)."
+                        f"The model's weights are {location}, but {label} has none there. Give it the same keys as "
+                        "its base, or pass only the weights of each, as xc.open(...).select(...)."
                     )
     return found
 
@@ -86,9 +87,9 @@ def _locate(source: Checkpoint, wanted: Wanted, models: Sequence[Wanted], taken:
     if any((location.prefix, location.model_prefix) == (other.prefix, other.model_prefix) for other in taken.values()):
         if not found:
             fix = Fix("rename the keys", {"rules": ...})
-            raise MismatchError(f"{source.label} has none of its keys, such as {some(wanted.shapes, 2)}.", fix)
+            raise MismatchError(f"{source.label} has none of this model's keys, such as {some(wanted.shapes, 2)}.", fix)
         raise MismatchError(
-            f"The only raw weights that fit it, {location}, are another part's.",
+            f"The only weights that fit this model and are not an average, {location}, already go to another part.",
             *(Fix(f"take the average under {p!r}", {"select": p}) for p in found if meaning(p).is_average),
             Fix("use them for both", {"select": location.prefix}),
         )
@@ -106,7 +107,7 @@ def _network(
     other_parts: Collection[str],
     averagers: Collection[str],
 ) -> Location:
-    """Raw weights come before averaged ones, and a place with the model's name before one that merely fits."""
+    """Prefers trained weights to averaged ones, and a prefix with the model's name to one that only fits."""
     name, words, size = wanted.name, meaning(wanted.name).words, len(wanted.shapes or ())
     what = repr(name) if name else "the model"
     averaged = [prefix for prefix in found if meaning(prefix).is_average]
@@ -127,7 +128,8 @@ def _network(
         if unnamed := named(unclaimed(raw, name, other_parts), ()):
             raise ambiguous(source, what, [*own, *unnamed])
         raw, averaged = [], own
-    # A dict with its name holds its weights, even if under other keys. Another network's would be no substitute.
+    # A dict with the model's name holds its weights, even if their keys differ, so another network's must not be taken
+    # instead.
     if own_dicts and (words or not raw) and not any(found[p].changed or meaning(p) == (words, False) for p in found):
         raise ambiguous(
             source,
@@ -152,7 +154,8 @@ def _network(
     elif own:
         chosen = [*own, *fitting]
     else:
-        # Names rule out another part's place. That the last one is then this part's needs more than being last.
+        # Names can rule out the places of other parts. The one that is left is still ambiguous if it is named for
+        # something else.
         free = unclaimed(fitting, name, other_parts)
         chosen = free if len(free) == 1 and not (words and meaning(free[0]).words) else fitting
     if len(chosen) > 1:
@@ -161,11 +164,17 @@ def _network(
             what,
             sorted(chosen, key=lambda p: next((at for at, key in enumerate(source) if key.startswith(p)), 0)),
         )
-    notes = [] if raw else [f"The checkpoint has no raw weights for it, so it took the average under {chosen[0]!r}."]
+    notes = (
+        []
+        if raw
+        else [f"The checkpoint has only averaged weights for this model, so those under {chosen[0]!r} were taken."]
+    )
     if words and meaning(chosen[0]).words and not likeness(chosen[0], words):
-        notes.append(f"No weights have its name, so it took the only ones that fit, under {chosen[0]!r}.")
+        notes.append(
+            f"No weights are saved under this part's name, so the only ones that fit, under {chosen[0]!r}, were taken."
+        )
     if not name and (others := [p for p in found if p != chosen[0] and found[p].score >= found[chosen[0]].score]):
-        notes.append(f"Left the weights under {some(others)}, which fit too.")
+        notes.append(f"Ignored the weights under {some(others)}, which also fit the model.")
     return replace(found[chosen[0]].location, notes=tuple(notes))
 
 
@@ -178,7 +187,7 @@ def _by_name(source: Checkpoint, wanted: Wanted) -> Location:
     found = [p for p in found if is_exactly(p, wanted.name)] or found
     has_weights = weight_containers(source) if found else []
     found = [p for p in found if p in has_weights] or found
-    if found and wanted.rules:  # they may name keys with their prefix, and are then for the whole
+    if found and wanted.rules:  # rules whose patterns include the prefix are meant for the whole checkpoint
         inner, whole = (wanted.rules.rename_keys(source.select(scope)) for scope in (found[0], ""))
         if whole.is_complete and sum(map(bool, whole.matched)) > sum(map(bool, inner.matched)):
             return Location()

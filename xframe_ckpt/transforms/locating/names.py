@@ -124,7 +124,7 @@ def distilled_models(checkpoint: Checkpoint) -> list[str]:
 
 def ambiguous(source: Checkpoint, what: str, prefixes: Sequence[str], why: str = "") -> AmbiguousError:
     places = " and ".join(f"under {prefix!r}" if prefix else "at the top" for prefix in prefixes[:6])
-    fixes = [Fix(f"take {prefix!r}" if prefix else "take the top", {"select": prefix}) for prefix in prefixes[:6]]
+    fixes = [Fix(f"take {prefix!r}" if prefix else "take the top level", {"select": prefix}) for prefix in prefixes[:6]]
     if students := [prefix for prefix in prefixes if re.search(r"(?<![^./])student[a-z_]*[./]", prefix, re.I)]:
         why += f" The student, which is the one that is usually deployed, is under {students[0]!r}."
     return AmbiguousError(

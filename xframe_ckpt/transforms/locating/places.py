@@ -41,7 +41,7 @@ class Location:
 class Place(NamedTuple):
     location: Location
     names: int  # how many of the model's keys are there
-    shapes: int  # how many of those have its shape, one way round or the other
+    shapes: int  # how many of those have the model's shape, or its transpose
     changed: int  # how many of them the rules had to change, which shows that the rules are for this place
     rules: int = 0  # how many of the rules match a key near it
 
@@ -113,7 +113,7 @@ def _matches(
 
 
 def best(found: Mapping[str, Place], prefixes: Collection[str]) -> list[str]:
-    """Those that fit best. Of these, one to which the rules moved keys from elsewhere is what the rules are for."""
+    """The prefixes that fit best. In a draw, the top level wins if the rules moved keys there."""
     ranks = {p: (found[p].score, bool(found[p].changed) and not p) for p in prefixes}
     return [prefix for prefix, rank in ranks.items() if rank == max(ranks.values())]
 

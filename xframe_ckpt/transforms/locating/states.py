@@ -44,7 +44,8 @@ def locate_state(
         other_networks = {meaning(prefix).words for prefix in _other_networks(source, name, owners, networks)} - own
         found, is_sure = belonging(found, name, own, other_networks if own or meaning(name).words else (), rivals)
         found = [prefix for prefix in found if "LR_Scheduler" not in prefix] or found  # Paddle's optimizer has a copy
-        # Lightning lists its optimizers and its schedulers, but an optimizer without a scheduler leaves no gap.
+        # Lightning keeps optimizers and schedulers in two lists. If their lengths differ, an index does not show which
+        # belong together.
         holders = (places.get(container(prefix[:-1])) for prefix in (*found, *owners))
         lengths = {len(holder) for holder in holders if isinstance(holder, list)}
         if len(found) > 1 or (found and not (is_sure and len(lengths) < 2)):

@@ -22,7 +22,7 @@ def block_of(key: str) -> str:
 
 
 def checked(checkpoint: Checkpoint, plan: ShardingPlan, tp_size: int) -> Checkpoint:
-    """For a checkpoint with its cuts. Where the user's plan alone cuts a block, the user answers for it."""
+    """`checkpoint` has its cuts already. Tensors that the user's own plan cuts are not checked."""
     blocks: dict[str, dict[str, tuple[ShardSpec, int]]] = {}  # each tensor's cut, and the size of its cut axis
     for key, entry in checkpoint.entries.items():
         cut = entry.cut if _IN_NUMBERED_LAYER.search(block_of(key)) else None
@@ -43,7 +43,10 @@ def checked(checkpoint: Checkpoint, plan: ShardingPlan, tp_size: int) -> Checkpo
     for prefix, cuts in blocks.items():
         _check_head_counts(checkpoint, prefix, cuts, tp_size)
     norms = [key for block in blocks.values() for key in block if checkpoint[key].ndim == 1 and _NORM.search(key)]
-    note = f"Cut norms that span all the ranks, whose statistics a runtime must sum over them: {some(norms, 3)}."
+    note = (
+        f"The norms {some(norms, 3)} are split across the ranks. The code that runs them must sum their statistics "
+        "over all ranks."
+    )
     settled = {key: entry.but(cut=REPLICATED) for key, entry in unknown.items()}  # so the next job need not ask
     return checkpoint.updated(settled).noting(*[note] * bool(norms))
 
@@ -58,9 +61,9 @@ def _unknown_cuts(checkpoint: Checkpoint, keys: list[str]) -> MismatchError:
     patterns = list(dict.fromkeys(map(folded, keys)))
     whole = {folded(escape(block_of(key))) + "*": "replicated" for key in keys}
     return MismatchError(
-        f"Cannot tell how {some(patterns, 8)} of {checkpoint.label} should be cut. "
-        "A runtime needs each attention or MLP block cut completely.",
-        Fix("say how", {"plan": ...}),
+        f"Cannot tell how {some(patterns, 8)} of {checkpoint.label} should be cut across the ranks. A model with only "
+        "part of an attention or MLP block cut would load, and compute wrong results.",
+        Fix("say how each is cut", {"plan": ...}),
         Fix("keep those blocks whole on every rank", {"plan": whole}),
         keys=keys,
     )
@@ -69,7 +72,7 @@ def _unknown_cuts(checkpoint: Checkpoint, keys: list[str]) -> MismatchError:
 def _check_head_counts(
     checkpoint: Checkpoint, prefix: str, block: dict[str, tuple[ShardSpec, int]], tp_size: int
 ) -> None:
-    """A config may give a layer's head counts under names that we do not know. Then its shapes disagree."""
+    """Catches a config that gives this layer's head counts under names that we do not know."""
     cuts = [(cut, size) for key, (cut, size) in block.items() if cut.heads and checkpoint.entries[key].is_linear]
     queries = sorted(size for cut, size in cuts if cut.kind == "query" and size != cut.heads)
     if not queries or prefix.endswith(f"{LINEAR_ATTENTION}."):  # whose value heads have a size of their own

@@ -31,7 +31,7 @@ def _rows(cut: ShardSpec, size: int, tp_size: int) -> Sequence[int]:
 
 
 def _kv_copies(cut: ShardSpec, tp_size: int) -> int:
-    """Also refuses a number of ranks that would cut through a head."""
+    """How many ranks hold each KV head. Refuses a number of ranks that would cut through a head."""
     return orders.kv_copies(cut.heads, cut.kv_heads or cut.heads, tp_size) if cut.heads else 1
 
 

@@ -1,6 +1,7 @@
 """Expert parallelism, as TensorRT-LLM does it.
 
-Rank r holds run r % ep_size of each layer's experts. The ranks with the same run share each of its matrices.
+Each layer's experts form ep_size consecutive groups, and rank r holds group r % ep_size. Ranks with the same group
+split each of its matrices among them.
 """
 
 import re
@@ -42,7 +43,12 @@ def check_can_share(tensors: Mapping[str, Routed], label: str, tp_size: int, ep_
     if tp_size % ep_size:
         raise MismatchError(f"ep_size is {ep_size}, but must divide the number of ranks, {tp_size}.")
     if not tensors:
-        raise MismatchError(f"ep_size is {ep_size}, but {label} has no experts that xframe_ckpt knows.")
+        raise MismatchError(
+            f"ep_size is {ep_size}, but {label} has no experts that xframe_ckpt recognizes. Leave out ep_size."
+        )
     for key, tensor in tensors.items():
         if tensor.total % ep_size:
-            raise MismatchError(f"The {tensor.total} experts at {key!r} do not divide into {ep_size} equal runs.")
+            raise MismatchError(
+                f"The {tensor.total} experts at {key!r} do not divide into {ep_size} equal groups. Choose an ep_size "
+                f"that divides {tensor.total}."
+            )

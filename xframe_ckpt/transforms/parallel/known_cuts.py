@@ -30,7 +30,7 @@ class KnownCuts:
         return None
 
     def _can_tell(self, family: Family, label: str) -> bool:
-        """Models with the same keys fuse in different orders, so keys alone seldom tell the order."""
+        """Models with the same keys may fuse in different orders, so a fused cut usually needs the config."""
         if family.is_named or not label.startswith(("qkv_", "gate_up")):
             return True
         data, checkpoint = family.architectures[0].data, self._checkpoint
@@ -47,7 +47,7 @@ class KnownCuts:
         if kind == "vocabulary" and len(entry.shape) == 2 and not (entry.axes or axis):
             raise LayoutError(
                 "Its shape does not show which axis is the vocabulary, and Paddle's libraries store an output head "
-                'either way round. If it is [width, words], its cut is {cut = "vocabulary", dim = 1}.',
+                'in either orientation. If it is [hidden, vocabulary], its cut is {cut = "vocabulary", dim = 1}.',
                 Fix("give its cut", {"plan": ...}, "open" if self._is_shard else None),
             )
         if kind not in CUT_KINDS or (len(entry.shape) > 2 and not (axis or entry.is_linear or kind == "replicated")):
@@ -59,9 +59,9 @@ class KnownCuts:
         return REPLICATED if kind == "replicated" else ShardSpec(kind, None if axis is None else int(axis))
 
     def _cut_sizes(self, block: str) -> set[int]:
-        """Those of a block's matrices, which a kernel's channels must follow.
+        """The sizes of the cut axes of a block's matrices. A convolution in the block must have as many channels.
 
-        A fused kernel's parts may be unequal, and transformers then still saves it as three equal ones.
+        transformers saves a fused kernel as three equal parts, even if the real parts are unequal.
         """
         matrices = ((k, e) for k, e in self._checkpoint.entries.items() if k.startswith(block) and len(e.shape) == 2)
         return {

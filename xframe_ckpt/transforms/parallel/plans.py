@@ -51,7 +51,9 @@ class ShardingPlan:
             except MismatchError as error:
                 raise RuleError(f"{path}: {error}") from None
         if not isinstance(source, Mapping | None):
-            raise MismatchError("A plan maps key patterns to cuts, or is the path of a TOML file that does.")
+            raise MismatchError(
+                "plan must be a dict from key patterns to cuts, or the path of a TOML file with a [cuts] table."
+            )
         return cls({str(text): _stated(str(text), value) for text, value in (source or {}).items()}, like)
 
 
@@ -85,7 +87,7 @@ def with_cuts(checkpoint: Checkpoint, plan: ShardingPlan, *, is_shard: bool = Fa
         if not has_layers or unwrapped(key) not in layers:
             return known
         layer = layers[unwrapped(key)] or REPLICATED
-        # A column layer does not know what is fused in it, or that it holds heads or words.
+        # A column-parallel layer does not know whether it holds fused parts, attention heads or a vocabulary.
         says_more = known and known.kind not in ("row", "replicated", "column")
         return known if layer.kind == "column" and says_more else layer
 
@@ -103,14 +105,14 @@ def with_cuts(checkpoint: Checkpoint, plan: ShardingPlan, *, is_shard: bool = Fa
 def check_cuts_something(checkpoint: Checkpoint, call: str | None = None) -> None:
     if not any(entry.cut and entry.cut.axis is not None for entry in checkpoint.entries.values()):
         raise MismatchError(
-            f"No known architecture says how {checkpoint.label} is cut across ranks. "
-            f"A plan maps key patterns to {', '.join(CUT_KINDS)}.",
-            Fix("say how", {"plan": ...}, call),
+            f"Cannot tell how {checkpoint.label} is cut across ranks, because its architecture is not a known one. A "
+            f"plan maps key patterns to one of {', '.join(CUT_KINDS)}.",
+            Fix("say how each weight is cut", {"plan": ...}, call),
         )
 
 
 def _for_companions(cut: ShardSpec, key: str, table: Table) -> dict[str, ShardSpec]:
-    """Each is cut where it runs along the weight's cut axis, and is otherwise whole on every rank."""
+    """The cuts of a weight's bias and magnitude. Each is cut if it runs along the cut axis, and is otherwise copied."""
     weight = table.entries[key]
     has_any = next(companions(key, table.entries, 0), None)
     out_axis = table.axis(weight, "out") if has_any and cut.axis is not None else 0

@@ -1,4 +1,4 @@
-"""Folders with one file a rank, as four projects name them."""
+"""Folders with one file for each rank, as four projects name them."""
 
 import re
 from collections.abc import Sequence
@@ -125,7 +125,10 @@ def read(folder: AnyPath, names: Sequence[str], plan: ShardingPlan, replicas: st
     for rank, part in enumerate(parts):
         is_sound = type(ep_size) is int and ep_size > 0 and size % ep_size == 0
         if not is_sound or part.sections.get(SECTION) not in (None, ranks.section(size, rank, ep_size)):
-            raise SourceError(f"{part.label} was written as another rank, or as one of another number of ranks.")
+            raise SourceError(
+                f"The metadata of {part.label} does not say that it is rank {rank} of {size}. It was renamed, or "
+                "comes from another save. Use the files of one save, under their own names."
+            )
     parts[0] = replace(
         parts[0],
         label=str(folder),
@@ -147,7 +150,9 @@ def read(folder: AnyPath, names: Sequence[str], plan: ShardingPlan, replicas: st
 def _tp_size(folder: AnyPath, matches: Sequence[re.Match[str]], first: Checkpoint) -> int:
     sizes = {int(match["size"]) for match in matches if "size" in match.groupdict()}
     if len(sizes) > 1:
-        raise SourceError(f"{folder} holds checkpoints of {some(sorted(sizes))} ranks at once. Move all but one away.")
+        raise SourceError(
+            f"{folder} holds checkpoints of {some(sorted(sizes))} ranks at once. Move all but one of them away."
+        )
     recorded, mapping = first.sections.get(SECTION), first.config.get("mapping")
     claims = [
         *sizes,

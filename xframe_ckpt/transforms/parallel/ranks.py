@@ -32,12 +32,16 @@ def with_checked_cuts(checkpoint: Checkpoint, plan: ShardingPlan, tp_size: int) 
     unplanned = [key for key in matrices if checkpoint.entries[key].cut is None]
     if fused := [key for key in unplanned if Change.FUSED in checkpoint.entries[key].changes and plan.like is None]:
         raise MismatchError(
-            f"A rule fused {some(fused, 3)}, so no family knows how to cut it.", Fix("say how", {"plan": ...})
+            f"A rule fused {some(fused, 3)}, so the architecture no longer tells how to cut the result across ranks.",
+            Fix("say how it is cut", {"plan": ...}),
         )
     if unplanned and plan.like is None:
         checkpoint = checkpoint.noting(f"No plan cuts these matrices, so each rank has them whole: {some(unplanned)}.")
     if any(cut.kind in ("query", "kv") and cut.heads is None for cut in cuts.values()):
-        checkpoint = checkpoint.noting(f"No config gives the head counts. Each must be a multiple of {tp_size}.")
+        checkpoint = checkpoint.noting(
+            "No config gives the head counts. Check that the numbers of heads and KV heads are multiples of "
+            f"{tp_size}, or a head has been cut in two."
+        )
     return checkpoint
 
 
@@ -120,7 +124,7 @@ def merged(ranks: Sequence[Checkpoint], plan: ShardingPlan, replicas: str, ep_si
 def _holders(
     key: str, ranks: Sequence[Checkpoint], expert: experts.Routed | None, ep_size: int
 ) -> list[Sequence[Checkpoint]]:
-    """The ranks that share a tensor. For a stack of experts, those of each run."""
+    """The ranks that share a tensor. For a stack of experts, those of each group of experts."""
     if expert is None:
         runs = [ranks]
     elif expert.axis is None:
@@ -168,6 +172,6 @@ def one_copy(copies: Sequence[LazyTensor], replicas: str, *fixes: Fix) -> LazyTe
         return first
     if replicas == "mean" and alike and dtypes.kind(first.dtype) == "float":
         return Mean(first.shape, first.dtype, tuple(copies))
-    take_first = Fix("take the first of copies that have drifted", {"replicas": "first"}, "open")
+    take_first = Fix("use rank 0's copy, if the copies have drifted apart in training", {"replicas": "first"}, "open")
     checked: LazyTensor = require_identical({f"rank {at}": copy for at, copy in enumerate(copies)}, *fixes, take_first)
     return checked

@@ -1,5 +1,5 @@
-"""Quantized weights.
+"""Quantized weights. Their *codes* are the stored low-bit values, which scales and zero points turn into real values.
 
-A job sees each one as a single lazy tensor of its real values (`decoding`), so rules, layouts and cuts need know
-nothing of schemes. If the result is to stay quantized, `encoding` makes the same moves with the codes and scales.
+A job sees each weight as a single lazy tensor of its real values (`decoding`), so rules, layouts and cuts need to know
+nothing about schemes. If the result is to stay quantized, `encoding` repeats the job's moves on the codes and scales.
 """

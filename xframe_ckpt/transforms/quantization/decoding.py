@@ -35,7 +35,7 @@ class Stored(NamedTuple):
 
 
 def decoded(checkpoint: Checkpoint) -> Checkpoint:
-    """With each weight that we can decode under its plain key. The marks of any other say why not."""
+    """With each weight that we can decode as one tensor, under its plain key. Any other is marked with the reason."""
     marked = {key: entry.quantized for key, entry in checkpoint.entries.items() if entry.quantized}
     if not marked:
         return checkpoint
@@ -68,7 +68,10 @@ def decoded(checkpoint: Checkpoint) -> Checkpoint:
     result = checkpoint.with_entries(entries, is_decoded=True, sections=sections)
     weights = (each.weight for _, entry in found.values() for each in stored_in(entry.tensor))
     if not settings and (blocks := {each.values.block[-2:] for each in weights if each.has_blocks}):
-        return result.noting(f"No config gives the block size, so it was taken to be {some(map(list, blocks))}.")
+        return result.noting(
+            f"No config gives the quantization's block size, so it was taken to be {some(map(list, blocks))}, which "
+            "fits the scales."
+        )
     return result
 
 
@@ -85,7 +88,9 @@ def decoded_for(checkpoint: Checkpoint, rules: RuleList) -> Checkpoint:
 def _read(checkpoint: Checkpoint, name: str, settings: Mapping[str, Any], has_scales: bool) -> tuple[Layer, Weight]:
     method = method_of(settings)
     if settings.get("transform_config") or settings.get("sparsity_config"):
-        raise UnsupportedError("its config has a transform_config or a sparsity_config")
+        raise UnsupportedError(
+            "its config has a transform_config or a sparsity_config, which xframe_ckpt does not support"
+        )
     for form in (form for form in FORMS if not method or method in form.methods):
         ending = form.codes.partition("}")[2]
         key = name.removesuffix(ending) + ("weight" if form.codes.startswith("{layer}") else "")
@@ -140,7 +145,7 @@ def check_sound(checkpoint: Checkpoint) -> None:
 
 
 def dequantized(checkpoint: Checkpoint, keys: Collection[str] | None = None) -> Checkpoint:
-    """A decoded checkpoint whose weights, or those in `keys`, are float32 for good."""
+    """A decoded checkpoint whose weights, or those in `keys`, are float32 and will not be stored quantized again."""
     schemes = {key: scheme for key, scheme in quantized_keys(checkpoint).items() if keys is None or key in keys}
     entries = {
         key: entry.replaced("dequantized", entry.tensor.computed_as("float32") or entry.tensor)

@@ -33,7 +33,10 @@ def encoded_alike(checkpoints: Sequence[Checkpoint], keys: Collection[str] | Non
     if keys is None and (cast := [key for key, entry in first.entries.items() if _was_dequantized(entry)]):
         if any(key not in cast for key in schemes[0]):
             raise QuantizedError(
-                f"{some(cast, 3)} would be plain floats among quantized weights.", DEQUANTIZE, keys=cast
+                f"Only {some(cast, 3)} would be dequantized, and one quantization_config cannot describe a mixture. "
+                "Cast all of the quantized weights, or none.",
+                DEQUANTIZE,
+                keys=cast,
             )
         return [decoding.without_settings(decoding.dequantized(each)) for each in checkpoints]
     finer = _finer_blocks(checkpoints, schemes)
@@ -60,9 +63,12 @@ def encoded_alike(checkpoints: Sequence[Checkpoint], keys: Collection[str] | Non
 def _finer_note(old: Shape, new: Shape) -> str:
     if all(old):
         return (
-            f"A cut or a join falls inside blocks of {list(old)}, so all the scales are now for blocks of {list(new)}."
+            f"The weights were split or joined inside their quantization blocks of {list(old)}, so all the scales are "
+            f"now for blocks of {list(new)}. No value changed."
         )
-    return "Weights with one scale each were joined, so all now have one for each channel."
+    return (
+        "Weights with one scale each were joined, so all weights now have a scale for each channel. No value changed."
+    )
 
 
 def _has_codes(checkpoint: Checkpoint) -> bool:
@@ -97,9 +103,9 @@ def _moved(tensor: LazyTensor) -> MovedWeight:
     weight = moving.moved(tensor)
     weight = moving.with_axes_swapped(weight) if weight.stored.is_transposed else weight
     if weight.is_transposed and not weight.stored.weight.can_transpose:
-        raise UnsupportedError("the scheme has one order of axes")
+        raise UnsupportedError("that scheme cannot store a transposed weight")
     if tensor.ndim > weight.stored.weight.values.ndim and not weight.stored.weight.can_transpose:
-        raise UnsupportedError("the scheme has no stacks")
+        raise UnsupportedError("that scheme cannot store stacked weights")
     return weight
 
 
@@ -108,7 +114,7 @@ def _can_refine(tensor: LazyTensor) -> bool:
 
 
 def _finer_blocks(checkpoints: Sequence[Checkpoint], schemes: Sequence[Mapping[str, str]]) -> dict[Shape, Shape]:
-    """For each size of block that some weight cannot keep, the largest that all can."""
+    """For each block size that some weight's moves break, the largest block size that suits all of the weights."""
     found: dict[Any, Shape] = {}
     for checkpoint, own in zip(checkpoints, schemes):
         for key in (key for key in own if _can_refine(checkpoint[key]) and not _unmoved(checkpoint[key])):
@@ -131,7 +137,11 @@ def _tensors(weight: MovedWeight, finer: Mapping[Any, Shape]) -> dict[str, LazyT
         block = [part.largest_block(axis) for axis in range(len(part.block))]
         if changed := [axis for axis, size in enumerate(block) if size != (part.block[axis] or ALL)]:
             size, leaf = part.block[changed[0]], filled(name, "weight")
-            raise UnsupportedError(f"each {leaf} is for {size} values" if size else f"its parts differ in their {leaf}")
+            raise UnsupportedError(
+                f"each {leaf} covers {size} values, which must stay together"
+                if size
+                else f"the weights to be joined differ in their {leaf}"
+            )
         tensors[name] = scheme.parts[name].store(part.in_blocks(block))
     shape = tuple(len(positions) for positions in next(iter(weight.parts.values())).positions if positions is not None)
     return tensors | {name: make(shape) for name, make in scheme.derived.items()}
@@ -177,6 +187,6 @@ def _with_blocks(settings: Any, finer: Mapping[Shape, Shape]) -> Any:
 
 
 def _with_settings(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Checkpoint:
-    """Even if there are none, the record says that this release kept the scales with their codes."""
+    """The metadata gets the section even if it is empty, to tell these ranks from 0.1.0's, whose scales are whole."""
     result = with_quantization(checkpoint, settings)
     return replace(result, sections={**result.sections, QUANTIZATION: settings})

@@ -1,4 +1,4 @@
-"""Making an expression's moves with a weight's stored parts instead of its real values."""
+"""Repeating the cuts, joins and transposes of a decoded weight on its codes and scales."""
 
 import math
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ class MovedPart(NamedTuple):
         return MovedPart(LAZY.select(self.tensor, first, 0), self.positions[1:], self.block[1:])
 
     def sampled(self, axis: int, starts: Array) -> "MovedPart":
-        """With one index for each run of the weight's, given by where the runs start."""
+        """Keeps one value for each run of the weight's indices along `axis`. `starts` are where the runs begin."""
         old = self.positions[axis]
         if old is None:
             return self
@@ -52,13 +52,13 @@ class MovedPart(NamedTuple):
         return self._replace(tensor=tensor, positions=(*self.positions[:axis], runs, *self.positions[axis + 1 :]))
 
     def largest_block(self, axis: int) -> int:
-        """That divides the scheme's own, and within which it has one value. ALL if it has one for the whole axis."""
+        """The largest divisor of the scheme's block size within which the value is constant. ALL for the whole axis."""
         positions, size = self.positions[axis], self.block[axis]
         if positions is None or size == 1:
             return size or ALL
         edges = np.flatnonzero(np.diff(positions)) + 1
         odd = (int(edge) for edge in edges if not size or edge % size)
-        for edge in odd:  # each rank has its own copy of what it shares with others
+        for edge in odd:  # an edge does not count if the values on both sides are equal, as ranks' copies are
             before, after = (LAZY.take(self.tensor, [int(positions[at])], axis) for at in (edge - 1, edge))
             if (not size or edge % size) and not measures.same_bits(before, after):
                 size = math.gcd(size or ALL, edge)
@@ -80,10 +80,10 @@ def _as_range_if_consecutive(indices: Array) -> Sequence[int]:
 def _joined(parts: Sequence[MovedPart], axis: int) -> MovedPart:
     first = parts[0]
     if any(each.block != first.block or each.tensor.dtype != first.tensor.dtype for each in parts):
-        raise UnsupportedError("its parts have different blocks")
+        raise UnsupportedError("the weights to be joined have different block sizes or dtypes")
     if first.positions[axis] is None:
         if not all(measures.same_bits(each.tensor, first.tensor) for each in parts):
-            raise UnsupportedError("its parts have different groups")
+            raise UnsupportedError("the weights to be joined have different groups")
         return first
     # Each part keeps only the indices that it uses along `axis`. Along the other axes, all keep the same ones.
     for other in range(len(first.positions)):
@@ -92,7 +92,7 @@ def _joined(parts: Sequence[MovedPart], axis: int) -> MovedPart:
             starts = edges if other == axis else [np.logical_or.reduce(edges)] * len(edges)
             parts = [each.sampled(other, np.flatnonzero(at)) for each, at in zip(parts, starts)]
     if len({(*each.tensor.shape[:axis], *each.tensor.shape[axis + 1 :]) for each in parts}) > 1:
-        raise UnsupportedError("its parts have different groups")
+        raise UnsupportedError("the weights to be joined have different groups")
     offsets = np.cumsum([0, *(each.tensor.shape[axis] for each in parts)])
     positions = list(parts[0].positions)
     positions[axis] = np.concatenate([each.positions[axis] + offset for each, offset in zip(parts, offsets)])
@@ -114,7 +114,7 @@ def moved(tensor: LazyTensor) -> MovedWeight:
     if isinstance(tensor, Joined):
         first, *_ = each = [moved(part) for part in tensor.parts]
         if len({(own.stored.weight.scheme, *own.parts, own.is_transposed) for own in each}) > 1:
-            raise UnsupportedError("its parts are not quantized alike")
+            raise UnsupportedError("the weights to be joined are not quantized alike")
         return first._replace(
             parts={name: _joined([own.parts[name] for own in each], tensor.axis) for name in first.parts}
         )
@@ -134,7 +134,7 @@ def moved(tensor: LazyTensor) -> MovedWeight:
         return inner._replace(parts={name: part.with_ndim(tensor.ndim) for name, part in inner.parts.items()})
     if isinstance(tensor, Constant):
         raise UnsupportedError("its size would have to be padded")
-    raise UnsupportedError("it can only be cut, joined and reordered")
+    raise UnsupportedError("a quantized weight can only be cut, joined and reordered")
 
 
 def with_axes_swapped(weight: MovedWeight) -> MovedWeight:

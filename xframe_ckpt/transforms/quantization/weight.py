@@ -67,7 +67,9 @@ class Layer:
         if -(-size // usual) != groups or (sizes and not self.settings.get("dynamic")):
             raise MalformedError(f"{groups} groups of scales do not fit its {size} inputs")
         if size % groups == 0 and size // groups != usual:
-            raise UnsupportedError(f"its blocks could be of {size // groups} or {usual}, and no config.json says which")
+            raise UnsupportedError(
+                f"its block size could be {size // groups} or {usual}, and no config.json says which"
+            )
         return usual
 
 
@@ -75,9 +77,9 @@ class Part(NamedTuple):
     """A stored tensor, unpacked, and with the weight's axes in the order [..., out, in]."""
 
     tensor: LazyTensor
-    block: tuple[int | None, ...]  # how many of the weight's indices share each of its own. None if it has its own.
+    block: tuple[int | None, ...]  # the values for each of its own, by axis. None if the axis is not the weight's.
     store: Callable[[LazyTensor], LazyTensor] = LAZY.copy  # back to the way that it is stored
-    can_refine: bool = False  # a reader takes a finer grid too
+    can_refine: bool = False  # the scheme also allows smaller blocks
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,13 +117,13 @@ def scalar(layer: Layer, template: str, ndim: int = 2) -> Part:
 
 @cache
 def integers(zero: int) -> LazyTensor:
-    """The table in which the code `zero` stands for 0."""
+    """The value of each code, where the code `zero` stands for 0."""
     return constant(np.arange(-zero, 256 - zero, dtype=np.float32))
 
 
 @cache
 def bytes_as(dtype: str) -> LazyTensor:
-    """The table of a dtype that is one byte wide."""
+    """The value of each bit pattern of a dtype that is one byte wide."""
     return constant(np.arange(256, dtype=np.uint8).view(dtypes.to_numpy(dtype)).astype(np.float32))
 
 
@@ -144,9 +146,9 @@ def dequantized(
 
 
 def as_float32(scales: LazyTensor) -> LazyTensor:
-    """A uint8 scale is an exponent. Any of one byte is looked up, which is quicker than numpy's cast."""
+    """A uint8 scale is a power of two's exponent. One-byte dtypes go through a table, which beats numpy's cast."""
     if dtypes.kind(scales.dtype) != "float" and scales.dtype != "uint8":
-        raise UnsupportedError(f"its scales are {scales.dtype}")
+        raise UnsupportedError(f"its scales are {scales.dtype}, and not floats")
     if dtypes.itemsize(scales.dtype) > 1:
         return LAZY.cast(scales, "float32")
     table = bytes_as("float8_e8m0fnu" if scales.dtype == "uint8" else scales.dtype)

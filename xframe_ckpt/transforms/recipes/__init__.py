@@ -1,1 +1,1 @@
-"""Recipes: shipped rules between Hugging Face's names and another library's."""
+"""Recipes: shipped rules between Hugging Face's names ("ours") and another library's ("theirs")."""

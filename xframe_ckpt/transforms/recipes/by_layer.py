@@ -25,7 +25,7 @@ def to_theirs(data: Data, checkpoint: Checkpoint) -> Checkpoint:
     table = Table(checkpoint)
     _remove_zeros(data, table)
     _rename(data, table, [(pattern(ours), pattern(theirs)) for ours, theirs in pairs(data)])
-    for prefix in table.prefixes("in_proj_weight"):  # or it would be split, as Paddle's built-in attention needs
+    for prefix in table.prefixes("in_proj_weight"):  # otherwise it is split for Paddle's built-in attention
         if output := table.entries.get(key := prefix + "out_proj.weight"):
             table.update(key, output, round_trip=RoundTrip(packed=True))
     return _noted(table.checkpoint(), data["theirs"])
@@ -79,7 +79,7 @@ def _rename(data: Data, table: Table, names: list[tuple[Pattern, Pattern]]) -> N
     layers = {key: parent(key).removesuffix(".") for key in table.entries}
     if unknown := [key for key, layer in layers.items() if renamed(layer) is None]:
         raise RuleError(
-            f"{table.source.label} looks like {data['architecture']}, but the {data['recipe']} recipe has no place for "
+            f"{table.source.label} looks like {data['architecture']}, but the {data['recipe']} recipe does not know "
             f"{some(unknown, 3)}. `xframe-ckpt match` can work out rules for a model that differs.",
             keys=unknown,
         )
@@ -112,8 +112,8 @@ def _remove_zeros(data: Data, table: Table) -> None:
         if bias := table.entries.get(key := f"{layer}.bias"):
             if not is_all_zeros(bias.tensor):
                 raise RuleError(
-                    f"The other library's {data['architecture']} has no place for {key!r} of {table.source.label}, "
-                    "which is not all zeros, and would compute other results without it.",
+                    f"The other library's {data['architecture']} has no place for {key!r} of {table.source.label}. "
+                    "That bias is not all zeros, so the model would compute other results without it.",
                     keys=[key],
                 )
             table.put(key, {})

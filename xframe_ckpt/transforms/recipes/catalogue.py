@@ -71,13 +71,13 @@ class Recipe:
         keys = set(filter(any_ending(patterns).search, checkpoint)) if patterns else set()
         if trained := [key for key in sorted(keys) if not is_all_zeros(checkpoint[key])]:
             raise RuleError(
-                f"transformers' {self.data['architecture']} has no place for {some(trained, 3)} of {checkpoint.label}, "
-                "and would compute other results without them.",
+                f"transformers' {self.data['architecture']} has no counterpart for {some(trained, 3)} of "
+                f"{checkpoint.label}. They are not all zeros, so the model would compute other results without them.",
                 keys=trained,
             )
         if not keys:
             return checkpoint
-        note = f"Left out {some(sorted(keys), 3)}, which are all zeros, because transformers has no place for them."
+        note = f"Left out {some(sorted(keys), 3)}, which are all zeros, because transformers' model does not have them."
         return checkpoint.only(key for key in checkpoint if key not in keys).noting(note)
 
     def _rules(self) -> RuleList:
@@ -157,7 +157,7 @@ def apply(name: str, checkpoint: Checkpoint, to: str | None) -> Checkpoint:
     """Runs toward the recipe's library, or back from it if the keys are that library's."""
     check_choice("recipe", name, architectures(), RuleError)
     if name == trtllm.NAME:
-        raise RuleError(f"The {name} recipe writes one file for each rank.", Fix("write those", call="reshard"))
+        raise RuleError(f"The {name} recipe writes one file for each rank.", Fix("write those files", call="reshard"))
     library = next(recipe.library for recipe in shipped() if recipe.name == name)
     for recipe in (recipe for recipe in shipped() if recipe.library == library):
         theirs = recipe.fits(checkpoint, "theirs")
@@ -167,7 +167,10 @@ def apply(name: str, checkpoint: Checkpoint, to: str | None) -> Checkpoint:
         if ours and to in (None, recipe.data["layout"]):
             return recipe.forward(checkpoint)
         if ours:
-            note = f"It got {name}'s names in the {to} layout, but that library reads {recipe.data['layout']}'s."
+            note = (
+                f"The result has {name}'s keys in the {to} layout, but that library reads {recipe.data['layout']}'s "
+                "layout."
+            )
             return recipe.forward(checkpoint).noting(*warn([note]))
     model_type = checkpoint.config.get("model_type")
     raise RuleError(

@@ -17,7 +17,7 @@ _UNSET: tuple[object, ...] = (None, False, "default", {}, [])
 
 
 def has_key(checkpoint: Checkpoint, text: str) -> bool:
-    """Whether a key ends with the pattern; after "^", is the pattern; after "!", whether none does."""
+    """Whether some key ends with the pattern. A leading "^" matches from the key's start, and "!" negates."""
     if text.startswith("!"):
         return not has_key(checkpoint, text[1:])
     regex = any_ending([text.removeprefix("^")])
@@ -55,7 +55,10 @@ def configured(checkpoint: Checkpoint, wanted: Mapping[str, Any], recipe: str) -
     odd = [name for name, value in wanted.get("needs", {}).items() if old.get(name, value) != value]
     odd += ["head_dim"] if heads.from_config(config).size != heads.from_config(old).size else []
     if odd:
-        raise RuleError(f"The {recipe} recipe cannot express the {odd[0]} of {checkpoint.label}, {old.get(odd[0])!r}.")
+        raise RuleError(
+            f"The {recipe} recipe cannot express the {odd[0]} of {checkpoint.label}, {old.get(odd[0])!r}. The other "
+            "library's model would compute other results."
+        )
     places = list(wanted.get("warn", ()))
     if not wanted.get("keep", True):
         used = [place.partition(".")[0] for places in wanted["copy"].values() for place in places]
@@ -63,7 +66,10 @@ def configured(checkpoint: Checkpoint, wanted: Mapping[str, Any], recipe: str) -
         known = any_ending([*used, *config, *wanted.get("needs", ()), *wanted.get("ignore", ())])
         places += [name for name in old if not known.fullmatch(name)]
     lost = [place for place in dict.fromkeys(places) if _at(old, place) not in _UNSET and place != QUANTIZATION]
-    note = f"The other library has no counterpart for the config's {some(lost, 20)}. Set that there yourself."
+    note = (
+        f"The recipe has no counterpart for the config's {some(lost, 20)}. If the model needs those settings, give "
+        "them to the other library yourself."
+    )
     checkpoint = replace(checkpoint, config=config, config_name=wanted.get("file", "config.json"), sections=sections)
     return checkpoint.noting(*[note] * bool(lost), *(case["note"] for case in cases if "note" in case))
 

@@ -12,7 +12,7 @@ from xframe_ckpt.rules import heads
 from xframe_ckpt.tensors import backend_named
 from xframe_ckpt.transforms.roles.survey import needs_axes
 
-_TRANSPOSED_IN_PADDLE = (OUT_IN, for_ndim(OUT_IN, 3))  # what Paddle stores the other way round
+_TRANSPOSED_IN_PADDLE = (OUT_IN, for_ndim(OUT_IN, 3))  # a Linear's weight, and a stack of them
 
 
 class KnowsClasses(Protocol):

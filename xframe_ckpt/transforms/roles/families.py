@@ -21,7 +21,7 @@ _FIXED = {"keep": KEEP, "in_out": IN_OUT, "out_in": OUT_IN}
 class Role(NamedTuple):
     """How an architecture stores a matrix, or a stack of them."""
 
-    form: str  # "linear"; "head", which Paddle's libraries store either way round; or one that is the same in both
+    form: str  # "linear", "head" (which Paddle's libraries store in either orientation) or a name in _FIXED
     side: str = ""  # "reads" if its input is as wide as the model, and "writes" if its output is
 
     def axes(self, layout: str | None) -> Axes | None:
@@ -36,7 +36,7 @@ class Role(NamedTuple):
 
 
 class Family:
-    """Architectures that are asked together: a model's with its towers', or those that share some keys."""
+    """Architectures that are looked up together: a model's with its sub-models', or those that share some keys."""
 
     def __init__(self, name: str, architectures: Sequence[Architecture], *, is_named: bool = False) -> None:
         self.name, self.architectures = name, architectures
@@ -69,7 +69,7 @@ class FamilyMember(NamedTuple):
     measured: Axes | None  # what its shape says
 
     def axes(self, layout: str | None, *, is_stack: bool = False) -> Axes | None:
-        if is_stack:  # files have them either way round in both frameworks
+        if is_stack:  # both frameworks' files have stacks in either orientation
             return self.measured or self.role.axes(layout)
         if self.role.form == "head":
             return self.measured or (OUT_IN if layout == "torch" else None)
@@ -77,7 +77,7 @@ class FamilyMember(NamedTuple):
 
 
 def widths(checkpoint: Checkpoint) -> set[int]:
-    """The lengths of its norms, among which is the width of each of its towers."""
+    """The lengths of its norms' weights. The hidden size of each sub-model is among them."""
     vectors = ((key, entry.shape[0]) for key, entry in checkpoint.entries.items() if len(entry.shape) == 1)
     return {size for key, size in vectors if _NORM.search(key)} or set(filter(None, [heads.width(checkpoint.config)]))
 

@@ -50,7 +50,9 @@ def _from_builtin_names(survey: Survey) -> Claims:
         Evidence(Kind.NAME),
         {key: axes for key in survey.weights if (axes := attention.get(key) or names.axes_by_key(key))},
     )
-    doubt = Evidence(Kind.CONTESTED, "Paddle models store an attention layer with these keys either way round")
+    doubt = Evidence(
+        Kind.CONTESTED, "some Paddle models store an attention layer with these keys transposed, and others do not"
+    )
     yield doubt, {key: None for key, axes in attention.items() if axes is None}
 
 
@@ -105,7 +107,7 @@ def with_stated_roles(checkpoint: Checkpoint, roles: Mapping[str, str], prefixes
 
 
 def with_stated_layout(checkpoint: Checkpoint, layout: str | None, *, has_roles: bool) -> Checkpoint:
-    """A file's format is only a claim, which the user may overrule unless its shapes and names agree with it."""
+    """The user may overrule the layout that a file's format suggests, unless its shapes or names confirm that one."""
     if layout is None:
         return checkpoint
     if layout not in ("same", checkpoint.layout):
@@ -115,10 +117,10 @@ def with_stated_layout(checkpoint: Checkpoint, layout: str | None, *, has_roles:
             raise LayoutError(
                 f"{checkpoint.label} is in the {known} layout. The layout option describes the source, not the result.",
                 Fix("say what the source is", {"layout": known}),
-                Fix("overrule single weights", {"roles": ...}),
+                Fix("say how single weights are stored", {"roles": ...}),
             )
         if checkpoint.layout:
-            note = f"Read it in the {layout} layout, as you said, though it says {checkpoint.layout}."
+            note = f"Read the source in the {layout} layout, as you asked, though it says {checkpoint.layout}."
             checkpoint = checkpoint.noting(note)
         checkpoint = replace(checkpoint, layout=layout)
     doubts = {key: entry for key, entry in checkpoint.entries.items() if entry.evidence == UNKNOWN_LAYOUT}

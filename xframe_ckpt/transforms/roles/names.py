@@ -40,7 +40,7 @@ def axes_by_key(key: str) -> Axes | None:
 
 
 def attention_axes(entries: Mapping[str, Entry], layout: str | None) -> dict[str, Axes | None]:
-    """For the layers that have the keys of torch's MultiheadAttention. None where a weight could be either way.
+    """For the layers that have the keys of torch's MultiheadAttention. None where a weight's axes are unknown.
 
     paddle.compat stores such a layer as torch does, PaddleDetection as Paddle does, and other ports mix the two.
     """

@@ -62,7 +62,7 @@ class Survey:
 
 
 def by_shape(entry: Entry, wanted: Entry) -> bool | None:
-    """Whether to transpose, if only one way round fits."""
+    """Whether to transpose. None unless exactly one orientation has the wanted shape."""
     fits = {entry.shape: False, transposed_like(entry.shape, wanted): True}
     return fits.get(wanted.shape) if len(fits) == 2 else None
 

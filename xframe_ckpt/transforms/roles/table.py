@@ -12,7 +12,7 @@ from typing import Any
 
 PATH = Path(__file__).with_name("architectures.json")
 
-UNKNOWN = "unknown"  # an answer that keeps a shorter ending from speaking for the key
+UNKNOWN = "unknown"  # an entry with this value stops the search, so that no shorter ending is used
 _NUMBER = re.compile(r"(?:(?<=\.)|(?<=expert_))\d+(?=\.)")
 _OLD_LEAVES = {"gamma": "weight", "beta": "bias"}
 

@@ -47,8 +47,9 @@ def unknown_roles(checkpoint: Checkpoint, proposals: Mapping[str, Axes], *, has_
         e.evidence.detail for key in proposals if (e := checkpoint.entries[key]).known_by(Kind.CONTESTED) and e.evidence
     )
     lines = [
-        f"Cannot tell how {checkpoint.label} stores {count(len(proposals), 'matrix', 'matrices')}. "
-        "A wrong guess would load without error and compute wrong results.",
+        f"Cannot tell how {checkpoint.label} stores {count(len(proposals), 'matrix', 'matrices')}. A Linear's weight "
+        "is [out, in] in PyTorch and [in, out] in Paddle, while an embedding is the same in both. A wrong guess "
+        "would load without error and compute wrong results.",
         *(f"One reason: {doubt}." for doubt in doubts),
         table(rows[:_MOST_ROWS], ("pattern", "count", "shape", "proposed role"), "  "),
         *([f"  and {count(len(rows) - _MOST_ROWS, 'more pattern')}"] if len(rows) > _MOST_ROWS else []),
@@ -59,14 +60,14 @@ def unknown_roles(checkpoint: Checkpoint, proposals: Mapping[str, Axes], *, has_
     )
     fixes.append(Fix("accept the proposed roles", {"guess": True}))
     if not has_target:
-        fixes.append(Fix("ask the model that will load the result", {"like": ...}))
+        fixes.append(Fix("take the roles from the model that will load the result", {"like": ...}))
     if any("/" in key for key in checkpoint):
-        fixes.append(Fix("take one part only", {"select": ...}))
+        fixes.append(Fix("take only one part of the checkpoint", {"select": ...}))
     return UnknownRoleError("\n".join(lines), *fixes, keys=list(proposals), proposed_roles=roles)
 
 
 def _by_pattern(checkpoint: Checkpoint, proposals: Mapping[str, Axes]) -> dict[str, list[str]]:
-    """The keys, by patterns for the source's keys that they come from. A pattern covers no key that differs."""
+    """The keys, grouped under patterns for their keys in the source. A pattern matches only keys with one proposal."""
     origins = [
         (escape(source), key)
         for key, entry in checkpoint.entries.items()

@@ -16,7 +16,9 @@ _OTHER = re.compile(r"(?:pytorch_)?(model_\d+|custom_checkpoint_\d+)\.(?:safeten
 def notes(names: Sequence[str]) -> list[str]:
     """For a job that takes one model from a folder with these files."""
     others = list(_others(names).values())
-    return [f"Took accelerate's first model, and left {some(others)}. To take one, name its file."] * bool(others)
+    return [
+        f"Took accelerate's first model, and ignored {some(others)}. To take one of those, give the path of its file."
+    ] * bool(others)
 
 
 def add_state(weights: Checkpoint) -> Checkpoint:

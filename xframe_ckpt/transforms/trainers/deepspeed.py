@@ -59,7 +59,10 @@ def read(folder: AnyPath, names: Sequence[str], plan: object, replicas: str) -> 
         )
     result = from_torch_files("DeepSpeed", weights, folder, [folder / name for name in names], state)
     result = result if result.config else folders.with_nearby_config(result, folder.parent)
-    notes += ["Without ZeRO's own files, the weights have the training's dtype."] * (not stages[0].ranks)
+    notes += [
+        "No float32 master weights were read from ZeRO's optimizer files, so the weights have the dtype that they "
+        "were trained in."
+    ] * (not stages[0].ranks)
     return result.noting(*notes)
 
 
@@ -78,7 +81,7 @@ def _pipeline_layers(folder: AnyPath, names: Sequence[str]) -> Tensors:
 
 
 def _check_layers(folder: AnyPath, names: Sequence[str], stages: Sequence["_Stage"], weights: Tensors) -> list[str]:
-    """Refuse a pipeline that lacks a layer of which its stages know. Gives notes on those that they cannot tell of."""
+    """Refuse a pipeline that lacks the file of a layer with parameters. Returns notes on layers that may have none."""
     held = {int(found[1]) for name in names if (found := _LAYER.fullmatch(name))}
     listed = {key.partition(".")[0] for stage in stages for key in stage.listed_keys() if key not in weights}
     lost = sorted({int(layer) for layer in listed if layer.isdecimal()} - held)
@@ -93,7 +96,10 @@ def _check_layers(folder: AnyPath, names: Sequence[str], stages: Sequence["_Stag
             f"{folder} is a checkpoint of a pipeline with {trained} parameters, but its layers hold {len(weights)}. "
             f"It lacks {' or '.join([*gaps, 'a last layer'])}. Copy all of it."
         )
-    return [f"It has no file for {some(gaps)}, which is right only for a plain function."] * bool(gaps)
+    return [
+        f"The pipeline has no file for {some(gaps)}. That is right only if those layers are plain functions, without "
+        "weights."
+    ] * bool(gaps)
 
 
 def _scheduler(state: Mapping[str, Any]) -> Any:
@@ -162,7 +168,7 @@ class _Stage:
         _check_used(flats[0], start, slack=1)
 
     def optimizer(self) -> tuple[dict[str, dict[str, Any]], list[dict[str, Any]]]:
-        """The slots by key, and the groups."""
+        """The optimizer's state by weight key, and its parameter groups."""
         inner = [rank["optimizer_state_dict" if self.is_zero3 else "base_optimizer_state"] for rank in self.ranks]
         states = [[own["state"][index] for index in sorted(own["state"])] for own in inner]
         groups = [  # a group's "params" are flat vectors, of which stage 3 may have several
@@ -174,7 +180,7 @@ class _Stage:
             if name != "step" and isinstance(value, LazyTensor) and value.ndim:
                 for key, tensor in self.unflattened([[state[name] for state in own] for own in states]).items():
                     slots.setdefault(key, {})[name] = tensor
-        for index, shapes in enumerate(self.shapes if slots else ()):  # a vector's numbers hold for all that is in it
+        for index, shapes in enumerate(self.shapes if slots else ()):  # scalars apply to a whole flat vector
             state = states[0][index if len(states[0]) == len(self.shapes) else 0]
             numbers = {name: value for name, value in state.items() if not getattr(value, "ndim", 0)}
             if (step := state.get("step", groups[0].get("step"))) is not None:
@@ -186,7 +192,7 @@ class _Stage:
 
 def _cut_out(flat: LazyTensor, start: int, shape: Shape) -> LazyTensor:
     if (stop := start + math.prod(shape)) > flat.shape[0]:
-        raise ContentsError("its ranks hold fewer values than its model needs. They are of two saves.")
+        raise ContentsError("its ranks hold fewer values than its model needs. The files may come from two saves.")
     return LAZY.reshape(LAZY.take(flat, range(start, stop), 0), shape)
 
 

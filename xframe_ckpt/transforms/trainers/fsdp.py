@@ -29,7 +29,10 @@ def read(folder: AnyPath, names: Sequence[str], plan: object, replicas: str) -> 
         return None
     first, *_ = files = [read_file(folder / match[0]) for match in ranks]
     if any("_flat_param" in key for key in first):
-        raise SourceError(f"{folder} has FSDP's local state dicts, which hold no names or shapes. Save a sharded one.")
+        raise SourceError(
+            f"{folder} has FSDP's local state dicts, which hold no names or shapes. Save it with "
+            "StateDictType.SHARDED_STATE_DICT or FULL_STATE_DICT."
+        )
     if not (sharded := {key: tensor for key, tensor in first.items() if isinstance(tensor, Chunks)}):
         return None
     entries = {}

@@ -18,7 +18,10 @@ def add_state(weights: Checkpoint) -> Checkpoint:
     if _AS_TRAINED.keys() <= top.keys() and "ema" not in top:
         skeleton = {_AS_TRAINED.get(name, name): node for name, node in top.items()}
 
-        note = "Lightning's state_dict is the average here, so the network's weights are those in current_model_state."
+        note = (
+            "This Lightning checkpoint's state_dict holds averaged weights, so the trained weights were taken from "
+            "current_model_state."
+        )
         weights = _rearranged(weights, skeleton).noting(note)
     return with_state(weights, {"step": partial(top.get, "global_step")}) if "loops" in top else weights
 

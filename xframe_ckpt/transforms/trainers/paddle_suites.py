@@ -24,7 +24,7 @@ def add_state(weights: Checkpoint) -> Checkpoint:
         state["ema"] = partial(_entries, read_file(average))
     if is_file(trained := path.with_suffix(".pdema")):
         state["ema"] = partial(_entries, weights)
-        note = f"{path.name} is the average, so the network's weights are those in {trained.name}."
+        note = f"{path.name} holds averaged weights, so the trained weights were taken from {trained.name}."
         weights = replace(read_file(trained), origin=weights.origin, config=weights.config).noting(note)
     return with_state(weights, state)
 

@@ -1,4 +1,4 @@
-"""A run's folder means its latest step."""
+"""Finding the latest step in a training run's folder."""
 
 import math
 import re
@@ -19,7 +19,7 @@ _LAST_FILES = ("latest.pdparams", "model_final.pdparams")
 
 
 def named_step(folder: AnyPath) -> AnyPath | None:
-    """DeepSpeed and Megatron name it in a text file."""
+    """The step that DeepSpeed or Megatron names as the latest, in a text file."""
     for name in ("latest", "latest_checkpointed_iteration.txt"):
         if is_file(folder / name):
             tag = open_file(folder / name).read_text_file().decode(errors="replace").strip()
@@ -54,14 +54,14 @@ def _latest_of_lightning(folder: AnyPath, files: list[re.Match[str]]) -> str:
     lasts = sorted((found[0] for found in files if not found["step"]), key=versions.__getitem__)
     if lasts and steps[furthest := max(lasts, key=steps.__getitem__)] > steps[lasts[-1]]:
         raise SourceError(
-            f"{folder} holds several runs. {lasts[-1]} is of the latest, and {furthest} has a higher step. "
-            "Name one of the files."
+            f"{folder} holds several runs. {lasts[-1]} is from the latest run, but {furthest} has a higher step. Give "
+            "the path of the file that you want."
         )
     return max(steps, key=lambda name: (steps[name], versions[name], name in lasts))
 
 
 def _step_in(last: AnyPath) -> float:
-    """One that does not say is taken at its name."""
+    """The step in a last.ckpt. If it has none, it counts as the latest."""
     path = last / "meta.pt" if is_dir(last) else last
     step = dict(tree.children(read_file(path).skeleton)).get("global_step") if is_file(path) else None
     return step if isinstance(step, int) else math.inf

@@ -33,7 +33,7 @@ def read_distributed(folder: AnyPath) -> Checkpoint | None:
 
 
 def with_state(weights: Checkpoint, state: State) -> Checkpoint:
-    """What it has already comes first."""
+    """Adds training state. A part that `weights` already has is kept."""
     return replace(weights, origin=replace(weights.origin, training_state={**state, **weights.origin.training_state}))
 
 

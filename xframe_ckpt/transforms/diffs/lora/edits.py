@@ -32,7 +32,10 @@ class Edit:
         if self.update:
             tensor = self.update.applied(key, tensor)
         if self.added and self.added.shape != tensor.shape:
-            raise DiffError(f"It adds {list(self.added.shape)} to {key!r}, which does not fit the base.")
+            raise DiffError(
+                f"The adapter adds a bias of shape {list(self.added.shape)} to {key!r}, which does not fit the base. "
+                "Is that its base model?"
+            )
         return LAZY.add(tensor, self.added) if self.added else tensor
 
     def is_like(self, other: "Edit", key: str, old: LazyTensor) -> bool:
@@ -64,7 +67,7 @@ def edits_of(finder: Finder, entries: Mapping[str, Entry], scale: float) -> dict
             if len(parts) == 1:
                 continue
         if edit.update:
-            raise DiffError(f"Two of its layers are for {key!r}. {USE_ITS_LIBRARY}")
+            raise DiffError(f"Two of the adapter's layers are for {key!r}. {USE_ITS_LIBRARY}")
         shape = (edit.value or weight.tensor).shape
         if name in settings.parameters(plain(module)):
             is_transposed = len(shape) == 3 and _is_stack_transposed(name, parts, weight, orientations, adapter)
@@ -74,7 +77,9 @@ def edits_of(finder: Finder, entries: Mapping[str, Entry], scale: float) -> dict
         edit.update = Update.of(name, parts, shape, is_transposed, settings, scale)
         if delta := edit.update.bias_delta():
             if bias_key(key) not in entries:
-                raise DiffError(f"It adds to {bias_key(key)!r}, which {finder.base.label} lacks.")
+                raise DiffError(
+                    f"The adapter adds to {bias_key(key)!r}, which {finder.base.label} lacks. {USE_ITS_LIBRARY}"
+                )
             found.setdefault(bias_key(key), Edit()).added = delta
     return found
 
@@ -84,7 +89,9 @@ def _target(module: str, finder: Finder, entries: Mapping[str, Entry]) -> str:
     adapter = finder.adapter
     names = [name for name in adapter.targets(module) if finder.key(name) in entries]
     if not names:
-        raise DiffError(f"It adapts {plain(module)!r}, which {finder.base.label} lacks. Is that its base model?")
+        raise DiffError(
+            f"The adapter has a LoRA for {plain(module)!r}, which {finder.base.label} lacks. Is that its base model?"
+        )
     parameters = [name for name in names if name in adapter.settings.parameters(plain(module))]
     if len(parameters) < 2:
         return names[0]
@@ -92,12 +99,15 @@ def _target(module: str, finder: Finder, entries: Mapping[str, Entry]) -> str:
         n for n in parameters if products.fitting_orientations(n, adapter.layers[module], entries[finder.key(n)].shape)
     ]
     if len(fitting) > 1:
-        raise DiffError(f"Its {module!r} fits each of {some(fitting)}. {USE_ITS_LIBRARY}")
+        raise DiffError(
+            f"Cannot tell which parameter the LoRA {module!r} is for: it fits each of {some(fitting)}. "
+            f"{USE_ITS_LIBRARY}"
+        )
     return (fitting or parameters)[0]
 
 
 def _stack_orientations(finder: Finder, targets: Mapping[str, str], entries: Mapping[str, Entry]) -> set[bool]:
-    """Which way round the products go, in the stacks of experts that are not square."""
+    """For the stacks of experts that are not square, whether B @ A must be transposed to fit."""
     found: set[bool] = set()
     for module, name in targets.items():
         shape = entries[finder.key(name)].shape
@@ -121,14 +131,20 @@ def _is_stack_transposed(
     is_recent = all(map(str.isdecimal, version)) and [*map(int, version)] >= [0, 22]
     if is_recent and (weight.axes or ())[1:] == OUT_IN:
         return False
-    raise DiffError(f"The experts in {name!r} are square, so its LoRA fits either way round. {USE_ITS_LIBRARY}")
+    raise DiffError(
+        f"The experts in {name!r} are square, so their shapes do not show whether the LoRA needs transposing. "
+        f"{USE_ITS_LIBRARY}"
+    )
 
 
 def _oriented(key: str, value: LazyTensor, old: Entry | None, finder: Finder) -> LazyTensor:
-    """Paddle's libraries store an output head either way round, which a base from torch cannot know."""
+    """Paddle's libraries store an output head in either orientation, and a base from torch does not show which."""
     if not (old and old.is_linear and value.ndim == 2 and finder.base.converted_from and "head" in key):
         return value
     if value.shape[0] == value.shape[1]:
-        raise DiffError(f"Its {key!r} is square, so it fits either way round. Use the base that Paddle saved.")
+        raise DiffError(
+            f"The adapter's {key!r} is square, so its shape does not show whether it needs transposing. Merge it into "
+            "the base that Paddle saved."
+        )
     inputs = (old.axes or ()).index("in")
     return value if value.shape[inputs] == old.shape[inputs] else transposed(value)

@@ -37,9 +37,16 @@ def converted(source: Checkpoint, layout: str, like: Checkpoint | None = None) -
         lacking = [
             name for name in (*(f"{m}.weight" for m in adapter.layers), *adapter.whole) if not finder.present([name])
         ]
-        raise MismatchError(f"{finder.base.label} has no place for {some(lacking, 3)} of {source.label}.", keys=lacking)
+        raise MismatchError(
+            f"{finder.base.label} has no layers for {some(lacking, 3)} of {source.label}. Is that its base model?",
+            keys=lacking,
+        )
     if len(pairs := {(settings.rank(module), settings.alpha(module)) for module in adapter.layers}) != 1:
-        raise DiffError(f"{source.label} needs one rank and one alpha for all its layers, as Paddle has.", _MERGE)
+        raise DiffError(
+            f"{source.label} cannot be converted, because Paddle's libraries need one rank and one alpha for all of "
+            "an adapter's layers.",
+            _MERGE,
+        )
     (rank, alpha), rename = pairs.pop(), finder.key if finder else unwrapped
     layers = {rename(f"{module}.weight").removesuffix(".weight"): pair for module, pair in adapter.layers.items()}
     whole = {rename(name): entry.tensor for name, entry in adapter.whole.items()}
@@ -65,7 +72,7 @@ def converted(source: Checkpoint, layout: str, like: Checkpoint | None = None) -
 
 
 def _check_portable(adapter: Adapter) -> None:
-    """Both libraries have plain LoRA on linear layers. Only a base could say which way round a whole matrix goes."""
+    """Both libraries have plain LoRA on linear layers. Only a base could show if a whole matrix needs transposing."""
     adapter.check_not_fused()
     odd = [
         module
@@ -73,9 +80,17 @@ def _check_portable(adapter: Adapter) -> None:
         if pair.keys() != {"A", "B"} or pair["A"].ndim != 2 or adapter.settings.parameters(plain(module))
     ]
     if odd:
-        raise DiffError(f"{adapter.label} has more than a plain LoRA of a linear layer for {some(odd, 3)}.", _MERGE)
+        raise DiffError(
+            f"{adapter.label} cannot change frameworks, because it has more than a plain LoRA of a linear layer for "
+            f"{some(odd, 3)}.",
+            _MERGE,
+        )
     if matrices := [name for name, entry in adapter.whole.items() if len(entry.shape) > 1]:
-        raise DiffError(f"{adapter.label} replaces {some(matrices, 3)}, which the libraries store differently.", _MERGE)
+        raise DiffError(
+            f"{adapter.label} cannot change frameworks, because it replaces {some(matrices, 3)}, which the two may "
+            "store differently.",
+            _MERGE,
+        )
 
 
 def for_model(source: Checkpoint, model: Checkpoint, layers: Mapping[str, Any], active: object) -> Checkpoint:
@@ -102,7 +117,10 @@ def for_model(source: Checkpoint, model: Checkpoint, layers: Mapping[str, Any], 
     for whole, entry in adapter.whole.items():
         key = own.whole.get(found := finder.key(whole), whole)
         if whole in adapter.copies and found not in own.copies and len(shared.get(model.get(key), ())) > 1:
-            raise MismatchError(f"{source.label} has its own copy of {whole!r}, which {model.label} ties to another.")
+            raise MismatchError(
+                f"{source.label} has its own copy of {whole!r}, which {model.label} ties to another weight. Build the "
+                "model from the adapter's config."
+            )
         tensors[key] = entry.tensor
     needed = {key for keys in own.layers.values() for key in keys.values()} | {
         own.whole[n] for n in own.copies & own.whole.keys()
@@ -115,7 +133,7 @@ def for_model(source: Checkpoint, model: Checkpoint, layers: Mapping[str, Any], 
 
 
 def _check_layer(adapter: Adapter, module: str, layer: Any, name: str) -> None:
-    """The scale and the token indices are no tensors, so loading would not change them."""
+    """The scale and the token indices are not tensors, so a load cannot set them. The model's must already agree."""
 
     def of_adapter(attribute: str) -> Any:
         value = getattr(layer, attribute, None)

@@ -48,7 +48,7 @@ class Finder:
 
     @cached_property
     def absent(self) -> int:
-        """How many of the adapter's layers and tensors have no place in the base."""
+        """How many of the adapter's layers and tensors the base lacks."""
         layers = sum(not self.present(self.adapter.targets(module)) for module in self.adapter.layers)
         return layers + len(self.adapter.whole) - len(self.present(self.adapter.whole))
 

@@ -122,7 +122,7 @@ def _new_key_notes(
         alike = by_shape.get(tensor.shape, [])
         if alike and (edit.is_copy or all(measures.gap(entries[other].tensor, tensor, 0).values for other in alike)):
             raise DiffError(
-                f"{adapter.label} replaces {key!r}, which {base.label} lacks. Of that shape it has {some(alike, 3)}. "
-                "Rename the right one in the base, or apply the adapter to the live model."
+                f"{adapter.label} replaces {key!r}, which {base.label} lacks. It may be one of {some(alike, 3)}, "
+                "which have the same shape. Rename the right one in the base, or apply the adapter to the live model."
             )
     return [f"The adapter added {some(new)}."] if new else []

@@ -69,9 +69,15 @@ class Update:
         if a.ndim > 2 and a.shape[0] == rank != b.shape[1]:
             raise DiffError(f"{name!r} is a grouped convolution, whose LoRA cannot be merged. Keep it as an adapter.")
         if not a.shape[0] == b.shape[1] == math.prod(b.shape[1:]) == rank * experts > 0:
-            raise SourceError(f"{name!r} has rank {a.shape[0] / (experts or 1):g}, but its config says {rank}.")
+            raise SourceError(
+                f"{name!r} has rank {a.shape[0] / (experts or 1):g}, but its config says {rank}. Use the config that "
+                "was saved with these weights."
+            )
         if (MAGNITUDE in parts) != bool(settings.config.get("use_dora")):
-            raise SourceError(f"{name!r} and its config disagree on whether it has DoRA's lora_magnitude_vector.")
+            raise SourceError(
+                f"{name!r} and the config's use_dora disagree on whether it has DoRA's lora_magnitude_vector. Use the "
+                "config that was saved with these weights."
+            )
         if MAGNITUDE in parts and ("B.bias" in parts or experts > 1):
             raise DiffError(f"{name!r} has DoRA with a bias or with experts. {USE_ITS_LIBRARY}")
         rights = LAZY.reshape(a, (experts, a.shape[0] // experts, math.prod(a.shape[1:])))
@@ -96,7 +102,8 @@ class Update:
         )
         if not fits or (self.magnitude and math.prod(self.magnitude.shape) != weight.shape[self.magnitude_axis]):
             raise DiffError(
-                f"It adds {list(delta.shape)} to {key!r}, which does not fit the base's {list(weight.shape)}."
+                f"The adapter adds {list(delta.shape)} to {key!r}, which does not fit the base's "
+                f"{list(weight.shape)}. Is that its base model?"
             )
         delta = LAZY.reshape(delta, weight.shape)
         if self.magnitude is None:
@@ -129,7 +136,7 @@ def factors_of(name: str, parts: Mapping[str, LazyTensor]) -> tuple[LazyTensor, 
         or min(a.ndim, b.ndim) < 2
         or ("B.bias" in parts and parts["B.bias"].shape != b.shape[:1])
     ):
-        raise SourceError(f"It lacks a usable lora_A or lora_B for {name!r}.")
+        raise SourceError(f"The adapter lacks a usable lora_A or lora_B for {name!r}.")
     return a, b
 
 
@@ -159,9 +166,14 @@ def with_rows(key: str, weight: LazyTensor, indices: list[int], rows: LazyTensor
     size, places = weight.shape[0], {index: at for at, index in enumerate(indices)}
     added = sorted(index for index in places if index >= size)
     if rows.shape != (len(places), *weight.shape[1:]) or len(places) != len(indices):
-        raise SourceError(f"Its trained rows of {key!r}, {list(rows.shape)}, do not fit their indices or the base.")
+        raise SourceError(
+            f"The adapter's trained rows of {key!r} have the shape {list(rows.shape)}, and do not fit their indices "
+            "or the base."
+        )
     if added != list(range(size, size + len(added))):
-        raise DiffError(f"It trains row {added[-1]} of {key!r}, which has {size}. Resize the base's embeddings first.")
+        raise DiffError(
+            f"The adapter trains row {added[-1]} of {key!r}, which has {size} rows. Resize the base's embeddings first."
+        )
     runs: list[list[int]] = []
     for index in sorted(places):
         if runs and runs[-1][-1] == index - 1:

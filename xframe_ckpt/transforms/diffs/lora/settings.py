@@ -118,14 +118,14 @@ class Settings:
 
     def scaling(self, name: str) -> float:
         if (rank := self.rank(name)) <= 0:
-            raise SourceError(f"Its config gives {name!r} the rank {rank}.")
+            raise SourceError(f"The adapter's config gives {name!r} the rank {rank}, which must be positive.")
         return float(self.alpha(name) / (math.sqrt(rank) if self.is_rslora else rank))
 
     def _for_layer(self, field: str, patterns: str, name: str) -> Any:
         try:
             return self._patterns[patterns].first(name, self.config[field])
         except re.error as error:
-            raise SourceError(f"Its {patterns} has a malformed pattern: {error}.") from error
+            raise SourceError(f"The adapter's {patterns} has a malformed pattern: {error}.") from error
 
     @cached_property
     def _patterns(self) -> dict[str, _Patterns]:
@@ -146,5 +146,7 @@ class Settings:
         if isinstance(found, dict):
             found = next((rows for name, rows in found.items() if module.endswith(name)), None)
         if not (isinstance(found, list) and all(isinstance(row, int) and row >= 0 for row in found)):
-            raise SourceError(f"Its trainable_token_indices do not say which rows of {module!r} were trained.")
+            raise SourceError(
+                f"The adapter's trainable_token_indices do not say which rows of {module!r} were trained."
+            )
         return found

@@ -27,7 +27,7 @@ _USE_LIVE = "Give the live model as the base."
 class Ties:
     groups: list[list[str]]  # those that the adapter touches. Each starts with its embedding, if it has one.
     aliases: dict[str, Entry]  # the members that the base leaves out
-    is_complete: bool  # a model has told them, and not only our table, which knows just the head
+    is_complete: bool  # they come from a model or its class. Our table knows only the output head's tie.
 
     @classmethod
     def of(cls, finder: Finder, found: ModelClass | None) -> "Ties":
@@ -94,7 +94,7 @@ def _joined(groups: Iterable[list[str]]) -> list[list[str]]:
 
 
 def edits_through_tie(keys: list[str], edits: Mapping[str, Edit], base: Checkpoint) -> dict[str, Edit]:
-    """Each member's edit in the adapted model, where one member's may reach the others."""
+    """The edit of each key of a tie. In the adapted model, a change to one may reach the others."""
     own = {key: edits.get(key, Edit()) for key in keys}
     leader = next((key for key in keys if own[key].value and not own[key].is_copy), None)
     for key in keys:
@@ -121,14 +121,17 @@ def is_still_tied(own: Mapping[str, Edit], entries: Mapping[str, Entry]) -> bool
 
 
 def check_known(base: Checkpoint, ties: Ties, edits: Mapping[str, Edit]) -> None:
-    """A language model that nothing here knows, and whose file has no head, has tied it under an unknown name."""
+    """Refuses to change the embedding of an unknown language model whose file has no head, since the two are tied."""
     size, names = base.config.get("vocab_size"), str(base.config.get("architectures"))
     if ties.is_complete or ties.aliases or not base.config.get(_FLAG, "LM" in names or "Generation" in names):
         return
     tables = [key for key, tensor in base.items() if tensor.ndim == 2 and size in tensor.shape]
     edit = edits.get(tables[0]) if len(tables) == 1 else None
     if edit and (edit.update or edit.is_copy):
-        raise DiffError(f"It changes {tables[0]!r}, which seems tied to a head that the file leaves out. {_USE_LIVE}")
+        raise DiffError(
+            f"The adapter changes {tables[0]!r}, which seems tied to an output head that the file leaves out. "
+            f"{_USE_LIVE}"
+        )
 
 
 def untied_config(base: Checkpoint, ties: Ties, found: ModelClass | None) -> Mapping[str, Any]:
@@ -136,7 +139,9 @@ def untied_config(base: Checkpoint, ties: Ties, found: ModelClass | None) -> Map
     if not base.config:
         return {}
     if found and found.when_untied is None:
-        raise DiffError(f"{base.label} computes something else without {_FLAG}, so it cannot be untied.")
+        raise DiffError(
+            f"{base.label} computes something else without {_FLAG}, so it cannot be untied. Keep the adapter unmerged."
+        )
     size = base.config.get("vocab_size")
     has_bias = any(key.endswith("bias") and tensor.shape == (size,) for key, tensor in base.items())
     if not ties.is_complete and (has_bias or base.config.get("is_encoder_decoder")):
@@ -168,7 +173,8 @@ def tie_error(label: str, keys: list[str], changed: Collection[str]) -> DiffErro
     others = [other for other in keys if other != key]
     partner = next((other for other in reversed(others) if other not in changed), others[0])
     return DiffError(
-        f"{label} changes {key!r}, which is tied to {partner!r}.",
-        Fix("make them two tensors, for a model that keeps them apart", {"untie": True}, "apply_diff"),
+        f"{label} changes {key!r}, which is tied to {partner!r}. They differ in the adapted model, so one tensor "
+        "cannot hold both.",
+        Fix("make them two tensors, for a model that is built untied", {"untie": True}, "apply_diff"),
         keys=[key, partner],
     )

@@ -21,12 +21,15 @@ _PACKING = Packing(4, order="evens first")
 def read(layer: Layer) -> Weight:
     version = str(layer.settings.get("format") or layer.settings.get("version") or "gemm").lower().rpartition(".")[2]
     if version != "gemm" or layer.settings.get("bits", 4) != 4:
-        raise UnsupportedError(f"it is AWQ's version {version!r} at {layer.settings.get('bits')} bits, not 'gemm' at 4")
+        raise UnsupportedError(
+            f"it is AWQ's version {version!r} at {layer.settings.get('bits')} bits, and only 'gemm' at 4 bits is "
+            "supported"
+        )
     scales, words = layer.take("{layer}scales", ndim=2), layer.take("{layer}qweight", ndim=2)
     (count, outputs), inputs = scales.shape, words.shape[0]
     zeros = layer.take("{layer}qzeros", (count, words.shape[1]))
     if words.shape[1] * 8 != outputs or {words.dtype, zeros.dtype} != {"int32"}:
-        raise MalformedError(f"its qweight and scales are {words} and {scales}")
+        raise MalformedError(f"its qweight and scales do not fit together: they are {words} and {scales}")
     codes, zeros = (transposed(_PACKING.unpack(each, outputs)) for each in (words, zeros))
     block = 1, layer.group_size(inputs, count)
     parts = {
@@ -39,7 +42,7 @@ def read(layer: Layer) -> Weight:
 
 def _store(fields: LazyTensor) -> LazyTensor:
     if fields.shape[0] % 8:
-        raise UnsupportedError("it packs 8 outputs into each word")
+        raise UnsupportedError("AWQ packs 8 outputs into each int32, so their number must be a multiple of 8")
     return _PACKING.pack(transposed(fields))
 
 

@@ -107,7 +107,9 @@ def read_8_bits(layer: Layer) -> Weight | None:
     if layer.has("{key}_format"):
         parts["{key}_format"] = scalar(layer, "{key}_format")
         if dtypes.kind(parts["{key}_format"].tensor.dtype) != "integer" or parts["{key}_format"].tensor.numpy().any():
-            raise UnsupportedError("its weight_format is an order for old GPUs")
+            raise UnsupportedError(
+                "its weight_format says that its values are reordered for an old GPU, which is not supported"
+            )
     scales = Scaled(largest.shape, "float32", as_float32(largest), constant(np.full((1, 1), 127, np.float32)), "divide")
     values = dequantized(LAZY.view(codes, "uint8"), bytes_as("int8"), scales, (1, ALL))
     return Weight("bitsandbytes int8", values, parts, axes=OUT_IN)

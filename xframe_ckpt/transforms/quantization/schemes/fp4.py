@@ -35,11 +35,11 @@ def read_gpt_oss(layer: Layer) -> Weight:
     blocks = layer.take("{key}_blocks", ndim=4)
     scales, (experts, outputs, count, size) = layer.take("{key}_scales", blocks.shape[:3]), blocks.shape
     if (size, blocks.dtype, scales.dtype) != (16, "uint8", "uint8"):
-        raise MalformedError(f"its blocks and scales are {blocks} and {scales}")
+        raise MalformedError(f"its blocks and scales are {blocks} and {scales}, which is not MXFP4's form")
 
     def store(codes: LazyTensor) -> LazyTensor:
         if codes.shape[-1] % 32:
-            raise UnsupportedError("it has whole blocks of 32 inputs")
+            raise UnsupportedError("its inputs must be whole blocks of 32")
         return LAZY.reshape(_PACKING.pack(codes), (*codes.shape[:-1], codes.shape[-1] // 32, 16))
 
     codes = _PACKING.unpack(LAZY.reshape(blocks, (experts, outputs, count * 16)), count * 32)
@@ -61,13 +61,13 @@ def _read(layer: Layer, name: str, overall: str, operation: Literal["divide", "m
     """compressed-tensors divides by the weight's overall scale, and ModelOpt multiplies."""
     words, stored = layer.take(name, ndim=2), layer.take("{key}_scale", ndim=2)
     if stored.dtype not in ("uint8", "float8_e4m3fn"):
-        raise UnsupportedError(f"the scales of its 4-bit codes are {stored.dtype}")
+        raise UnsupportedError(f"the scales of its 4-bit values are {stored.dtype}, and not uint8 or float8_e4m3fn")
     is_nv, codes = stored.dtype != "uint8" or layer.has(overall), _PACKING.unpack(words, 2 * words.shape[1])
     scales, block = as_float32(stored), (1, 16 if is_nv else 32)
     parts = {name: Part(codes, (1, 1), _PACKING.pack), "{key}_scale": Part(stored, block)}
     if is_nv:
         if stored.dtype == "uint8":
-            raise UnsupportedError("its scales are in a kernel's own order")
+            raise UnsupportedError("its scales are reordered for a GPU kernel, which is not supported")
         parts[overall] = scalar(layer, overall)
         factor = as_float32(parts[overall].tensor)
         scales = Scaled(scales.shape, "float32", scales, factor, operation)

@@ -27,7 +27,9 @@ def read(layer: Layer) -> Weight | None:
     if words.shape[1] != outputs and not layer.settings:
         return None
     if bits not in (2, 3, 4, 8) or words.shape[1] != outputs or {words.dtype, zeros.dtype} != {"int32"}:
-        raise MalformedError(f"its qweight, qzeros and scales are {words}, {zeros} and {scales}")
+        raise MalformedError(
+            f"its qweight, qzeros and scales do not fit together: they are {words}, {zeros} and {scales}"
+        )
     packing, inputs = Packing(bits), words.shape[0] * 32 // bits
     layer.take("{layer}qzeros", (count, packing.words(outputs)))
     version = _version(layer, packing.unpack(zeros, outputs), bits)
@@ -37,7 +39,9 @@ def read(layer: Layer) -> Weight | None:
 
     def pack(fields: LazyTensor) -> LazyTensor:
         if fields.shape[-1] % packing.period[0]:
-            raise UnsupportedError(f"it packs {packing.period[0]} values at a time")
+            raise UnsupportedError(
+                f"GPTQ packs {packing.period[0]} values at a time, so its size must be a multiple of that"
+            )
         return packing.pack(fields)
 
     def store_zeros(tensor: LazyTensor) -> LazyTensor:
@@ -67,7 +71,9 @@ def _version(layer: Layer, zeros: LazyTensor, bits: int) -> int:
     if layer.settings:
         stated = str(layer.settings.get("checkpoint_format") or layer.settings.get("format") or "gptq")
         if stated not in ("gptq", "gptq_v2") or layer.settings.get("is_marlin_format"):
-            raise UnsupportedError(f"its checkpoint_format is {stated!r}")
+            raise UnsupportedError(
+                f"its checkpoint_format is {stated!r} or Marlin's, and only 'gptq' and 'gptq_v2' are supported"
+            )
         return 1 + (stated == "gptq_v2")
     seen, middle = np.unique(LAZY.take(zeros, range(1), 0).numpy()).tolist(), 1 << (bits - 1)
     if seen not in ([middle - 1], [middle]):  # as a symmetric weight's zeros are

@@ -27,7 +27,9 @@ def read(layer: Layer) -> Weight | None:
     widths = [bits for bits in layer.stated("num_bits") or range(1, 9) if bits in range(1, 9)]
     widths = list({bits for bits in widths if words.shape == (outputs, Packing(bits).words(inputs))})
     if len(widths) != 1:
-        raise MalformedError(f"its words are {list(words.shape)}, which does not fit the shape {[outputs, inputs]}")
+        raise MalformedError(
+            f"its packed values have the shape {list(words.shape)}, which does not fit a weight of {[outputs, inputs]}"
+        )
     packing, stored = Packing(widths[0]), layer.take("{key}_scale")
     scales = stored if stored.ndim == 2 else LAZY.reshape(stored, (int(np.prod(stored.shape)), 1))
     groups = layer.take(_GROUPS, (inputs,)) if layer.has(_GROUPS) else None

@@ -1,6 +1,7 @@
-"""Paddle's weight_quantize: int8 or int4 codes in the order that one generation of GPUs reads them.
+"""Paddle's weight_quantize: int8 or int4 codes, in the order in which one generation of GPUs reads them.
 
-No file says which generation. But each channel's largest code is the largest there is, which only one reading shows.
+No file says which generation. But each channel's largest code is the largest possible one, and that is true only when
+the codes are read in the right order.
 """
 
 from functools import partial
@@ -34,7 +35,7 @@ def read(layer: Layer) -> Weight:
     if stored.dtype != "int8" or layer.settings.get("apply_hadamard"):
         raise UnsupportedError("it is not plain weight_only_int8 or weight_only_int4")
     if outputs not in (stored.shape[0], 2 * stored.shape[0]) or scales.ndim > 2:
-        raise MalformedError(f"its codes and scales are {stored} and {scales}")
+        raise MalformedError(f"its quant_weight and weight_scale do not fit together: they are {stored} and {scales}")
     bits, is_flat = 8 * stored.shape[0] // outputs, scales.ndim == 1
     scales = LAZY.reshape(scales, (outputs, 1)) if is_flat else transposed(scales)
     block = 1, layer.group_size(inputs, scales.shape[1])
@@ -47,7 +48,10 @@ def read(layer: Layer) -> Weight:
             order for order, codes in readings.items() if _reaches_limit(codes, _table(order, bits), bits, block[1])
         ]
     if len(fitting) != 1:
-        raise UnsupportedError('its codes do not show which GPUs they are for. Put "arch" in its quantization_config')
+        raise UnsupportedError(
+            'its values are ordered for one generation of GPUs, and do not show which. Put "arch", such as 70 or 80, '
+            "in its quantization_config"
+        )
     (order,) = fitting
     parts = {
         "{layer}quant_weight": Part(readings[order], (1, 1), partial(_store, order, bits)),

@@ -60,7 +60,7 @@ def _grid(layer: Layer, name: str, shape: Shape) -> Part:
 
 
 def _block(layer: Layer, shape: Shape, grid: Shape, *, is_grid: bool) -> tuple[Shape, bool]:
-    """Its size, and whether a finer grid is allowed. The edges may be partial, so the config's word comes first."""
+    """The block size, and whether a smaller one is allowed. Edge blocks may be partial, so the config comes first."""
     stated = [*layer.stated("weight_block_size"), *layer.stated("block_structure")]
     if not all(isinstance(each, list | tuple) and [type(n) for n in each if n > 0] == [int, int] for each in stated):
         raise MalformedError(f"the config's block size is {stated[0]!r}")

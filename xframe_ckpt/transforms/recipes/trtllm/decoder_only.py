@@ -51,7 +51,10 @@ def converted(source: Checkpoint) -> Checkpoint:
     """`source` is in torch's layout."""
     if "lm_head.weight" not in source:
         if not ((head := families.output_head(source)) and head.is_tied):
-            raise RuleError(f"{source.label} has no 'lm_head.weight', and its config does not tie one.")
+            raise RuleError(
+                f"{source.label} has no 'lm_head.weight', and its config does not tie it to the embedding. Give a "
+                "model that has its output head."
+            )
         source = RuleList(Tie(head.embedding, "lm_head.weight")).run(source)
     renamed = _RULES.run(source)
     entries, unexpected = {}, []
@@ -67,7 +70,10 @@ def converted(source: Checkpoint) -> Checkpoint:
             unexpected += [] if kind or layer in _WHOLE or layer.endswith("layernorm") else [key]
         entries[key] = entry.but(cut=cut, tie=None)
     if unexpected:
-        raise RuleError(f"TensorRT-LLM has no place for {some(unexpected)} of {source.label}. Drop them with a rule.")
+        raise RuleError(
+            f"TensorRT-LLM's model has no counterpart for {some(unexpected)} of {source.label}. If your model does "
+            "not use them, remove them with a Drop rule."
+        )
     notes = []
     if source.config.get("sliding_window") and source.config.get("use_sliding_window", True):
         notes.append("The config's sliding_window is not carried over. It is TensorRT-LLM's max_attention_window_size.")
@@ -82,7 +88,9 @@ def configs(weights: Checkpoint) -> dict[str, dict[str, Any]]:
     if not heads or "rms_norm_eps" not in config:
         raise RuleError(f"The config of {weights.label} lacks num_attention_heads or rms_norm_eps.")
     if kind == "qwen3" and layer + "attention.dense.bias" in weights:
-        raise RuleError("TensorRT-LLM's Qwen has no bias on the attention's output.")
+        raise RuleError(
+            f"{weights.label} has a bias on the attention's output, which TensorRT-LLM's Qwen does not support."
+        )
     found = {
         "architecture": f"{_CLASSES[kind]}ForCausalLM",
         "dtype": down.dtype,

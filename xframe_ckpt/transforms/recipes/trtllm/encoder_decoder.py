@@ -105,7 +105,9 @@ def converted(source: Checkpoint) -> Checkpoint:
     _check_all_taken(source, entries, components)
     bias = source.get("final_logits_bias")
     if bias is not None and not is_all_zeros(bias):
-        source = source.noting("final_logits_bias is not zero, and TensorRT-LLM has no place for it.")
+        source = source.noting(
+            "final_logits_bias is not zero, and TensorRT-LLM's model has none, so its logits will differ by that bias."
+        )
     return source.with_entries(entries, folder=None)
 
 

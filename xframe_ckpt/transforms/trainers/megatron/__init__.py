@@ -19,7 +19,8 @@ def read(folder: AnyPath, names: Sequence[str], plan: object, replicas: str) -> 
     if "metadata.json" in names and "sharded_backend" in (facts := read_json(folder / "metadata.json")):
         if facts["sharded_backend"] != "torch_dist":
             raise SourceError(
-                f"{folder} is in Megatron's {facts['sharded_backend']!r} format. Only torch_dist is read."
+                f"{folder} is in Megatron's {facts['sharded_backend']!r} format, which is not supported. Save it with "
+                "--ckpt-format torch_dist or torch."
             )
         return torch_dist.read(folder, names)
     ranks = sorted(name for name in listing(folder) if _RANK.fullmatch(name))

@@ -26,7 +26,7 @@ def _first_group(optimizer: Any) -> Mapping[str, Any] | None:
 
 
 def _adam(by_slot: Mapping[str, Tensors], group: Mapping[str, Any], step: Any) -> dict[str, Any]:
-    """Its groups differ in their weight decay, and do not name their weights, so the live optimizer's stays."""
+    """Leaves out weight decay, which differs between Megatron's groups, because those do not name their weights."""
     slots = {key: {name: own[key] for name, own in by_slot.items() if key in own} for key in by_slot["exp_avg"]}
     settings = {name: group[name] for name in ("lr", "betas", "eps") if name in group}
     counted = {key: {**own, "step": step_slot(group.get("step", step))} for key, own in slots.items()}
@@ -66,7 +66,7 @@ def from_ranks(
 
 
 def _named(folder: AnyPath, optimizer: Any, weights: Tensors) -> dict[str, Mapping[str, Any]]:
-    """A group has its parameters in the model's order, which names them as long as each shape keeps to one group."""
+    """The state by weight key. A group lists parameters in the model's order, which tells if no shape is in two."""
     inner = optimizer.get("optimizer", optimizer) if isinstance(optimizer, Mapping) else {}
     masters = optimizer.get("fp32_from_fp16_params", ()) if inner else ()
     keys, groups = dict[Shape, list[str]](), dict[Shape, int]()

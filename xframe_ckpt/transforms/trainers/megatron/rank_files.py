@@ -37,7 +37,10 @@ def read(folder: AnyPath, any_rank: str, replicas: str) -> Checkpoint:
     with parsing(folder):
         args = args_of(common := contents(folder / any_rank / _FILE))
         if common.get("checkpoint_version", 0) < 3 or "tensor_model_parallel_size" not in args:
-            raise SourceError(f"{folder} is from a Megatron before checkpoint version 3, or has no args.")
+            raise SourceError(
+                f"{folder} is older than Megatron's checkpoint version 3, or has no saved args, so its ranks cannot "
+                "be merged. Save it again with a newer Megatron."
+            )
         pp_size, ep_size, tp_size = (
             min(args.get(f"{kind}_model_parallel_size") or 1, 999) for kind in ("pipeline", "expert", "tensor")
         )
@@ -53,7 +56,7 @@ def read(folder: AnyPath, any_rank: str, replicas: str) -> Checkpoint:
         check_present(folder, names.values(), f"{tp_size} tensor, {pp_size} pipeline and {ep_size} expert ranks")
         files = {rank: contents(folder / name) for rank, name in names.items()}
         if len({file.get("iteration") for file in files.values()}) > 1:
-            raise SourceError(f"The ranks in {folder} are of different iterations.")
+            raise SourceError(f"The ranks in {folder} were saved at different iterations. Use the files of one save.")
         own = _local_weights(files, args, pp_size, ep_size)
         cuts = {key: _cut(key, tensors, args) for tensors in own.values() for key in tensors}
         merge = partial(_merged, args=args, cuts=cuts, tp_size=tp_size, replicas=replicas, label=str(folder))
@@ -68,7 +71,7 @@ def _file_name(rank: Rank, pp_size: int, ep_size: int) -> str:
 
 
 def _local_weights(files: Mapping[Rank, Any], args: Args, pp_size: int, ep_size: int) -> dict[Rank, Tensors]:
-    """Each file's, with the numbers that its layers and experts have in the whole model."""
+    """Each rank's weights, with its layers and experts numbered as in the whole model."""
     found: dict[Rank, Tensors] = {rank: {} for rank in files}
     chunks = [name for name in files[0, 0, 0] if re.fullmatch(r"model\d*", str(name))]  # several with virtual stages
     layers, experts = 0, (args.get("num_experts") or 0) // ep_size

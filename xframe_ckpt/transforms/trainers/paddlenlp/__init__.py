@@ -66,7 +66,7 @@ def _meta(folder: AnyPath) -> dict[str, Any]:
 
 
 def _one_tensor_rank(paths: Sequence[AnyPath], folder: AnyPath) -> Checkpoint:
-    """Stages save under the whole model's keys. Each generated its own names, so equal names are no tie."""
+    """Stages use the whole model's keys. Each generates its own parameter names, so equal names mean no tie."""
     files = [read_file(path) for path in paths]
     entries = {key: entry.but(tie=None, name=None) for file in files for key, entry in file.entries.items()}
     return folders.with_companions(files[0].with_entries(entries, skeleton={}, files=tuple(paths)), folder)

@@ -34,7 +34,10 @@ def from_keys(weights: Checkpoint, state: Checkpoint | None, masters: Checkpoint
     slots: Slots = {}
     for label, tensor in (state or {}).items():
         if not (found := _AFTER_KEY.fullmatch(label)):
-            raise SourceError(f"The optimizer beside {weights.label} has {label!r}, which is no weight's slot.")
+            raise SourceError(
+                f"The optimizer beside {weights.label} has {label!r}, which is not named after a weight and a state, "
+                "as 'fc.weight/moment1_0' is."
+            )
         slots.setdefault(found["key"], {})[found["slot"]] = tensor
     for label, tensor in (masters or {}).items():
         slots.setdefault(label.removesuffix(".w_0"), {})[MASTER] = tensor
@@ -51,7 +54,10 @@ def _like_weights(slots: Slots, weights: Checkpoint) -> Slots:
         known = infer_roles(weights).entries
         for key in (key for key, shape in matrices.items() if shape[0] == shape[1]):
             if known[key].axes is None:
-                raise LayoutError(f"Nothing says whether {key!r} of {weights.label} was transposed, unlike its state.")
+                raise LayoutError(
+                    f"Cannot tell whether the square weight {key!r} of {weights.label} was saved transposed, so its "
+                    "optimizer state cannot be matched to it. Leave the optimizer out of the parts."
+                )
             to_transpose |= {key} if known[key].is_linear else set()
     return {
         key: {name: transposed(t) if key in to_transpose and t.ndim == 2 else t for name, t in own.items()}
@@ -89,7 +95,10 @@ def _one_tensor_rank(files: Sequence[RankFile]) -> Slots:
         tensor, size = own[0], math.prod(shapes[key])
         if slot not in POWERS and tensor.shape != shapes[key]:
             if (flat := LAZY.concat(own, 0)).ndim != 1 or flat.shape[0] < size:
-                raise SourceError(f"The optimizer's shards do not add up to {key!r}. One is missing.")
+                raise SourceError(
+                    f"The optimizer's shards do not add up to the size of {key!r}. Copy the optimizer files of all "
+                    "the ranks."
+                )
             tensor = LAZY.reshape(LAZY.take(flat, range(size), 0), shapes[key])
         slots.setdefault(key, {})[slot] = tensor
     return slots
