@@ -21,9 +21,8 @@ from xframe_ckpt.checkpoint import KEEP, OUT_IN
 from xframe_ckpt.checkpoint.axes import unstacked
 from xframe_ckpt.models.live import LiveModel
 from xframe_ckpt.transforms.roles import families, table
-from xframe_ckpt.transforms.roles.table import UNKNOWN
+from xframe_ckpt.transforms.roles.table import SECTIONS, UNKNOWN
 
-SECTIONS = ("matrices", "stacks", "cuts", "float32")
 _FORMS = {"Linear": "linear", "Embedding": "keep", "Conv1D": "in_out"}
 # Settings that give a model other tensors, and that its default config may not have.
 _VARIANTS = {"feed_forward_proj": "gated-gelu", "q_lora_rank": None}
@@ -137,7 +136,7 @@ def _get(model, method):
 
 
 def _head_tensors(model, own):
-    """Language-model heads and routers, which Paddle's libraries store either way round."""
+    """Language-model heads and routers, which Paddle's libraries store in either orientation."""
     head = _get(model, "get_output_embeddings")
     layers = {f"{name}.weight": module for name, module in model.named_modules()}
     return {

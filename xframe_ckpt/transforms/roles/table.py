@@ -12,6 +12,7 @@ from typing import Any
 
 PATH = Path(__file__).with_name("architectures.json")
 
+SECTIONS = ("matrices", "stacks", "cuts", "float32")  # the fields that list keys by their endings
 UNKNOWN = "unknown"  # an entry with this value stops the search, so that no shorter ending is used
 _NUMBER = re.compile(r"(?:(?<=\.)|(?<=expert_))\d+(?=\.)")
 _OLD_LEAVES = {"gamma": "weight", "beta": "bias"}
@@ -46,7 +47,7 @@ class Architecture:
     def _by_ending(self) -> dict[tuple[str, str], str]:
         return {
             (section, ending): value
-            for section in ("matrices", "stacks", "cuts", "float32")
+            for section in SECTIONS
             for value, listed in self.data.get(section, {}).items()
             for ending in listed.split()
         }
