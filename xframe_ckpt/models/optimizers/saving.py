@@ -40,7 +40,9 @@ def optimizer_state(
     slots, groups = {}, []
     for group in facts.groups:
         if any(owned.get(id(parameter)) not in users for parameter in group.parameters):
-            raise CheckpointError("It has a parameter that no model among the parts stores. Add its model.")
+            raise CheckpointError(
+                "The optimizer has a parameter that no model among the parts stores. Add its model to the parts."
+            )
         weights = [owned[id(parameter)] for parameter in group.parameters]
         for parameter, weight in zip(group.parameters, weights):
             state = optimizer.training.slots(optimizer.optimizer, parameter).items()
@@ -79,8 +81,8 @@ def _stored_slots(tensor: LazyTensor, slots: Mapping[LazyTensor, Mapping[str, An
             def replacement(node: LazyTensor, slot: str = slot, dtype: str = value.dtype) -> LazyTensor | None:
                 if not _is_live(node):
                     return None
-                afresh = LAZY.cast(node, dtype) if slot == MASTER else Constant(node.shape, dtype)
-                found: LazyTensor = slots.get(node, {}).get(slot, afresh)
+                initial = LAZY.cast(node, dtype) if slot == MASTER else Constant(node.shape, dtype)
+                found: LazyTensor = slots.get(node, {}).get(slot, initial)
                 return found
 
             found[slot] = tracing.retraced(tensor, replacement, value.dtype)

@@ -162,20 +162,21 @@ class TensorPart(Part):
     def plan(self, saved: LazyTensor, restoring: Restoring) -> PartPlan:
         own = as_lazy(self.value)
         if saved.shape != own.shape:
-            raise MismatchError(f"It is {list(own.shape)}, and the file's is {list(saved.shape)}. Leave it out.")
+            raise MismatchError(
+                f"The live tensor is {list(own.shape)}, and the file's is {list(saved.shape)}. Leave it out of the "
+                "parts."
+            )
         saved.check()
         if dtypes.kind(saved.dtype) != "integer" and not is_castable(saved, own.dtype):
-            raise MismatchError(f"It is {own.dtype}, which cannot hold the file's {saved.dtype} values. Leave it out.")
+            raise MismatchError(
+                f"The live tensor is {own.dtype}, which cannot hold the file's {saved.dtype} values. Leave it out of "
+                "the parts."
+            )
         return _TensorLoad(Write(self.value, LAZY.cast(saved, own.dtype)))
 
 
-HANDLERS: tuple[type[Part], ...] = (
-    ModelPart,
-    TensorPart,
-    OptimizerPart,
-    StatefulPart,
-    Part,
-)  # in the order of planning
+# The first that accepts a part handles it. Restores are planned in this order too.
+HANDLERS: tuple[type[Part], ...] = (ModelPart, TensorPart, OptimizerPart, StatefulPart, Part)
 
 
 def handlers_for(parts: Mapping[str, Any]) -> dict[str, Part]:

@@ -1,4 +1,4 @@
-"""Chains: a base, then diffs that change it and full checkpoints that override it."""
+"""Chains: a base, then diffs that change it and full checkpoints that override it. Each of these is a *link*."""
 
 import itertools
 from collections.abc import Collection, Sequence
@@ -9,15 +9,15 @@ from xframe_ckpt.checkpoint import KEEP, Checkpoint, Kind
 from xframe_ckpt.checkpoint.companions import check_replaced_whole
 from xframe_ckpt.checkpoint.evidence import UNKNOWN_LAYOUT
 from xframe_ckpt.rules import wrappers
-from xframe_ckpt.tensors import LAZY, measures
 from xframe_ckpt.tensors.gathered import Gatherer
-from xframe_ckpt.transforms.diffs import additive, configs, lora, quantized_bases, recorded, siblings, tied
-from xframe_ckpt.transforms.diffs.lora.keys import model_class
+from xframe_ckpt.transforms.diffs import additive, lora, quantized_bases, recorded, resized, scaled, tied
+from xframe_ckpt.transforms.diffs.fingerprints import Fingerprints
 from xframe_ckpt.transforms.layouts.conversion import convert_layout
 from xframe_ckpt.transforms.library_keys import as_loaded, as_saved, with_keys_like
 from xframe_ckpt.transforms.locating.models import Wanted, locate
 from xframe_ckpt.transforms.parallel.rank_folders import ACCESSORY_PREFIX, has_accessory_prefix
 from xframe_ckpt.transforms.quantization import decoding
+from xframe_ckpt.transforms.roles.classes import model_class
 from xframe_ckpt.transforms.roles.inference import infer_roles
 from xframe_ckpt.transforms.roles.survey import needs_axes
 from xframe_ckpt.transforms.roles.unknown import UnknownRoleError
@@ -46,11 +46,11 @@ def chain(
     untie: bool = False,
     gatherer: Gatherer | None = None,
 ) -> Checkpoint:
-    """With `all_diffs`, a link that does not say what it is adds; otherwise it overrides."""
+    """With `all_diffs`, a link that is not marked as a diff is added all the same. Otherwise it overrides."""
     if not links:
         raise DiffError("A chain needs at least one checkpoint.")
     first = result = check_not_diff(links[0])
-    steps = _Steps(all_diffs, grow, untie, recorded.Fingerprints(gatherer))
+    steps = _Steps(all_diffs, grow, untie, Fingerprints(gatherer))
     last_recorded = next(filter(recorded.mode_of, reversed(links)), None)
     brought = dict(first.links)
     for number, (link, scale) in enumerate(zip(links[1:], scales or itertools.repeat(1.0)), 1):
@@ -69,12 +69,14 @@ class _Steps:
     all_diffs: bool
     grow: bool
     untie: bool
-    fingerprints: recorded.Fingerprints
-    # The links that have only added so far: what they started from, their sums, and the changes of our own among them.
+    fingerprints: Fingerprints
+    # For the latest run of additive links: the checkpoint before them, their unrounded sums, and which of our own diffs
+    # are among them.
     start: Checkpoint | None = None
     totals: additive.Sums = field(default_factory=additive.Sums)
     added: set[object] = field(default_factory=set)
-    # While the result has a live model's keys for a diff's sake: that model, and the keys that it had before.
+    # Set while the result has been given a live model's keys, to suit a diff: that model, and the result's earlier
+    # keys.
     loaded: tuple[Checkpoint, Collection[str]] | None = None
 
     def take(self, result: Checkpoint, link: Checkpoint, scale: float) -> Checkpoint:
@@ -94,14 +96,14 @@ class _Steps:
             self.start = self.start or base
             result = lora.apply(infer_roles(base), link, untie=self.untie, scale=scale)
             if not self.untie:
-                result = _with_ties_kept(base, result, {key for key in base if result[key] != base[key]})
+                result = tied.with_ties_kept(base, result, {key for key in base if result[key] != base[key]})
         else:
             link = replace(link, layout=layout_of(link, base))
             base, ties = self._as_live(base, link), recorded.ties_of(link)
             whole = tied.completed(base, ties)
-            result = _with_ties_kept(whole, self._applied(whole, link, scale), _keys(link))
+            result = tied.with_ties_kept(whole, self._applied(whole, link, scale), _keys(link))
             result = tied.without(result, whole.keys() - base.keys(), ties) if ties else result
-            result = configs.with_config_updated(base, result)
+            result = resized.with_config_updated(base, result)
             grown = (
                 [key for key in result if key in base and result[key].shape != base[key].shape] if base.folder else []
             )
@@ -134,7 +136,10 @@ class _Steps:
         if recorded.mode_of(link):
             return recorded.with_tuned_config(_with_doubts(self._recorded(base, link, scale), base, link), link)
         if recorded.has_lost_record(link):
-            raise DiffError(f"{link.label} is a diff that has lost its metadata. Use the file as it was written.")
+            raise DiffError(
+                f"{link.label} is a diff that has lost its metadata, perhaps because another tool saved it again. Use "
+                "the file as xframe_ckpt wrote it."
+            )
         lora.check_not_lone_adapter(link, base)
         if not (self.all_diffs or is_diff(link)):
             check_replaced_whole(base, link)
@@ -148,7 +153,7 @@ class _Steps:
         if not (self.all_diffs and recorded.mode_of(link) == "add"):
             if scale != 1:
                 raise DiffError(
-                    f"{link.label} stores changes of bits, which cannot be scaled.",
+                    f"{link.label} is an exact or compact diff. Those store changed bits, which cannot be scaled.",
                     Fix("apply it as it is, then take a weighted mean of the result and the base", call="average"),
                 )
             self.start = None
@@ -159,7 +164,7 @@ class _Steps:
             start, self.totals, self.added = base, additive.Sums(), set()
         self.start = start
         self.added.add(changes)
-        return siblings.added(base, recorded.apply(start, link, self.fingerprints), start, link, self.totals, scale)
+        return scaled.added(base, recorded.apply(start, link, self.fingerprints), start, link, self.totals, scale)
 
 
 def model_part(source: Checkpoint, like: Checkpoint | None = None) -> Checkpoint:
@@ -171,12 +176,12 @@ def model_part(source: Checkpoint, like: Checkpoint | None = None) -> Checkpoint
 
 
 def layout_of(link: Checkpoint, base: Checkpoint) -> str | None:
-    """What the link says or shows, by itself or beside the base's linear weights."""
+    """The link's layout: the stated one, or the one that its shapes show when compared with the base's."""
     return link.layout if link.layout or recorded.mode_of(link) else infer_roles(link, infer_roles(base)).layout
 
 
 def _with_doubts(result: Checkpoint, base: Checkpoint, link: Checkpoint) -> Checkpoint:
-    """Weights from a link that does not say its layout need not be stored as those that they replace were."""
+    """Marks the axes of weights from a link of unknown layout as unknown, since they may differ from the base's."""
     if link.layout or not base.layout:
         return result
     doubtful = {
@@ -190,23 +195,6 @@ def _with_doubts(result: Checkpoint, base: Checkpoint, link: Checkpoint) -> Chec
     return result.updated(doubtful)
 
 
-def _with_ties_kept(base: Checkpoint, result: Checkpoint, listed: Collection[str]) -> Checkpoint:
-    """A link may name one of two tied keys, as a file that transformers saved does. The other follows it."""
-    changed = [key for key in listed if key in base and key in result and result[key] != base[key]]
-    leaders: dict[object, str] = {mark: key for key in changed for mark in (base[key], base.entries[key].tie) if mark}
-    followers = {}
-    for key, entry in base.entries.items():
-        if key in listed or (leader := leaders.get(entry.tensor, leaders.get(entry.tie))) is None:
-            continue
-        old, new = base[leader], result[leader]
-        if measures.same_bits(entry.tensor, old):
-            followers[key] = entry.replaced(f"tied to {leader}", new)
-        elif old.ndim == new.ndim == 2 and measures.same_bits(entry.tensor, LAZY.permute(old, (1, 0))):
-            followers[key] = entry.after(f"tied to {leader}", LAZY.permute(new, (1, 0)))  # a head in Paddle's layout
-    notes = [f"Being tied to what it changed, {some(followers, 3)} changed with it."] if followers else []
-    return result.updated(followers).noting(*notes)
-
-
 def _lacking(base: Checkpoint, diff: Checkpoint) -> list[str]:
     """The keys that one of our diffs needs of its base, and does not find."""
     whole = tied.completed(base, recorded.ties_of(diff))
@@ -215,7 +203,7 @@ def _lacking(base: Checkpoint, diff: Checkpoint) -> list[str]:
 
 
 def _keys(link: Checkpoint) -> Collection[str]:
-    """Those of the base that the link is about."""
+    """The base's keys that the link lists."""
     section = link.sections.get(recorded.SECTION)
     listed = section.get("tensors") if isinstance(section, dict) else None
     return listed if isinstance(listed, dict) else link
@@ -235,7 +223,7 @@ def aligned(base: Checkpoint, link: Checkpoint) -> Checkpoint:
         return base if base.layout in (None, layout) else convert_layout(tied.labelled(base), Target(layout))
     except UnknownRoleError:
         raise LayoutError(
-            f"{link.label} is in the {layout} layout, and nothing says how {base.label}, in the {base.layout} layout, "
-            "stores its matrices.",
-            Fix(f"convert that to the {layout} layout first", call="convert"),
+            f"{link.label} is in the {layout} layout, and {base.label} is in the {base.layout} layout. Cannot tell "
+            "which of its matrices need transposing.",
+            Fix(f"convert {base.label} to the {layout} layout first", call="convert"),
         ) from None

@@ -7,8 +7,6 @@ from xframe_ckpt.transforms.roles import families
 from xframe_ckpt.transforms.roles.families import Family
 from xframe_ckpt.transforms.roles.table import UNKNOWN
 
-_LLAMA_3_VOCABULARY = 128_000
-
 
 class KnownCuts:
     """`is_shard` if the checkpoint is one rank's and not the whole."""
@@ -28,11 +26,11 @@ class KnownCuts:
             if len(answers) > 1 or UNKNOWN in answers:
                 return None
             if answers and self._can_tell(family, answers[0]):
-                return self._cut(key, *answers[0].split())
+                return self._cut(family, key, *answers[0].split())
         return None
 
     def _can_tell(self, family: Family, label: str) -> bool:
-        """Models with the same keys fuse in different orders, so keys alone seldom tell the order."""
+        """Models with the same keys may fuse in different orders, so a fused cut usually needs the config."""
         if family.is_named or not label.startswith(("qkv_", "gate_up")):
             return True
         data, checkpoint = family.architectures[0].data, self._checkpoint
@@ -40,17 +38,16 @@ class KnownCuts:
             return self._families[0].is_named and (label == "gate_up" or checkpoint.converted_from != "torch")
         return bool(data.get("has_one_order")) and "model_type" not in checkpoint.config
 
-    def _cut(self, key: str, kind: str, axis: str | None = None) -> ShardSpec | None:
+    def _cut(self, family: Family, key: str, kind: str, axis: str | None = None) -> ShardSpec | None:
         entry = self._checkpoint.entries[key]
-        if kind == "meta_embedding" and len(entry.shape) == 2:
-            # Llama 3 cuts it by word, and Llama 1 and 2 by width, in files with the same names.
-            words, width = entry.shape
-            by_word = width in families.widths(self._checkpoint) if self._is_shard else words >= _LLAMA_3_VOCABULARY
+        if kind == "vocabulary_or_width" and len(entry.shape) == 2:
+            (words, width), large = entry.shape, family.architectures[0].data["large_vocabulary"]
+            by_word = width in families.widths(self._checkpoint) if self._is_shard else words >= large
             return ShardSpec("vocabulary", 0) if by_word else ShardSpec("column", 1)
         if kind == "vocabulary" and len(entry.shape) == 2 and not (entry.axes or axis):
             raise LayoutError(
                 "Its shape does not show which axis is the vocabulary, and Paddle's libraries store an output head "
-                'either way round. If it is [width, words], its cut is {cut = "vocabulary", dim = 1}.',
+                'in either orientation. If it is [hidden, vocabulary], its cut is {cut = "vocabulary", dim = 1}.',
                 Fix("give its cut", {"plan": ...}, "open" if self._is_shard else None),
             )
         if kind not in CUT_KINDS or (len(entry.shape) > 2 and not (axis or entry.is_linear or kind == "replicated")):
@@ -62,9 +59,9 @@ class KnownCuts:
         return REPLICATED if kind == "replicated" else ShardSpec(kind, None if axis is None else int(axis))
 
     def _cut_sizes(self, block: str) -> set[int]:
-        """Those of a block's matrices, which a kernel's channels must follow.
+        """The sizes of the cut axes of a block's matrices. A convolution in the block must have as many channels.
 
-        A fused kernel's parts may be unequal, and transformers then still saves it as three equal ones.
+        transformers saves a fused kernel as three equal parts, even if the real parts are unequal.
         """
         matrices = ((k, e) for k, e in self._checkpoint.entries.items() if k.startswith(block) and len(e.shape) == 2)
         return {

@@ -12,8 +12,9 @@ import numpy as np
 
 from xframe_ckpt.checkpoint import Axes, Checkpoint
 from xframe_ckpt.checkpoint.companions import stated
-from xframe_ckpt.tensors import LAZY, Array, Constant, LazyTensor, Shape, dtypes
+from xframe_ckpt.tensors import LAZY, Constant, LazyTensor, Shape, dtypes
 from xframe_ckpt.tensors.dequantized import Dequantized
+from xframe_ckpt.transforms.lazy_ops import constant
 
 ALL = 0  # as a block's size: the whole axis, however long a move makes it
 
@@ -66,7 +67,9 @@ class Layer:
         if -(-size // usual) != groups or (sizes and not self.settings.get("dynamic")):
             raise MalformedError(f"{groups} groups of scales do not fit its {size} inputs")
         if size % groups == 0 and size // groups != usual:
-            raise UnsupportedError(f"its blocks could be of {size // groups} or {usual}, and no config.json says which")
+            raise UnsupportedError(
+                f"its block size could be {size // groups} or {usual}, and no config.json says which"
+            )
         return usual
 
 
@@ -74,9 +77,9 @@ class Part(NamedTuple):
     """A stored tensor, unpacked, and with the weight's axes in the order [..., out, in]."""
 
     tensor: LazyTensor
-    block: tuple[int | None, ...]  # how many of the weight's indices share each of its own. None if it has its own.
+    block: tuple[int | None, ...]  # the values for each of its own, by axis. None if the axis is not the weight's.
     store: Callable[[LazyTensor], LazyTensor] = LAZY.copy  # back to the way that it is stored
-    can_refine: bool = False  # a reader takes a finer grid too
+    can_refine: bool = False  # the scheme also allows smaller blocks
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +90,16 @@ class Weight:
     derived: Mapping[str, Callable[[Shape], LazyTensor]] = field(default_factory=dict)  # from the weight's shape
     axes: Axes | None = None  # of the unquantized weight, if the scheme tells
     can_transpose: bool = False
+    has_blocks: bool = False  # its scales are for blocks, whose size a config should state
     after_moves: Mapping[str, Any] = field(default_factory=dict)  # settings that change if its parts are stored anew
+
+
+class Form(NamedTuple):
+    """One way in which a scheme stores a weight. Its module lists them in `FORMS`."""
+
+    codes: str  # the template for the key of the quantized values
+    read: Callable[[Layer], Weight | None]  # returns None if the layer is stored in another form
+    methods: tuple[str, ...]  # the config's values of quant_method that it serves. It is also tried if there is none.
 
 
 def scalar(layer: Layer, template: str, ndim: int = 2) -> Part:
@@ -103,23 +115,15 @@ def scalar(layer: Layer, template: str, ndim: int = 2) -> Part:
     return Part(LAZY.reshape(stored, (size, *[1] * (ndim - 1))), block, store)
 
 
-def transposed(matrix: LazyTensor) -> LazyTensor:
-    return LAZY.permute(matrix, (*range(matrix.ndim - 2), matrix.ndim - 1, matrix.ndim - 2))
-
-
-def constant(values: Array) -> LazyTensor:
-    return LAZY.from_host(values, values.dtype.name)
-
-
 @cache
 def integers(zero: int) -> LazyTensor:
-    """The table in which the code `zero` stands for 0."""
+    """The value of each code, where the code `zero` stands for 0."""
     return constant(np.arange(-zero, 256 - zero, dtype=np.float32))
 
 
 @cache
 def bytes_as(dtype: str) -> LazyTensor:
-    """The table of a dtype that is one byte wide."""
+    """The value of each bit pattern of a dtype that is one byte wide."""
     return constant(np.arange(256, dtype=np.uint8).view(dtypes.to_numpy(dtype)).astype(np.float32))
 
 
@@ -142,9 +146,9 @@ def dequantized(
 
 
 def as_float32(scales: LazyTensor) -> LazyTensor:
-    """A uint8 scale is an exponent. Any of one byte is looked up, which is quicker than numpy's cast."""
+    """A uint8 scale is a power of two's exponent. One-byte dtypes go through a table, which beats numpy's cast."""
     if dtypes.kind(scales.dtype) != "float" and scales.dtype != "uint8":
-        raise UnsupportedError(f"its scales are {scales.dtype}")
+        raise UnsupportedError(f"its scales are {scales.dtype}, and not floats")
     if dtypes.itemsize(scales.dtype) > 1:
         return LAZY.cast(scales, "float32")
     table = bytes_as("float8_e8m0fnu" if scales.dtype == "uint8" else scales.dtype)

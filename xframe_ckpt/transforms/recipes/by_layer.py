@@ -12,6 +12,7 @@ from xframe_ckpt.checkpoint import Checkpoint, Entry, RoundTrip, parent
 from xframe_ckpt.rules.patterns import Pattern, pattern
 from xframe_ckpt.rules.table import Edit, Table
 from xframe_ckpt.tensors import LAZY, Constant
+from xframe_ckpt.transforms.lazy_ops import is_all_zeros
 from xframe_ckpt.transforms.recipes.configs import has_key
 
 Data = Mapping[str, Any]
@@ -24,7 +25,7 @@ def to_theirs(data: Data, checkpoint: Checkpoint) -> Checkpoint:
     table = Table(checkpoint)
     _remove_zeros(data, table)
     _rename(data, table, [(pattern(ours), pattern(theirs)) for ours, theirs in pairs(data)])
-    for prefix in table.prefixes("in_proj_weight"):  # or it would be split, as Paddle's built-in attention needs
+    for prefix in table.prefixes("in_proj_weight"):  # otherwise it is split for Paddle's built-in attention
         if output := table.entries.get(key := prefix + "out_proj.weight"):
             table.update(key, output, round_trip=RoundTrip(packed=True))
     return _noted(table.checkpoint(), data["theirs"])
@@ -78,7 +79,7 @@ def _rename(data: Data, table: Table, names: list[tuple[Pattern, Pattern]]) -> N
     layers = {key: parent(key).removesuffix(".") for key in table.entries}
     if unknown := [key for key, layer in layers.items() if renamed(layer) is None]:
         raise RuleError(
-            f"{table.source.label} looks like {data['architecture']}, but the {data['recipe']} recipe has no place for "
+            f"{table.source.label} looks like {data['architecture']}, but the {data['recipe']} recipe does not know "
             f"{some(unknown, 3)}. `xframe-ckpt match` can work out rules for a model that differs.",
             keys=unknown,
         )
@@ -109,10 +110,10 @@ def _add_zeros(data: Data, table: Table) -> None:
 def _remove_zeros(data: Data, table: Table) -> None:
     for layer in data["ours"].get("zero_biases", ()):
         if bias := table.entries.get(key := f"{layer}.bias"):
-            if LAZY.cast(bias.tensor, "float32").numpy().any():
+            if not is_all_zeros(bias.tensor):
                 raise RuleError(
-                    f"The other library's {data['architecture']} has no place for {key!r} of {table.source.label}, "
-                    "which is not all zeros, and would compute other results without it.",
+                    f"The other library's {data['architecture']} has no place for {key!r} of {table.source.label}. "
+                    "That bias is not all zeros, so the model would compute other results without it.",
                     keys=[key],
                 )
             table.put(key, {})

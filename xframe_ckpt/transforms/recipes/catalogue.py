@@ -14,7 +14,7 @@ from xframe_ckpt.rules.base import Rule
 from xframe_ckpt.rules.patterns import any_ending
 from xframe_ckpt.rules.sequence import RuleList
 from xframe_ckpt.rules.toml_form import from_table
-from xframe_ckpt.tensors import LAZY
+from xframe_ckpt.transforms.lazy_ops import is_all_zeros
 from xframe_ckpt.transforms.recipes import by_layer, trtllm
 from xframe_ckpt.transforms.recipes.configs import configured, has_key
 from xframe_ckpt.transforms.roles.survey import needs_axes
@@ -27,6 +27,11 @@ class Recipe:
     @property
     def name(self) -> str:
         return str(self.data["recipe"])
+
+    @property
+    def library(self) -> str:
+        """Variants of a recipe share this, and any of them converts back from the library."""
+        return str(self.data.get("variant_of", self.name))
 
     def fits(self, checkpoint: Checkpoint, side: str) -> bool:
         """Whether the checkpoint has the keys of that side, "ours" (Hugging Face's) or "theirs"."""
@@ -64,15 +69,15 @@ class Recipe:
         """Without the biases that only their library has, which do nothing until they are trained."""
         patterns = self.data["theirs"].get("zeros")
         keys = set(filter(any_ending(patterns).search, checkpoint)) if patterns else set()
-        if trained := [key for key in sorted(keys) if LAZY.cast(checkpoint[key], "float32").numpy().any()]:
+        if trained := [key for key in sorted(keys) if not is_all_zeros(checkpoint[key])]:
             raise RuleError(
-                f"transformers' {self.data['architecture']} has no place for {some(trained, 3)} of {checkpoint.label}, "
-                "and would compute other results without them.",
+                f"transformers' {self.data['architecture']} has no counterpart for {some(trained, 3)} of "
+                f"{checkpoint.label}. They are not all zeros, so the model would compute other results without them.",
                 keys=trained,
             )
         if not keys:
             return checkpoint
-        note = f"Left out {some(sorted(keys), 3)}, which are all zeros, because transformers has no place for them."
+        note = f"Left out {some(sorted(keys), 3)}, which are all zeros, because transformers' model does not have them."
         return checkpoint.only(key for key in checkpoint if key not in keys).noting(note)
 
     def _rules(self) -> RuleList:
@@ -143,20 +148,18 @@ def suggestions(checkpoint: Checkpoint) -> list[Fix]:
 
 
 def misread_note(source: Checkpoint) -> list[str]:
-    """For a folder in the Paddle layout with transformers' keys and config, which PaddleFormers would open."""
-    fits = "model_type" in source.config and any(
-        r.name == "paddleformers" and r.fits(source, "ours") for r in shipped()
-    )
-    return ["PaddleFormers stores this model differently. For its classes, use the recipe 'paddleformers'."] * fits
+    """For a folder that gets only a new layout, and that a recipe's library would open and read wrongly."""
+    recipes = (recipe for recipe in shipped() if "note_if_unused" in recipe.data and "model_type" in source.config)
+    return list(dict.fromkeys(recipe.data["note_if_unused"] for recipe in recipes if recipe.fits(source, "ours")))
 
 
 def apply(name: str, checkpoint: Checkpoint, to: str | None) -> Checkpoint:
     """Runs toward the recipe's library, or back from it if the keys are that library's."""
     check_choice("recipe", name, architectures(), RuleError)
     if name == trtllm.NAME:
-        raise RuleError(f"The {name} recipe writes one file for each rank.", Fix("write those", call="reshard"))
-    library = name.removesuffix("-fused")
-    for recipe in (recipe for recipe in shipped() if recipe.name.removesuffix("-fused") == library):
+        raise RuleError(f"The {name} recipe writes one file for each rank.", Fix("write those files", call="reshard"))
+    library = next(recipe.library for recipe in shipped() if recipe.name == name)
+    for recipe in (recipe for recipe in shipped() if recipe.library == library):
         theirs = recipe.fits(checkpoint, "theirs")
         ours = recipe.name == name and recipe.fits(checkpoint, "ours")
         if theirs and (not ours or (to != recipe.data["layout"] and to is not None)):
@@ -164,7 +167,10 @@ def apply(name: str, checkpoint: Checkpoint, to: str | None) -> Checkpoint:
         if ours and to in (None, recipe.data["layout"]):
             return recipe.forward(checkpoint)
         if ours:
-            note = f"It got {name}'s names in the {to} layout, but that library reads {recipe.data['layout']}'s."
+            note = (
+                f"The result has {name}'s keys in the {to} layout, but that library reads {recipe.data['layout']}'s "
+                "layout."
+            )
             return recipe.forward(checkpoint).noting(*warn([note]))
     model_type = checkpoint.config.get("model_type")
     raise RuleError(

@@ -12,7 +12,7 @@ from xframe_ckpt.transforms.trainers.state import contents, with_state
 _SUFFIXES = {".pdopt": "optimizer", ".states": "states", ".pdstates": "states", ".pdscaler": "scaler"}
 
 
-def beside(weights: Checkpoint) -> Checkpoint:
+def add_state(weights: Checkpoint) -> Checkpoint:
     if weights.origin.format is not Format.PDPARAMS or weights.origin.ranks or len(weights.files) != 1:
         return weights
     path = weights.files[0]
@@ -24,7 +24,7 @@ def beside(weights: Checkpoint) -> Checkpoint:
         state["ema"] = partial(_entries, read_file(average))
     if is_file(trained := path.with_suffix(".pdema")):
         state["ema"] = partial(_entries, weights)
-        note = f"{path.name} is the average, so the network's weights are those in {trained.name}."
+        note = f"{path.name} holds averaged weights, so the trained weights were taken from {trained.name}."
         weights = replace(read_file(trained), origin=weights.origin, config=weights.config).noting(note)
     return with_state(weights, state)
 

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from xframe_ckpt.base import SourceError, some
-from xframe_ckpt.base.paths import AnyPath, exists
+from xframe_ckpt.base.paths import AnyPath, exists, is_dir
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
-from xframe_ckpt.formats import folders
+from xframe_ckpt.formats import distributed, folders
 from xframe_ckpt.formats.detect import read_file
-from xframe_ckpt.tensors import LAZY, LazyTensor
+from xframe_ckpt.tensors import LazyTensor
+from xframe_ckpt.transforms.lazy_ops import constant
 
-State = Mapping[str, Callable[[], Any]]
+State = Mapping[str, Callable[[], Any]]  # each part, such as "optimizer", is read only if a restore needs it
+Tensors = dict[str, LazyTensor]
 
 
 def nested(checkpoint: Checkpoint) -> Any:
@@ -25,8 +27,13 @@ def contents(path: AnyPath) -> Any:
     return nested(read_file(path))
 
 
+def read_distributed(folder: AnyPath) -> Checkpoint | None:
+    """The distributed checkpoint of torch or Paddle in this folder, if there is one."""
+    return distributed.read_folder(folder, folders.file_names(folder)) if is_dir(folder) else None
+
+
 def with_state(weights: Checkpoint, state: State) -> Checkpoint:
-    """What it has already comes first."""
+    """Adds training state. A part that `weights` already has is kept."""
     return replace(weights, origin=replace(weights.origin, training_state={**state, **weights.origin.training_state}))
 
 
@@ -45,16 +52,12 @@ def check_present(folder: AnyPath, names: Collection[str], what: str) -> None:
 
 def step_slot(step: Any) -> Any:
     """torch's Adam keeps its count in a tensor, and the fused ones keep a number."""
-    return step if isinstance(step, LazyTensor) else LAZY.from_host(np.array(step, np.float32), "float32")
+    return step if isinstance(step, LazyTensor) else constant(np.array(step, np.float32))
 
 
-def unreadable(message: str) -> Callable[[], Any]:
-    """State that we cannot read stops only a restore that needs it."""
-
-    def refuse() -> Any:
-        raise SourceError(f"{message} Leave the optimizer out of the parts.")
-
-    return refuse
+def refuse_optimizer(problem: str) -> NoReturn:
+    """As a part of a `State`, this stops only a restore that needs the optimizer."""
+    raise SourceError(f"{problem} To restore everything else, leave the optimizer out of the parts.")
 
 
 def for_restore(weights: Checkpoint, *, with_optimizer: bool) -> Checkpoint:

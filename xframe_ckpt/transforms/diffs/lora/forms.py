@@ -9,8 +9,10 @@ from xframe_ckpt.base import DiffError, Fix, MismatchError, some
 from xframe_ckpt.checkpoint import Checkpoint, Entry, unwrapped
 from xframe_ckpt.transforms.diffs.lora import parts
 from xframe_ckpt.transforms.diffs.lora.keys import Finder
-from xframe_ckpt.transforms.diffs.lora.parts import PEFT_PREFIX, TOKENS, Adapter, Keys, plain, turned
+from xframe_ckpt.transforms.diffs.lora.parts import PEFT_PREFIX, TOKENS, Adapter, Keys, plain
 from xframe_ckpt.transforms.diffs.lora.settings import CONFIG_NAMES
+from xframe_ckpt.transforms.diffs.tied import keys_by_tensor
+from xframe_ckpt.transforms.lazy_ops import transposed
 
 _MERGE = Fix("merge it into its base instead", call="apply_diff")
 _FILES = {"torch": ("adapter_model.safetensors", "safetensors"), "paddle": ("lora_model_state.pdparams", "pdparams")}
@@ -35,15 +37,22 @@ def converted(source: Checkpoint, layout: str, like: Checkpoint | None = None) -
         lacking = [
             name for name in (*(f"{m}.weight" for m in adapter.layers), *adapter.whole) if not finder.present([name])
         ]
-        raise MismatchError(f"{finder.base.label} has no place for {some(lacking, 3)} of {source.label}.", keys=lacking)
+        raise MismatchError(
+            f"{finder.base.label} has no layers for {some(lacking, 3)} of {source.label}. Is that its base model?",
+            keys=lacking,
+        )
     if len(pairs := {(settings.rank(module), settings.alpha(module)) for module in adapter.layers}) != 1:
-        raise DiffError(f"{source.label} needs one rank and one alpha for all its layers, as Paddle has.", _MERGE)
+        raise DiffError(
+            f"{source.label} cannot be converted, because Paddle's libraries need one rank and one alpha for all of "
+            "an adapter's layers.",
+            _MERGE,
+        )
     (rank, alpha), rename = pairs.pop(), finder.key if finder else unwrapped
     layers = {rename(f"{module}.weight").removesuffix(".weight"): pair for module, pair in adapter.layers.items()}
     whole = {rename(name): entry.tensor for name, entry in adapter.whole.items()}
     config = {"r": rank, "lora_alpha": alpha, "lora_dropout": settings.config.get("lora_dropout", 0.0)}
     if layout == "paddle":
-        tensors = {f"{m}.lora_{part}": turned(t) for m, pair in layers.items() for part, t in pair.items()} | whole
+        tensors = {f"{m}.lora_{part}": transposed(t) for m, pair in layers.items() for part, t in pair.items()} | whole
         config |= {"rslora": settings.is_rslora, "target_modules": [*map(re.escape, layers)]}
         config |= {"trainable_modules": [*map(re.escape, whole)] or None}
     else:
@@ -63,7 +72,7 @@ def converted(source: Checkpoint, layout: str, like: Checkpoint | None = None) -
 
 
 def _check_portable(adapter: Adapter) -> None:
-    """Both libraries have plain LoRA on linear layers. Only a base could say which way round a whole matrix goes."""
+    """Both libraries have plain LoRA on linear layers. Only a base could show if a whole matrix needs transposing."""
     adapter.check_not_fused()
     odd = [
         module
@@ -71,9 +80,17 @@ def _check_portable(adapter: Adapter) -> None:
         if pair.keys() != {"A", "B"} or pair["A"].ndim != 2 or adapter.settings.parameters(plain(module))
     ]
     if odd:
-        raise DiffError(f"{adapter.label} has more than a plain LoRA of a linear layer for {some(odd, 3)}.", _MERGE)
+        raise DiffError(
+            f"{adapter.label} cannot change frameworks, because it has more than a plain LoRA of a linear layer for "
+            f"{some(odd, 3)}.",
+            _MERGE,
+        )
     if matrices := [name for name, entry in adapter.whole.items() if len(entry.shape) > 1]:
-        raise DiffError(f"{adapter.label} replaces {some(matrices, 3)}, which the libraries store differently.", _MERGE)
+        raise DiffError(
+            f"{adapter.label} cannot change frameworks, because it replaces {some(matrices, 3)}, which the two may "
+            "store differently.",
+            _MERGE,
+        )
 
 
 def for_model(source: Checkpoint, model: Checkpoint, layers: Mapping[str, Any], active: object) -> Checkpoint:
@@ -91,16 +108,19 @@ def for_model(source: Checkpoint, model: Checkpoint, layers: Mapping[str, Any], 
     for module, given in adapter.layers.items():
         keys = own.layers.get(finder.key(f"{module}.weight").removesuffix(".weight"), {})
         for part, tensor in given.items():
-            tensors[keys.get(part, f"{module}.lora_{part}")] = turned(tensor) if model.layout == "paddle" else tensor
+            tensors[keys.get(part, f"{module}.lora_{part}")] = (
+                transposed(tensor) if model.layout == "paddle" else tensor
+            )
         if key := next((keys[part] for part in ("A", "embedding_A", TOKENS) if part in keys and part in given), None):
             _check_layer(adapter, module, layers.get(re.split(r"(?<=\.)(?:lora_|trainable_tokens)", key)[0]), name)
-    shared: dict[object, list[str]] = {}
-    for key, tensor in model.items():
-        shared.setdefault(tensor, []).append(key)
+    shared = keys_by_tensor(model)
     for whole, entry in adapter.whole.items():
         key = own.whole.get(found := finder.key(whole), whole)
         if whole in adapter.copies and found not in own.copies and len(shared.get(model.get(key), ())) > 1:
-            raise MismatchError(f"{source.label} has its own copy of {whole!r}, which {model.label} ties to another.")
+            raise MismatchError(
+                f"{source.label} has its own copy of {whole!r}, which {model.label} ties to another weight. Build the "
+                "model from the adapter's config."
+            )
         tensors[key] = entry.tensor
     needed = {key for keys in own.layers.values() for key in keys.values()} | {
         own.whole[n] for n in own.copies & own.whole.keys()
@@ -113,7 +133,7 @@ def for_model(source: Checkpoint, model: Checkpoint, layers: Mapping[str, Any], 
 
 
 def _check_layer(adapter: Adapter, module: str, layer: Any, name: str) -> None:
-    """The scale and the token indices are no tensors, so loading would not change them."""
+    """The scale and the token indices are not tensors, so a load cannot set them. The model's must already agree."""
 
     def of_adapter(attribute: str) -> Any:
         value = getattr(layer, attribute, None)

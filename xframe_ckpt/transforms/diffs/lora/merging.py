@@ -7,12 +7,12 @@ from xframe_ckpt.checkpoint import IN_OUT, Change, Checkpoint, Entry
 from xframe_ckpt.checkpoint.library import ModelClass
 from xframe_ckpt.tensors import Shape, measures
 from xframe_ckpt.transforms import library_keys
-from xframe_ckpt.transforms.diffs import additive, configs
-from xframe_ckpt.transforms.diffs.lora import keys, plan, ties
+from xframe_ckpt.transforms.diffs import additive, resized
+from xframe_ckpt.transforms.diffs.lora import keys, ties
+from xframe_ckpt.transforms.diffs.lora.edits import Edit, edits_of
 from xframe_ckpt.transforms.diffs.lora.keys import Finder
 from xframe_ckpt.transforms.diffs.lora.parts import Adapter
-from xframe_ckpt.transforms.diffs.lora.plan import Edit
-from xframe_ckpt.transforms.roles import families
+from xframe_ckpt.transforms.roles import classes, families
 
 
 def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool, scale: float = 1.0) -> Checkpoint:
@@ -23,7 +23,7 @@ def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool, scale: float = 
     finder = Finder(base, parts)
     additive.check_not_quantized(base, map(finder.key, parts.names))
     needs_class = untie or not base.libraries  # a live model knows its own keys and ties
-    found = keys.model_class(base) if needs_class and not _is_inside(finder) else None
+    found = classes.model_class(base) if needs_class and not _adapts_only_inner_linears(finder) else None
     if finder.absent and base.libraries:  # the adapter may have the keys of the library's files
         saved = Finder(library_keys.as_saved(base, parts.names), parts)
         if saved.absent < finder.absent:
@@ -36,7 +36,7 @@ def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool, scale: float = 
     return _merged(finder, found, untie, scale)
 
 
-def _is_inside(finder: Finder) -> bool:
+def _adapts_only_inner_linears(finder: Finder) -> bool:
     """Whether it only adapts linear layers that the base has, other than its head. Those are never tied."""
     adapter, base = finder.adapter, finder.base
     if finder.absent or adapter.whole or any("A" not in parts for parts in adapter.layers.values()):
@@ -44,7 +44,7 @@ def _is_inside(finder: Finder) -> bool:
     head = families.output_head(base)
     adapted = [finder.key(name) for name in finder.present(adapter.names)]
     if head:
-        return not any(f".{key}".endswith(f".{head.key}") for key in adapted)
+        return not any(map(head.is_head, adapted))
     return not any(base.config.get("vocab_size") in base[key].shape for key in adapted)
 
 
@@ -53,11 +53,11 @@ def _merged(finder: Finder, found: ModelClass | None, untie: bool, scale: float)
     tied = ties.Ties.of(finder, found)
     known = {**base.entries, **tied.aliases}
     with about(f"Cannot merge {adapter.label}"):
-        own = plan.edits(finder, known, scale)
+        own = edits_of(finder, known, scale)
         if not adapter.settings.new_head:
             ties.check_known(base, tied, own)
-        groups = [ties.shared_out(names, own, base) for names in tied.groups if not own.keys().isdisjoint(names)]
-        verdicts = [(group, ties.holds(group, known)) for group in groups]
+        groups = [ties.edits_through_tie(names, own, base) for names in tied.groups if not own.keys().isdisjoint(names)]
+        verdicts = [(group, ties.is_still_tied(group, known)) for group in groups]
     broken = [group for group, holds in verdicts if not holds]
     if broken and not untie:
         raise ties.tie_error(adapter.label, list(broken[0]), own)
@@ -81,12 +81,12 @@ def _merged(finder: Finder, found: ModelClass | None, untie: bool, scale: float)
     if scale != 1 and any(edit.value or edit.rows for edit in own.values()):
         notes.append(f"The scale does not apply to the tensors and rows that {adapter.label} replaces.")
     result = base.with_entries(entries, config=config).noting(*notes)
-    if not adapter.settings.new_head and (behind := configs.left_behind(base, result)):
+    if not adapter.settings.new_head and (behind := resized.left_behind(base, result)):
         raise DiffError(
             f"{adapter.label} changes the size of the vocabulary, but lacks {behind!r}. Resize the base's embeddings "
             "as they were for training."
         )
-    return configs.with_config_updated(base, result, adapter.settings.new_head)
+    return resized.with_config_updated(base, result, adapter.settings.new_head)
 
 
 def _edited(key: str, old: Entry, edit: Edit, *, is_alone: bool) -> Entry:
@@ -122,7 +122,7 @@ def _new_key_notes(
         alike = by_shape.get(tensor.shape, [])
         if alike and (edit.is_copy or all(measures.gap(entries[other].tensor, tensor, 0).values for other in alike)):
             raise DiffError(
-                f"{adapter.label} replaces {key!r}, which {base.label} lacks. Of that shape it has {some(alike, 3)}. "
-                "Rename the right one in the base, or apply the adapter to the live model."
+                f"{adapter.label} replaces {key!r}, which {base.label} lacks. It may be one of {some(alike, 3)}, "
+                "which have the same shape. Rename the right one in the base, or apply the adapter to the live model."
             )
     return [f"The adapter added {some(new)}."] if new else []

@@ -10,12 +10,13 @@ from typing import Any
 from xframe_ckpt.base import DiffError, Fix
 from xframe_ckpt.checkpoint import IN_OUT, OUT_IN, Change, Checkpoint, Entry
 from xframe_ckpt.checkpoint.library import ModelClass
-from xframe_ckpt.tensors import LAZY, LazyTensor, measures
+from xframe_ckpt.tensors import LAZY, measures
 from xframe_ckpt.transforms import library_keys
+from xframe_ckpt.transforms.diffs.lora.edits import Edit
 from xframe_ckpt.transforms.diffs.lora.keys import Finder
-from xframe_ckpt.transforms.diffs.lora.parts import turned
-from xframe_ckpt.transforms.diffs.lora.plan import Edit
 from xframe_ckpt.transforms.diffs.lora.settings import USE_ITS_LIBRARY
+from xframe_ckpt.transforms.diffs.tied import keys_by_tensor
+from xframe_ckpt.transforms.lazy_ops import transposed
 from xframe_ckpt.transforms.roles import families
 
 _FLAG = "tie_word_embeddings"
@@ -26,7 +27,7 @@ _USE_LIVE = "Give the live model as the base."
 class Ties:
     groups: list[list[str]]  # those that the adapter touches. Each starts with its embedding, if it has one.
     aliases: dict[str, Entry]  # the members that the base leaves out
-    is_complete: bool  # a model has told them, and not only our table, which knows just the head
+    is_complete: bool  # they come from a model or its class. Our table knows only the output head's tie.
 
     @classmethod
     def of(cls, finder: Finder, found: ModelClass | None) -> "Ties":
@@ -41,7 +42,7 @@ class Ties:
             has_head = any(known[key].is_linear for keys in groups for key in keys)
             is_complete = has_head or "LM" not in str(adapter.settings.config.get("task_type"))
         if not is_complete and (output := families.output_head(base)):
-            head = next((key for key in (*base, *named) if f".{key}".endswith(f".{output.key}")), output.key)
+            head = next((key for key in (*base, *named) if output.is_head(key)), output.key)
             if output.is_tied or _says_tied(base.config) or (head not in base and head in named):
                 groups.append([output.embedding, head])
                 known.setdefault(head, replace(base.entries[output.embedding], axes=OUT_IN))
@@ -65,17 +66,18 @@ def _says_tied(config: Mapping[str, Any]) -> bool:
 def _still_alike(keys: list[str], base: Checkpoint) -> list[str]:
     """transformers 5 does not tie what a file holds with different values, such as Flan-T5's head."""
     first, *others = (key for key in keys if key in base)
-    comparable = (key for key in others if base[key].shape == base[first].shape and not _is_turned(key, first, base))
+    comparable = (
+        key for key in others if base[key].shape == base[first].shape and not _is_transposed(key, first, base)
+    )
     apart = {key for key in comparable if not measures.same_bits(base[first], LAZY.cast(base[key], base[first].dtype))}
     return [key for key in keys if key not in apart]
 
 
 def _shared(checkpoint: Checkpoint) -> list[list[str]]:
     """Keys that are one tensor, or that a file's record calls tied and that still have the same values."""
-    tensors: dict[LazyTensor, list[str]] = {}
+    tensors = keys_by_tensor(checkpoint)
     labels: dict[str, list[str]] = {}
     for key, entry in checkpoint.entries.items():
-        tensors.setdefault(entry.tensor, []).append(key)
         if entry.tie:
             labels.setdefault(entry.tie, []).append(key)
     for first, *others in labels.values():
@@ -91,13 +93,13 @@ def _joined(groups: Iterable[list[str]]) -> list[list[str]]:
     return list({id(keys): keys for keys in homes.values()}.values())
 
 
-def shared_out(keys: list[str], edits: Mapping[str, Edit], base: Checkpoint) -> dict[str, Edit]:
-    """Each member's edit in the adapted model, where one member's may reach the others."""
+def edits_through_tie(keys: list[str], edits: Mapping[str, Edit], base: Checkpoint) -> dict[str, Edit]:
+    """The edit of each key of a tie. In the adapted model, a change to one may reach the others."""
     own = {key: edits.get(key, Edit()) for key in keys}
     leader = next((key for key in keys if own[key].value and not own[key].is_copy), None)
     for key in keys:
         if leader and (value := own[leader].value) and not own[key].value:
-            own[key] = replace(own[key], value=turned(value) if _is_turned(key, leader, base) else value)
+            own[key] = replace(own[key], value=transposed(value) if _is_transposed(key, leader, base) else value)
     # peft gives the head the embedding's trained rows, unless it has its own.
     for key in keys[1:] if (rows := own[keys[0]].rows) else ():
         if own[key].update or own[key].is_copy or not (own[key].rows or base.config):
@@ -106,11 +108,11 @@ def shared_out(keys: list[str], edits: Mapping[str, Edit], base: Checkpoint) -> 
     return own
 
 
-def _is_turned(key: str, other: str, base: Checkpoint) -> bool:
+def _is_transposed(key: str, other: str, base: Checkpoint) -> bool:
     return sum(name in base and base.entries[name].axes == IN_OUT for name in (key, other)) == 1
 
 
-def holds(own: Mapping[str, Edit], entries: Mapping[str, Entry]) -> bool:
+def is_still_tied(own: Mapping[str, Edit], entries: Mapping[str, Entry]) -> bool:
     """Whether the members of a tie are still alike after their edits."""
     first, *others = own
     if any(entries[key].axes == IN_OUT for key in own):  # a head in Paddle's layout, whose libraries train no copies
@@ -119,14 +121,17 @@ def holds(own: Mapping[str, Edit], entries: Mapping[str, Entry]) -> bool:
 
 
 def check_known(base: Checkpoint, ties: Ties, edits: Mapping[str, Edit]) -> None:
-    """A language model that nothing here knows, and whose file has no head, has tied it under an unknown name."""
+    """Refuses to change the embedding of an unknown language model whose file has no head, since the two are tied."""
     size, names = base.config.get("vocab_size"), str(base.config.get("architectures"))
     if ties.is_complete or ties.aliases or not base.config.get(_FLAG, "LM" in names or "Generation" in names):
         return
     tables = [key for key, tensor in base.items() if tensor.ndim == 2 and size in tensor.shape]
     edit = edits.get(tables[0]) if len(tables) == 1 else None
     if edit and (edit.update or edit.is_copy):
-        raise DiffError(f"It changes {tables[0]!r}, which seems tied to a head that the file leaves out. {_USE_LIVE}")
+        raise DiffError(
+            f"The adapter changes {tables[0]!r}, which seems tied to an output head that the file leaves out. "
+            f"{_USE_LIVE}"
+        )
 
 
 def untied_config(base: Checkpoint, ties: Ties, found: ModelClass | None) -> Mapping[str, Any]:
@@ -134,7 +139,9 @@ def untied_config(base: Checkpoint, ties: Ties, found: ModelClass | None) -> Map
     if not base.config:
         return {}
     if found and found.when_untied is None:
-        raise DiffError(f"{base.label} computes something else without {_FLAG}, so it cannot be untied.")
+        raise DiffError(
+            f"{base.label} computes something else without {_FLAG}, so it cannot be untied. Keep the adapter unmerged."
+        )
     size = base.config.get("vocab_size")
     has_bias = any(key.endswith("bias") and tensor.shape == (size,) for key, tensor in base.items())
     if not ties.is_complete and (has_bias or base.config.get("is_encoder_decoder")):
@@ -166,7 +173,8 @@ def tie_error(label: str, keys: list[str], changed: Collection[str]) -> DiffErro
     others = [other for other in keys if other != key]
     partner = next((other for other in reversed(others) if other not in changed), others[0])
     return DiffError(
-        f"{label} changes {key!r}, which is tied to {partner!r}.",
-        Fix("make them two tensors, for a model that keeps them apart", {"untie": True}, "apply_diff"),
+        f"{label} changes {key!r}, which is tied to {partner!r}. They differ in the adapted model, so one tensor "
+        "cannot hold both.",
+        Fix("make them two tensors, for a model that is built untied", {"untie": True}, "apply_diff"),
         keys=[key, partner],
     )

@@ -5,17 +5,17 @@ import numpy as np
 from xframe_ckpt.checkpoint import OUT_IN
 from xframe_ckpt.tensors import LAZY, Constant, LazyTensor
 from xframe_ckpt.tensors.packing import Packing
+from xframe_ckpt.transforms.lazy_ops import constant, transposed
 from xframe_ckpt.transforms.quantization.weight import (
     ALL,
+    Form,
     Layer,
     MalformedError,
     Part,
     UnsupportedError,
     Weight,
-    constant,
     dequantized,
     integers,
-    transposed,
 )
 
 _GROUPS = "{layer}g_idx"
@@ -27,7 +27,9 @@ def read(layer: Layer) -> Weight | None:
     if words.shape[1] != outputs and not layer.settings:
         return None
     if bits not in (2, 3, 4, 8) or words.shape[1] != outputs or {words.dtype, zeros.dtype} != {"int32"}:
-        raise MalformedError(f"its qweight, qzeros and scales are {words}, {zeros} and {scales}")
+        raise MalformedError(
+            f"its qweight, qzeros and scales do not fit together: they are {words}, {zeros} and {scales}"
+        )
     packing, inputs = Packing(bits), words.shape[0] * 32 // bits
     layer.take("{layer}qzeros", (count, packing.words(outputs)))
     version = _version(layer, packing.unpack(zeros, outputs), bits)
@@ -37,7 +39,9 @@ def read(layer: Layer) -> Weight | None:
 
     def pack(fields: LazyTensor) -> LazyTensor:
         if fields.shape[-1] % packing.period[0]:
-            raise UnsupportedError(f"it packs {packing.period[0]} values at a time")
+            raise UnsupportedError(
+                f"GPTQ packs {packing.period[0]} values at a time, so its size must be a multiple of that"
+            )
         return packing.pack(fields)
 
     def store_zeros(tensor: LazyTensor) -> LazyTensor:
@@ -67,7 +71,9 @@ def _version(layer: Layer, zeros: LazyTensor, bits: int) -> int:
     if layer.settings:
         stated = str(layer.settings.get("checkpoint_format") or layer.settings.get("format") or "gptq")
         if stated not in ("gptq", "gptq_v2") or layer.settings.get("is_marlin_format"):
-            raise UnsupportedError(f"its checkpoint_format is {stated!r}")
+            raise UnsupportedError(
+                f"its checkpoint_format is {stated!r} or Marlin's, and only 'gptq' and 'gptq_v2' are supported"
+            )
         return 1 + (stated == "gptq_v2")
     seen, middle = np.unique(LAZY.take(zeros, range(1), 0).numpy()).tolist(), 1 << (bits - 1)
     if seen not in ([middle - 1], [middle]):  # as a symmetric weight's zeros are
@@ -86,3 +92,6 @@ def _groups(layer: Layer, inputs: int, count: int) -> tuple[int | None, LazyTens
     if -(-inputs // size) != count or (listed != np.arange(inputs) // size).any():
         return None, LAZY.reshape(groups, (1, inputs))
     return size if count > 1 else layer.group_size(inputs, count), None
+
+
+FORMS = (Form("{layer}qweight", read, ("gptq",)),)

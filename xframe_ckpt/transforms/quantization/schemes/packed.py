@@ -4,16 +4,16 @@ import numpy as np
 
 from xframe_ckpt.tensors import LAZY
 from xframe_ckpt.tensors.packing import Packing
+from xframe_ckpt.transforms.lazy_ops import constant, transposed
 from xframe_ckpt.transforms.quantization.weight import (
     ALL,
+    Form,
     Layer,
     MalformedError,
     Part,
     Weight,
-    constant,
     dequantized,
     integers,
-    transposed,
 )
 
 _ZEROS, _GROUPS = "{key}_zero_point", "{key}_g_idx"
@@ -27,7 +27,9 @@ def read(layer: Layer) -> Weight | None:
     widths = [bits for bits in layer.stated("num_bits") or range(1, 9) if bits in range(1, 9)]
     widths = list({bits for bits in widths if words.shape == (outputs, Packing(bits).words(inputs))})
     if len(widths) != 1:
-        raise MalformedError(f"its words are {list(words.shape)}, which does not fit the shape {[outputs, inputs]}")
+        raise MalformedError(
+            f"its packed values have the shape {list(words.shape)}, which does not fit a weight of {[outputs, inputs]}"
+        )
     packing, stored = Packing(widths[0]), layer.take("{key}_scale")
     scales = stored if stored.ndim == 2 else LAZY.reshape(stored, (int(np.prod(stored.shape)), 1))
     groups = layer.take(_GROUPS, (inputs,)) if layer.has(_GROUPS) else None
@@ -48,3 +50,6 @@ def read(layer: Layer) -> Weight | None:
     values = dequantized(parts["{key}_packed"].tensor, table, scales, block, zeros, groups)
     derived = {"{key}_shape": lambda shape: constant(np.array(shape, stated_shape.dtype))}
     return Weight(f"compressed-tensors, {packing.bits} bits", values, parts, derived)
+
+
+FORMS = (Form("{key}_packed", read, ("compressed-tensors",)),)

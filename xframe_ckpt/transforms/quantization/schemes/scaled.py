@@ -3,7 +3,16 @@
 import math
 
 from xframe_ckpt.tensors import LAZY, LazyTensor, Shape, dtypes
-from xframe_ckpt.transforms.quantization.weight import ALL, Layer, MalformedError, Part, Weight, bytes_as, dequantized
+from xframe_ckpt.transforms.quantization.weight import (
+    ALL,
+    Form,
+    Layer,
+    MalformedError,
+    Part,
+    Weight,
+    bytes_as,
+    dequantized,
+)
 
 _SCALES = ("{key}_scale_inv", "{key}_scale", "{layer}scale")  # all are multiplied, despite the first one's name
 _ZEROS = "{key}_zero_point"
@@ -28,7 +37,7 @@ def read(layer: Layer) -> Weight | None:
     rows, columns = scales.block[-2:]
     kind = "block" if max(rows or 0, columns or 0) > 1 else "channel" if rows or columns else "tensor"
     label = f"{'FP8' if is_float else 'int8'} per {kind}" + (" (e5m2)" if "e5m2" in codes.dtype else "")
-    return Weight(label, values, parts, can_transpose=kind != "block" or rows == columns)
+    return Weight(label, values, parts, can_transpose=kind != "block" or rows == columns, has_blocks=kind == "block")
 
 
 def _grid(layer: Layer, name: str, shape: Shape) -> Part:
@@ -51,7 +60,7 @@ def _grid(layer: Layer, name: str, shape: Shape) -> Part:
 
 
 def _block(layer: Layer, shape: Shape, grid: Shape, *, is_grid: bool) -> tuple[Shape, bool]:
-    """Its size, and whether a finer grid is allowed. The edges may be partial, so the config's word comes first."""
+    """The block size, and whether a smaller one is allowed. Edge blocks may be partial, so the config comes first."""
     stated = [*layer.stated("weight_block_size"), *layer.stated("block_structure")]
     if not all(isinstance(each, list | tuple) and [type(n) for n in each if n > 0] == [int, int] for each in stated):
         raise MalformedError(f"the config's block size is {stated[0]!r}")
@@ -68,3 +77,6 @@ def _block(layer: Layer, shape: Shape, grid: Shape, *, is_grid: bool) -> tuple[S
         raise MalformedError(f"its scales have the shape {list(grid)}, which does not fit blocks of {list(stated[0])}")
     block = [layer.group_size(length, count) for length, count in zip(shape, grid)]
     return tuple(size or max(*block, 1 << (length - 1).bit_length()) for size, length in zip(block, shape)), True
+
+
+FORMS = (Form("{key}", read, ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")),)

@@ -12,8 +12,9 @@ from xframe_ckpt.base import RuleError, some
 from xframe_ckpt.checkpoint import KEEP, OUT_IN, Change, Checkpoint, Entry, Kind, ShardSpec
 from xframe_ckpt.checkpoint.tree import Placeholder
 from xframe_ckpt.rules import heads as head_counts
-from xframe_ckpt.tensors import LAZY, Constant, measures
+from xframe_ckpt.tensors import LAZY
 from xframe_ckpt.tensors.shards import joined
+from xframe_ckpt.transforms.lazy_ops import constant, is_all_zeros
 
 TYPES = ("t5", "blip2", "bart", "nmt", "pix2struct")
 
@@ -26,6 +27,8 @@ _TYPE_OF_CONFIG = {
     "pix2struct": "pix2struct",
 }
 _POSITION_OFFSET = 2  # BART and fairseq number their first position 2
+# Weights that may be left over: copies of the embedding or the head, and tables that the model does not read.
+_SPARE = re.compile(r"\.(embed_tokens|embed_positions|lm_head|output_projection|relative_attention_bias)\.weight\Z")
 
 
 class _Names(NamedTuple):
@@ -99,10 +102,27 @@ def converted(source: Checkpoint) -> Checkpoint:
     kind = source.config["model_type"]
     components = ("decoder",) if kind == "pix2struct" else ("encoder", "decoder")
     entries = {f"{name}/{key}": entry for name in components for key, entry in _Component(source, name).entries.items()}
+    _check_all_taken(source, entries, components)
     bias = source.get("final_logits_bias")
-    if bias is not None and measures.gap(bias, Constant(bias.shape, bias.dtype), 0).values:
-        source = source.noting("final_logits_bias is not zero, and TensorRT-LLM has no place for it.")
+    if bias is not None and not is_all_zeros(bias):
+        source = source.noting(
+            "final_logits_bias is not zero, and TensorRT-LLM's model has none, so its logits will differ by that bias."
+        )
     return source.with_entries(entries, folder=None)
+
+
+def _check_all_taken(source: Checkpoint, taken: Mapping[str, Entry], components: tuple[str, ...]) -> None:
+    """A variant with one more layer, such as an extra norm or an adapter, would build and compute something else."""
+    used = {key for entry in taken.values() for key in entry.sources}
+    own = (key for key in source if key.partition(".")[0] in components and key.endswith((".weight", ".bias")))
+    if left := [
+        key for key in own if used.isdisjoint(source.entries[key].sources or (key,)) and not _SPARE.search(key)
+    ]:
+        raise RuleError(
+            f"TensorRT-LLM's model has no counterpart for {some(left)} of {source.label}. "
+            "If your model does not use them, remove them with a Drop rule.",
+            keys=left,
+        )
 
 
 class _Component:
@@ -148,9 +168,7 @@ class _Component:
             return
         if self._kind == "nmt" and f"{self._name}.embed_positions.weight" not in self._source:
             table = _sinusoids(most_positions(self._source.config), words.shape[1])
-            positions = Entry(
-                LAZY.cast(LAZY.from_host(table, "float32"), words.tensor.dtype), KEEP, history=("computed",)
-            )
+            positions = Entry(LAZY.cast(constant(table), words.tensor.dtype), KEEP, history=("computed",))
         else:
             positions = self._first((f"{self._name}.embed_positions",))
         rest = LAZY.take(positions.tensor, range(_POSITION_OFFSET, positions.shape[0]), 0)

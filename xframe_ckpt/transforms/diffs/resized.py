@@ -25,7 +25,10 @@ def with_config_updated(base: Checkpoint, result: Checkpoint, new_head: str | No
         return result
     old, new = sizes
     if not new_head and (behind := left_behind(base, result)):
-        return result.noting(f"The vocabulary now has {new} tokens, but {behind!r} has {old}. No config fits both.")
+        return result.noting(
+            f"The vocabulary now has {new} tokens, but {behind!r} still has {old}, so no vocab_size fits the whole "
+            "model. Resize that tensor too."
+        )
     note = f"Changed vocab_size from {old} to {new}. Use the tokenizer that has the added tokens."
     return replace(result, config=_with_vocabulary(result.config, old, new)).noting(note)
 
@@ -34,7 +37,7 @@ def left_behind(base: Checkpoint, result: Checkpoint) -> str | None:
     """The embedding or the output head, if only the other has the new number of tokens."""
     if not ((sizes := _vocabulary_sizes(base, result)) and (output := families.output_head(result))):
         return None
-    pair = (key for key in result if key == output.embedding or f".{key}".endswith(f".{output.key}"))
+    pair = (key for key in result if key == output.embedding or output.is_head(key))
     return next((key for key in pair if sizes[1] not in result[key].shape), None)
 
 
