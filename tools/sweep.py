@@ -55,6 +55,10 @@ def save(model, name, folder):
     return {key: tensor for key, tensor in load_file(file).items() if not _RENAMED.search(key)}
 
 
+def _fingerprint(tensor):
+    return round(tensor.detach().double().sum().item(), 9)  # the order of the sum changes with a transpose
+
+
 def in_paddle(model, saved):
     """The matrices that a Paddle twin would save. Saving renames and splits tensors, so they are traced by value."""
     owners = collections.defaultdict(list)
@@ -62,13 +66,16 @@ def in_paddle(model, saved):
         for leaf, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             is_router = re.search("(Router|Gate|Gating|QuantLinear)$", type(module).__name__)
             is_linear = leaf == "weight" and (isinstance(module, torch.nn.Linear) or bool(is_router))
-            owners[tensor.shape, tensor.detach().double().sum().item()].append((f"{prefix}.{leaf}", is_linear))
+            owners[tensor.shape, _fingerprint(tensor)].append((f"{prefix}.{leaf}", is_linear))
+            if is_linear and tensor.shape != tensor.shape[::-1]:  # a Linear that is saved transposed, as an embedding
+                owners[tensor.shape[::-1], _fingerprint(tensor)].append((f"{prefix}.{leaf}", False))
     expected = {}
     for key, tensor in saved.items():
         if tensor.ndim == 2 and tensor.is_floating_point():
-            found = owners.get((tensor.shape, tensor.double().sum().item()), [(key, key.endswith("weight"))])
+            found = owners.get((tensor.shape, _fingerprint(tensor)), [(key, key.endswith("weight"))])
             answers = {is_linear for name, is_linear in found if name == key} or {each for _, each in found}
             is_linear = bool(re.search(r"(head|embed_out)\.weight", key)) if len(answers) > 1 else answers.pop()
+            is_linear |= key.endswith(".lm_head.weight")  # even where transformers loads it into an embedding
             expected[key] = np.ascontiguousarray(tensor.float().numpy().T if is_linear else tensor.float().numpy())
     return expected
 

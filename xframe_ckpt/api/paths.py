@@ -2,9 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from xframe_ckpt.base import SourceError, did_you_mean
@@ -22,7 +20,7 @@ from xframe_ckpt.transforms.casting import with_known_dtypes
 from xframe_ckpt.transforms.diffs.lora.settings import CONFIG_NAMES
 from xframe_ckpt.transforms.parallel import rank_folders
 from xframe_ckpt.transforms.parallel.plans import ShardingPlan
-from xframe_ckpt.transforms.trainers import accelerate, paddlenlp, runs
+from xframe_ckpt.transforms.trainers import accelerate, runs
 
 
 def open_address(address: Address, plan: ShardingPlan, replicas: str) -> Checkpoint:
@@ -82,15 +80,13 @@ def _with_paddles_suffix(path: AnyPath) -> AnyPath:
 
 def _open_folder(folder: AnyPath, plan: ShardingPlan, replicas: str) -> Checkpoint:
     names = folders.file_names(folder)
-    readers: list[Callable[[AnyPath, list[str]], Checkpoint | None]] = [
-        *trainers.READERS,
-        partial(paddlenlp.read, plan=plan),
-        distributed.read_folder,
-        partial(rank_folders.read, plan=plan, replicas=replicas),
-    ]
-    for read in readers:
-        if (found := read(folder, names)) is not None:
+    for read in trainers.READERS:
+        if (found := read(folder, names, plan, replicas)) is not None:
             return found
+    if (found := distributed.read_folder(folder, names)) is not None:
+        return found
+    if (found := rank_folders.read(folder, names, plan, replicas)) is not None:
+        return found
     if step := runs.step_to_open(folder, names):
         return _open_path(step, plan, replicas).noting(f"Took the run's latest step, {step.name}.")
     return folders.read_folder(folder).noting(*accelerate.notes(names))
