@@ -23,7 +23,7 @@ class Format(Enum):
 
 @dataclass(frozen=True)
 class Origin:
-    format: Format = Format.MEMORY
+    format: Format | str = Format.MEMORY  # a name is enough for a format that no code treats specially
     ranks: str | None = None  # for a folder with one file for each rank, the naming that it follows
     is_diff: bool = False  # its file names say that it is an additive diff
     has_record: bool = False  # xframe_ckpt wrote it
@@ -35,4 +35,5 @@ class Origin:
     unnamed_layers: Sequence[Mapping[str, str]] = ()  # of an export with generated keys: each one's keys, by their use
 
     def __str__(self) -> str:
-        return self.trainer or (f"{self.ranks} ranks" if self.ranks else self.format.value)
+        name = self.format if isinstance(self.format, str) else self.format.value
+        return self.trainer or (f"{self.ranks} ranks" if self.ranks else name)

@@ -16,13 +16,13 @@ from xframe_ckpt.checkpoint.companions import quantization_settings, with_quanti
 from xframe_ckpt.formats.detect import read_file
 from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.formats.reading import read_json
+from xframe_ckpt.formats.registry import FORMATS
 
 INDEX_SUFFIX = ".index.json"
 
 CONFIG_NAMES = ("config.json", "params.json")
-WEIGHT_SUFFIXES = (".safetensors", ".pdparams", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".pdiparams")
-# In order of preference, for folders that hold one model in several formats.
-USUAL_NAMES = {"safetensors": "model.safetensors", "pdparams": "model_state.pdparams", "torch": "pytorch_model.bin"}
+WEIGHT_SUFFIXES = tuple(suffix for format in FORMATS for suffix in format.weight_suffixes)
+USUAL_NAMES = {format.name: format.usual_name for format in FORMATS if format.usual_name}
 
 _DIFFUSERS_NAMES = {"safetensors": "diffusion_pytorch_model.safetensors", "torch": "diffusion_pytorch_model.bin"}
 _MODEL_NAMES = (*USUAL_NAMES.values(), *_DIFFUSERS_NAMES.values())

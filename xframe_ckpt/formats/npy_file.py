@@ -4,6 +4,7 @@ import numpy as np
 
 from xframe_ckpt.base import SourceFile
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
+from xframe_ckpt.formats.file_format import FileFormat
 from xframe_ckpt.formats.pickles import resolver
 from xframe_ckpt.formats.pickles.unpickler import Unpickler
 from xframe_ckpt.formats.reading import ByteRange
@@ -37,3 +38,6 @@ def contents(data: ByteRange, objects: resolver.Resolver) -> object:
         if any(isinstance(node, LazyTensor) for _, node in tree.walk(items)):
             return items if shape else items[0]
     return tree.Placeholder(f"a numpy array of {dtype.str}")
+
+
+FORMAT = FileFormat("npy", looks_like, read)

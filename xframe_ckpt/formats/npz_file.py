@@ -10,6 +10,7 @@ from xframe_ckpt.base import OutputError, SourceFile
 from xframe_ckpt.base.storage import MOST_HEADER_BYTES
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
 from xframe_ckpt.formats import npy_file, record, zip_archive
+from xframe_ckpt.formats.file_format import FileFormat
 from xframe_ckpt.formats.pickles.resolver import NUMPY_CODES, Resolver
 from xframe_ckpt.formats.plan import FilePlan, check_dtypes
 from xframe_ckpt.tensors import LazyTensor, dtypes
@@ -53,3 +54,6 @@ def _header(tensor: LazyTensor) -> bytes:
     description = {"descr": dtypes.storage_dtype(tensor.dtype).str, "fortran_order": False, "shape": tensor.shape}
     np.lib.format.write_array_header_1_0(header, description)
     return header.getvalue()
+
+
+FORMAT = FileFormat("npz", looks_like, read, weight_suffixes=(".npz",), plan=plan, suffixes=(".npz",))

@@ -10,6 +10,7 @@ from typing import Any
 from xframe_ckpt.base import Fix, OutputError, SourceFile, a_type
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
 from xframe_ckpt.formats import record
+from xframe_ckpt.formats.file_format import FileFormat
 from xframe_ckpt.formats.pickles import resolver
 from xframe_ckpt.formats.pickles.pickler import Pickler
 from xframe_ckpt.formats.plan import ALIGNMENT, FilePlan, check_dtypes
@@ -131,3 +132,15 @@ def plan(checkpoint: Checkpoint, *, structure: Any = None) -> FilePlan:
     pickler.value({**checkpoint.skeleton, _NAME_TABLE: names} if with_table else checkpoint.skeleton)
     file.add(pickler.data + pickle.STOP)
     return file
+
+
+FORMAT = FileFormat(
+    "pdparams",
+    looks_like,
+    read,
+    weight_suffixes=(".pdparams",),
+    plan=plan,
+    suffixes=(".pdparams", ".pdopt", ".pdtensor"),
+    layout="paddle",
+    usual_name="model_state.pdparams",
+)

@@ -7,6 +7,7 @@ from xframe_ckpt.base import SourceError, SourceFile
 from xframe_ckpt.base.paths import AnyPath, is_file, open_file
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Evidence, Format, Kind, Origin
 from xframe_ckpt.formats import paddle_program, protobuf
+from xframe_ckpt.formats.file_format import FileFormat
 from xframe_ckpt.formats.pickles import resolver
 from xframe_ckpt.formats.reading import ByteRange, parsing, whole_numbers
 from xframe_ckpt.tensors import LazyTensor
@@ -67,3 +68,6 @@ def _structured_names(path: AnyPath) -> dict[str, str]:
     with parsing(path):
         info = resolver.unpickled(open_file(path))
         return {str(name): str(facts.get("structured_name", name)) for name, facts in info.items()}
+
+
+FORMAT = FileFormat("Paddle inference", looks_like, read, weight_suffixes=(".pdiparams",))

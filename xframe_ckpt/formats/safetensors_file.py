@@ -11,6 +11,7 @@ from xframe_ckpt.base import OutputError, SourceFile
 from xframe_ckpt.base.errors import ContentsError, DamagedError
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
 from xframe_ckpt.formats import checksums, record
+from xframe_ckpt.formats.file_format import FileFormat
 from xframe_ckpt.formats.plan import ALIGNMENT, FilePlan, check_dtypes
 from xframe_ckpt.formats.reading import ByteRange, whole_numbers
 from xframe_ckpt.tensors import FileTensor, LazyTensor, Shape, Unreadable, dtypes
@@ -126,3 +127,15 @@ def plan(checkpoint: Checkpoint, *, structure: Any = None, with_checksums: bool 
     file.tensors = [(file.size + offset, tensors[key]) for key, offset in zip(keys, offsets)]
     file.size, file.has_checksums = file.size + end, with_checksums
     return file
+
+
+FORMAT = FileFormat(
+    "safetensors",
+    looks_like,
+    read,
+    weight_suffixes=(".safetensors",),
+    plan=plan,
+    suffixes=(".safetensors",),
+    layout="torch",
+    usual_name="model.safetensors",
+)
