@@ -249,6 +249,29 @@ def test_what_numpy_saves(tmp_path):
     assert_same(xc.open(tmp_path / "a.npz").select("model"), state)
 
 
+def test_an_npy_file_of_several_arrays_is_not_called_damaged(tmp_path):
+    with open(tmp_path / "a.npy", "wb") as file:
+        np.save(file, values((2,)))
+        np.save(file, values((3,)))
+    with pytest.raises(xc.SourceError, match="several arrays"):
+        xc.open(tmp_path / "a.npy")
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_an_inference_export_in_float8(paddle, tmp_path, dtype):
+    class Net(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("w", paddle.to_tensor([1.0, 2.0, -3.0]).astype(dtype))
+
+        def forward(self, x):
+            return x * self.w.astype("float32")
+
+    paddle.jit.save(Net(), str(tmp_path / "net"), input_spec=[paddle.static.InputSpec([3], "float32")])
+    (tensor,) = xc.open(tmp_path / "net").values()
+    assert tensor.dtype == dtype and tensor.numpy().tolist() == [1, 2, -3]
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("form", ["frozen", "mobile", "partly"])
 def test_a_frozen_torchscript_module(torch, tmp_path, form):

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterator
 
 from xframe_ckpt.base import SourceError, SourceFile
+from xframe_ckpt.base.errors import ContentsError
 from xframe_ckpt.base.paths import AnyPath, is_file, open_file
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Evidence, Format, Kind, Origin
 from xframe_ckpt.formats import paddle_program, protobuf
@@ -12,10 +13,13 @@ from xframe_ckpt.formats.pickles import resolver
 from xframe_ckpt.formats.reading import ByteRange, parsing, whole_numbers
 from xframe_ckpt.tensors import LazyTensor
 
-_HEADER = struct.Struct("<IQIi")  # version, levels of detail, version, the descriptor's length
+_HEADER = struct.Struct("<IQIi")  # a version, the number of LoD levels, another version, the descriptor's length
+# By their numbers in the VarType of Paddle's framework.proto.
 _DTYPES = {
     **dict(enumerate(["bool", "int16", "int32", "int64", "float16", "float32", "float64"])),
     **dict(enumerate(["uint8", "int8", "bfloat16", "complex64", "complex128"], 20)),
+    **dict(enumerate(["float8_e4m3fn", "float8_e5m2"], 32)),
+    **dict(enumerate(["uint16", "uint32", "uint64"], 36)),
 }
 
 
@@ -55,7 +59,11 @@ def _tensors(file: SourceFile) -> Iterator[LazyTensor]:
         if version or levels or length > 1024:
             raise ValueError("a tensor's header is malformed")
         descriptor = protobuf.message(file.read(position + _HEADER.size, length))
-        dtype, shape = _DTYPES[descriptor[1][0]], whole_numbers(descriptor.get(2, ()))
+        dtype, shape = _DTYPES.get(number := descriptor[1][0]), whole_numbers(descriptor.get(2, ()))
+        if dtype is None:
+            raise ContentsError(
+                f"it has a tensor of Paddle's dtype number {number!r:.20}, which xframe_ckpt does not know."
+            )
         position += _HEADER.size + length
         size = LazyTensor(shape, dtype).nbytes
         yield ByteRange.of(file).part(position, size).array(dtype, shape)

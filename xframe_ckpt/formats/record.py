@@ -29,7 +29,7 @@ VERSION = 2  # version 1 has a `role` for `axes`, and no `evidence`
 _TEXT_FIELDS = ("layer", "name", "tie")
 _PLAIN_FIELDS = ("axes", *_TEXT_FIELDS, "full_shape")
 _saved_fields = attrgetter("tensor.shape", *_PLAIN_FIELDS, "evidence", "round_trip", "cut")
-_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_json = json.JSONEncoder(separators=(",", ":")).encode  # allows NaN, which a section copied from a config may hold
 
 
 def encode(checkpoint: Checkpoint, structure: Any = None) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import struct
 from dataclasses import replace
 from operator import itemgetter
@@ -32,7 +33,7 @@ _CODES = {
     "float8_e8m0fnu": "F8_E8M0",
 }
 DTYPES = {code: dtype for dtype, code in _CODES.items()}
-_SUB_BYTE_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+_ANY_CODE = re.compile(r"[A-Z][A-Z0-9_]{0,19}")  # such as the packed F4, or one that the format gains later
 # The metadata's "format". PaddleNLP writes and demands "np", but so might any numpy user: it proves nothing.
 _FORMAT_OF_LAYOUT = {"torch": "pt", "paddle": "np"}
 _LAYOUT_OF_FORMAT = {"pt": "torch", "pd": "paddle", "paddle": "paddle"}
@@ -50,7 +51,8 @@ def read(file: SourceFile) -> Checkpoint:
     header = file.read(0, data_start)
     metadata, listed = _parsed(header[8:])
 
-    entries, whole, first = {}, ByteRange.of(file), dict[object, tuple[FileTensor, int]]()
+    entries, whole = {}, ByteRange.of(file)
+    first: dict[object, tuple[FileTensor, int]] = {}  # for each dtype and shape, its first tensor and that one's size
     for (start, stop), key, code, shape in listed:
         tensor: LazyTensor
         if code in DTYPES:
@@ -62,8 +64,7 @@ def read(file: SourceFile) -> Checkpoint:
             like, size = first[code, shape]
             tensor = FileTensor(like.shape, like.dtype, file, position, like.strides)
         else:
-            size = math.prod(shape) * _SUB_BYTE_BITS[code] // 8
-            tensor = Unreadable(whole_numbers(shape), code, f"of the packed dtype {code}")
+            (size,), tensor = whole_numbers([stop - start]), unreadable(shape, code)
         if (start, stop) != (position - data_start, position - data_start + size):  # the format allows no gaps
             raise ValueError(f"the offsets of {key[:100]!r} do not fit its shape, or the tensor before it")
         entries[key] = Entry.of(tensor)
@@ -78,6 +79,13 @@ def read(file: SourceFile) -> Checkpoint:
     return record.apply(checkpoint, metadata.get(record.NAME))
 
 
+def unreadable(shape: Shape, code: str) -> Unreadable:
+    """A tensor whose dtype is not in `DTYPES`. It stops only the jobs that need its values."""
+    if not _ANY_CODE.fullmatch(code):
+        raise ValueError(f"it has the malformed dtype {code!r:.40}")
+    return Unreadable(shape, code, f"of the dtype {code}")
+
+
 def _parsed(header: bytes) -> tuple[dict[str, str], list[tuple[list[int], str, str, Shape]]]:
     """The metadata, and each tensor's offsets, key, dtype and shape, in the order of their bytes."""
     try:
@@ -88,8 +96,6 @@ def _parsed(header: bytes) -> tuple[dict[str, str], list[tuple[list[int], str, s
     if not all(isinstance(value, str) for value in metadata.values()):
         raise ValueError("its metadata has values that are not text")
     listed = [(own["data_offsets"], key, own["dtype"], whole_numbers(own["shape"])) for key, own in tensors.items()]
-    if unknown := {code for _, _, code, _ in listed} - DTYPES.keys() - _SUB_BYTE_BITS.keys():
-        raise ValueError(f"it has the unknown dtype {unknown.pop()!r:.40}")
     return metadata, sorted(listed, key=itemgetter(0))
 
 

@@ -67,7 +67,7 @@ class _Items:
                 raise ContentsError(f"it has only one of a rank's shards of {key!r}. Save it in the default format.")
             code, shape, (first, end) = (header[key][field] for field in ("dtype", "shape", "data_offsets"))
             if code not in safetensors_file.DTYPES:
-                return Unreadable(whole_numbers(shape), code, f"of the packed dtype {code}")
+                return safetensors_file.unreadable(whole_numbers(shape), code)
             return data.part(*whole_numbers([first, end - first])).array(safetensors_file.DTYPES[code], shape)
 
 
