@@ -61,7 +61,8 @@ def quantization_settings(checkpoint: Checkpoint) -> Mapping[str, Any]:
 def stated(settings: Mapping[str, Any], name: str) -> list[Any]:
     """A quantization setting's values. compressed-tensors has one for each group of layers."""
     groups = settings.get("config_groups")
-    parts = (group.get("weights") for group in groups.values()) if isinstance(groups, dict) else ()
+    groups = groups.values() if isinstance(groups, dict) else ()
+    parts = (group.get("weights") for group in groups if isinstance(group, dict))
     return [part[name] for part in (settings, *parts) if isinstance(part, dict) and part.get(name)]
 
 

@@ -50,7 +50,7 @@ def spelled(dtype: object) -> str:
     """Our name for a dtype that a user gave as a string, or as numpy's, torch's or Paddle's object."""
     if isinstance(dtype, type) and issubclass(dtype, np.generic):
         dtype = np.dtype(dtype)
-    # Paddle prints its uint16 as bfloat16, so a `name` is the better witness.
+    # Paddle prints its uint16 as bfloat16, so `name` is more reliable than `str`.
     name = str(getattr(dtype, "name", dtype)).lower().rpartition(".")[2]
     return SHORT_NAMES.get(name, name)
 
@@ -65,23 +65,28 @@ def kind(dtype: str) -> str:
     return _DTYPES[dtype].kind if dtype in _DTYPES else "other"
 
 
-def storage_dtype(dtype: str) -> np.dtype[Any]:
+def _known(dtype: str) -> _DType:
     if dtype not in _DTYPES:
-        raise CheckpointError(f"Tensors of dtype {dtype} are not supported.")
-    return _DTYPES[dtype].storage_dtype
+        raise CheckpointError(f"Tensors of dtype {dtype} are not supported. Leave them out with a Drop rule.")
+    return _DTYPES[dtype]
+
+
+def storage_dtype(dtype: str) -> np.dtype[Any]:
+    return _known(dtype).storage_dtype
 
 
 def itemsize(dtype: str) -> int:
+    """0 for a dtype that we cannot read, so that such a tensor can still be listed."""
     return _DTYPES[dtype].storage_dtype.itemsize if dtype in _DTYPES else 0
 
 
 def largest(dtype: str) -> float:
-    return _DTYPES[dtype].largest
+    return _known(dtype).largest
 
 
 def overflows_above(dtype: str) -> float:
     """A value a little above the largest is only rounded, like any other."""
-    known = _DTYPES[dtype]
+    known = _known(dtype)
     halfway = np.float32(known.largest + known.last_step / 2)
     return float(np.nextafter(halfway, np.float32(0))) if known.last_step else known.largest
 

@@ -116,7 +116,7 @@ def stream(*tensors: LazyTensor) -> Iterator[list[Array]]:
     wait_for_devices(tensors)
     first, band_bytes = tensors[0], TUNING.band_bytes
     in_order = all(tensor.order[-1:] == tuple(range(first.ndim))[-1:] for tensor in tensors)
-    widest = max(dtypes.itemsize(tensor.dtype) for tensor in tensors)
+    widest = max(dtypes.storage_dtype(tensor.dtype).itemsize for tensor in tensors)
     limit = (band_bytes if in_order else TUNING.block_bytes // len(tensors)) // widest
     for band in blocks.bands(blocks.whole(first.shape), range(first.ndim), limit):
         with Scratch() as scratch:

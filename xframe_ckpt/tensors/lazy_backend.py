@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from xframe_ckpt.base import CheckpointError
+from xframe_ckpt.base import CheckpointError, MismatchError
 from xframe_ckpt.tensors import blocks, dtypes, kernels
 from xframe_ckpt.tensors.arithmetic import Combined, Converted, Elementwise
 from xframe_ckpt.tensors.backend import Memory, from_one_block
@@ -126,6 +126,9 @@ class LazyBackend:
         first = tensors[0]
         if len(tensors) == 1:
             return first
+        if len({(t.dtype, t.ndim, _resized(t.shape, axis, 0)) for t in tensors}) > 1:  # numpy would convert their bits
+            kinds = ", ".join(dict.fromkeys(f"{tensor.dtype} {list(tensor.shape)}" for tensor in tensors))
+            raise MismatchError(f"Cannot join tensors of different dtypes or shapes along axis {axis}: {kinds:.200}.")
         shape = _resized(first.shape, axis, sum(tensor.shape[axis] for tensor in tensors))
         return Joined(shape, first.dtype, tuple(tensors), axis)
 

@@ -59,7 +59,7 @@ class Transfer:
 def lower(tensor: LazyTensor, box: Box, most_bytes: int, *, on_device: bool = False) -> Iterator[Transfer]:
     """Transfers that cover `box` in the order in which its bytes are stored, and give up to `most_bytes` each."""
     order = tensor.order
-    for band in blocks.bands(box, order, most_bytes // dtypes.itemsize(tensor.dtype)):
+    for band in blocks.bands(box, order, most_bytes // dtypes.storage_dtype(tensor.dtype).itemsize):
         yield from _halved(tensor, Transfer(tensor, band, on_device), 2 * most_bytes)
 
 
