@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import xframe_ckpt as xc
-from fuzzing import SEEDS, convert_undamaged, exercise, mutations, typos
+from fuzzing import SEEDS, convert_undamaged, exercise, mutations, odd_values, typos
 from kit import SAMPLES, assert_same, cli, posix_only, values
 from xframe_ckpt.formats import zip_archive
 
@@ -68,6 +68,7 @@ REFUSED = {
     "header of over": struct.pack("<Q", 1 << 31) + b"{" * 100,
     "damaged": safetensors({"w": {"dtype": "F32", "shape": [1 << 40, 1 << 40], "data_offsets": [0, 4]}}, bytes(4)),
     "truncated": b"\x80\x04\x8e" + struct.pack("<Q", 1 << 60),
+    "is truncated": b"\x93NUMPY\x02\x00" + struct.pack("<I", 1 << 31) + b"{" * 100,
     "expands to over": doubling(50),
     "nested over": b"\x80\x04" + b"]" * 5000 + b"a" * 4999 + b".",
     "very large tuple": b"\x80\x04}K\x01" + b"2\x86" * 60 + b"Ns.",
@@ -94,6 +95,7 @@ def test_a_file_is_called_what_it_is_in_bounded_memory(tmp_path, words):
         "paddle331/model_p2.pdparams",
         "paddle331/model_p4.pdparams",
         "paddle331/model.safetensors",
+        "numpy/big_endian.npy",
     ],
 )
 def test_a_half_downloaded_file_is_called_truncated(tmp_path, name):
@@ -102,6 +104,18 @@ def test_a_half_downloaded_file_is_called_truncated(tmp_path, name):
         (tmp_path / "a").write_bytes(data[:size])
         with pytest.raises(xc.SourceError, match="truncated"):
             xc.open(tmp_path / "a")
+
+
+@pytest.mark.parametrize("dtype", ["F4", "I4"])
+def test_a_safetensors_dtype_that_we_cannot_read_stops_only_a_job_that_needs_it(tmp_path, dtype):
+    header = {
+        "w": {"dtype": "F32", "shape": [4, 4], "data_offsets": [0, 64]},
+        "odd": {"dtype": dtype, "shape": [4], "data_offsets": [64, 66]},
+    }
+    (tmp_path / "a.safetensors").write_bytes(safetensors(header, W.tobytes() + bytes(2)))
+    assert_same(xc.Rules(xc.Drop("odd")).apply(xc.open(tmp_path / "a.safetensors")), {"w": W})
+    with pytest.raises(xc.SourceError, match=f"'odd'.*the dtype {dtype}"):
+        xc.save(tmp_path / "a.safetensors", tmp_path / "b.pt")
 
 
 def test_missing_things_are_named(tmp_path):
@@ -184,6 +198,11 @@ def test_check_reports_crc_failures_nan_and_inf(tmp_path):
     assert cli("inspect", SAMPLES / "torch/no_crc.pt", "--check").exit_code == 0
 
 
+def test_ranks_whose_vectors_differ_in_dtype_are_not_joined(tmp_path):
+    seed = "trainers/zero2/run:global_step10/zero_pp_rank_0_mp_rank_00_optim_states.pt!data.pkl"
+    assert exercise(seed, SEEDS[seed]().replace(b"FloatStorage", b"HalfStorage"), tmp_path) == "MismatchError"
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_an_undamaged_seed_converts(tmp_path, seed):
     convert_undamaged(seed, tmp_path)
@@ -193,10 +212,20 @@ def test_an_undamaged_seed_converts(tmp_path, seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_mutated_files_give_a_result_or_a_checkpoint_error(tmp_path, seed):
     """A bug in a reader is reported as damage too, so the outcomes are counted."""
-    light = Counter(exercise(seed, data, tmp_path) for data in typos(seed, 100))
-    heavy = Counter(exercise(seed, data, tmp_path) for data in mutations(seed, 150))
-    fewest = 5 if seed.endswith(".index.json") else 15  # nearly all of an index is names that must match
-    assert light["converted"] and light["converted"] + light["opened"] >= fewest, light
-    assert heavy["converted"] + heavy["opened"] < heavy.total() / 2, heavy
+    count = 30 if seed.startswith(("quantized/", "lora/", "trainers/")) else 100  # each of those is a whole model
+    light = Counter(exercise(seed, data, tmp_path) for data in typos(seed, count))
+    heavy = Counter(exercise(seed, data, tmp_path) for data in mutations(seed, count * 3 // 2))
+    if not seed.endswith(("big_endian.npy", "!header")):  # each letter of those headers is checked
+        fewest = 5 if seed.endswith(".index.json") else 15  # nearly all of an index is names that must match
+        assert light["converted"] and light["converted"] + light["opened"] >= fewest * count / 100, light
+    if not seed.endswith("xframe_step.json"):  # a step is restored even if its marker is damaged
+        assert heavy["converted"] + heavy["opened"] < heavy.total() / 2, heavy
     both = light + heavy
     assert both["AttributeError"] + both["TypeError"] <= both.total() / 10, both  # what a bug most often raises
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [seed for seed in SEEDS if any(odd_values(seed, 1))])
+def test_a_value_of_the_wrong_type_gives_a_result_or_a_checkpoint_error(tmp_path, seed):
+    for data in odd_values(seed, 40):
+        exercise(seed, data, tmp_path)
