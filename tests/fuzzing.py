@@ -336,6 +336,7 @@ def main(seconds, *wanted):
     (folder / "corpus").mkdir()
     for index, seed in enumerate(seeds):
         (folder / "corpus" / str(index)).write_bytes(bytes([index]) + SEEDS[seed]())
+        exercise(seed, SEEDS[seed](), folder)  # some seeds import torch, which the fuzzer would take for a hang
 
     def mutate(data, most_bytes, number):
         """An input's first byte says which seed it stands for."""
