@@ -55,7 +55,7 @@ def safetensors(header, data=b""):
 
 REFUSED = {
     "empty": b"",
-    "blank at its start": bytes(4096),
+    "all zeros at its start": bytes(4096),
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n",
     "web page": b"\n<!DOCTYPE html><title>403</title>",
     "JSON text": b'{"error": "Entry not found"}',

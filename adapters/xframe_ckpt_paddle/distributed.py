@@ -29,13 +29,14 @@ def block_of(tensor: Any, group: Any) -> Block | None:
         return None
     if group is None and dist.is_initialized() and dist.get_world_size() > 1:
         raise CheckpointError(
-            f"{tensor.name} has a split_axis, but no layer has a model_parallel_group to say among whom."
+            f"{tensor.name} has a split_axis, but no layer has a model_parallel_group to say which ranks share it. "
+            "Call fleet.init with the mp_degree of the model first."
         )
     if group is None or group.nranks < 2:
         return None
     size, box = tensor.shape[axis], blocks.whole(tuple(tensor.shape))
     shape = (*tensor.shape[:axis], size * group.nranks, *tensor.shape[axis + 1 :])
-    # Each data-parallel replica has a group of its own, and rank 0's speaks for all.
+    # Each data-parallel replica has a group of its own, and only the group with rank 0 writes.
     return Block(
         shape, blocks.with_axis(box, axis, range(size * group.rank, size * (group.rank + 1))), 0 in group.ranks
     )

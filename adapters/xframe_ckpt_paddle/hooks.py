@@ -26,7 +26,7 @@ def _collector_is_known() -> bool:
 
 
 @cache
-def _parent_merges_answer() -> bool:
+def _parent_uses_returned_dict() -> bool:
     """Whether a parent takes the dict that its child returns, as in Paddle 3.0, or only the one that it handed in."""
     with paddle.utils.unique_name.guard():  # so that the user's layers keep their numbers
         parent, child = nn.Layer(), nn.Layer()
@@ -83,9 +83,11 @@ class _Collector:
         self._rewrite(state, prefix, use_hook)
         if destination is None or destination is state:
             return state
-        if _parent_merges_answer():  # into `destination`, where the layer's own parameters are under their old keys
+        if (
+            _parent_uses_returned_dict()
+        ):  # into `destination`, where the layer's own parameters are under their old keys
             destination.clear()
-        else:  # a user's hook answered with a new dict, which the parent ignores
+        else:  # a user's hook returned a new dict, which the parent ignores
             self._rewrite(destination, prefix, use_hook)
         return state
 

@@ -72,7 +72,7 @@ class PaddleTraining:
         # As LBFGS and LookAhead do.
         if type(optimizer).state_dict is not optimizers.Optimizer.state_dict or "inner_optimizer" in vars(optimizer):
             raise CheckpointError(
-                f"{type(optimizer).__name__} keeps state of its own making, which xframe_ckpt cannot carry. "
+                f"{type(optimizer).__name__} keeps state of its own, which xframe_ckpt cannot save or restore. "
                 "Leave it out of the parts."
             )
         is_adam = isinstance(optimizer, optimizers.Adam | optimizers.AdamW)

@@ -29,7 +29,7 @@ def _name(tensor: Tensor) -> str:
 def _kernel_input(tensor: Tensor) -> Tensor:
     if _name(tensor) in _WITHOUT_KERNELS or 0 in tensor.shape:
         raise _NoKernelError
-    # Making a strided tensor contiguous happens in place, even through `detach`; a new view takes the blow.
+    # Paddle's kernels make a strided input contiguous in place, even through `detach`, so they get a new view.
     return tensor.detach() if tensor.is_contiguous() else tensor.detach().transpose(list(range(tensor.ndim)))
 
 

@@ -10,16 +10,15 @@ from torch import nn
 
 @contextmanager
 def taking_scales(model: nn.Module, state: Any) -> Iterator[Any]:
-    """Gives `state` without what those layers would ignore, and hands that to them if the block succeeds."""
+    """Gives `state` without the scales that those layers would ignore, and sets the scales if the block succeeds."""
     rest, made, moved = copy.copy(state), [], []  # a copy keeps the layers' versions
     for name, layer in model.named_modules():
         weight, start = layer._parameters.get("weight"), f"{name}.weight.".lstrip(".")
         if (old := getattr(weight, "quant_state", None)) is not None:
             if parts := {key.removeprefix(start): rest.pop(key) for key in state if key.startswith(start)}:
                 made.append((layer, type(old).from_dict(parts, weight.device)))
-        elif (
-            getattr(weight, "SCB", False) is None
-        ):  # the first forward pass moves them to where the loader does not look
+        elif getattr(weight, "SCB", False) is None:
+            # The first forward pass moves the scales to `layer.state`, where the loader does not look.
             weight.SCB = layer.state.SCB
             moved.append(weight)
     try:

@@ -45,7 +45,7 @@ def model_class(config: Mapping[str, Any]) -> ModelClass | None:
 def _when_untied(model: Any, config: Mapping[str, Any]) -> dict[str, Any] | None:
     """A config's class may derive other settings from the flag, and a forward pass may read it."""
     before, after = (
-        model.config_class.from_dict(copy.deepcopy(_inert(each))).to_dict()
+        model.config_class.from_dict(copy.deepcopy(_without_unsafe_settings(each))).to_dict()
         for each in (config, {**config, _TIE_FLAG: False})
     )
     classes = (each for each in vars(inspect.getmodule(model)).values() if isinstance(each, type))
@@ -55,11 +55,11 @@ def _when_untied(model: Any, config: Mapping[str, Any]) -> dict[str, Any] | None
     return {name: value for name, value in before.items() if after.get(name) != value and not isinstance(value, dict)}
 
 
-def _inert(config: Any) -> Any:
+def _without_unsafe_settings(config: Any) -> Any:
     if not isinstance(config, Mapping):
         return config
     return {
-        name: _inert(value)
+        name: _without_unsafe_settings(value)
         for name, value in config.items()
         if not (name in _UNSAFE or name.startswith("_") or any(word in name for word in _UNSAFE_WORDS))
     }
@@ -67,23 +67,25 @@ def _inert(config: Any) -> Any:
 
 def _build(config: Mapping[str, Any]) -> Any:
     if "auto_map" in config or "backbone" in config:
-        raise ValueError("code of its own may describe another class of the same name")
+        raise ValueError("the config has custom code, which may define another class of the same name")
     if "_class_name" in config:
         diffusers = importlib.import_module("diffusers")
-        return _subclass(getattr(diffusers, config["_class_name"]), diffusers.ModelMixin).from_config(_inert(config))
+        return _subclass(getattr(diffusers, config["_class_name"]), diffusers.ModelMixin).from_config(
+            _without_unsafe_settings(config)
+        )
     if "model_type" not in config and "architectures" not in config:
         timm = importlib.import_module("timm")
-        options = {"num_classes": config.get("num_classes"), **_inert(config.get("model_args", {}))}
+        options = {"num_classes": config.get("num_classes"), **_without_unsafe_settings(config.get("model_args", {}))}
         return timm.model_entrypoint(config["architecture"])(**{k: v for k, v in options.items() if v is not None})
     transformers = importlib.import_module("transformers")
     if config.get("architectures"):
         model_class = _subclass(getattr(transformers, config["architectures"][0]), transformers.PreTrainedModel)
     else:  # the class without a head
         model_class = transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[config["model_type"]]]
-    return model_class(model_class.config_class.from_dict(_inert(config)))
+    return model_class(model_class.config_class.from_dict(_without_unsafe_settings(config)))
 
 
 def _subclass(found: Any, base: type) -> Any:
     if not issubclass(found, base):
-        raise TypeError(f"{found} is no model")
+        raise TypeError(f"{found} is not a model class")
     return found

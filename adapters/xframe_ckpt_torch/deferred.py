@@ -1,4 +1,4 @@
-"""A torch tensor that stands for a lazy one, so that a library's own code can join and cut tensors unread."""
+"""A torch tensor that stands for a lazy one, so that a library's code can join and cut tensors without reading them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -26,7 +26,9 @@ class Deferred(torch.Tensor):  # type: ignore[misc]
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := function.overloadpacket.__name__) not in _OPERATIONS:
-            raise CheckpointError(f"That computes with the values ({name}), where xframe_ckpt can only move them.")
+            raise CheckpointError(
+                f"The conversion uses the operation {name!r}, but xframe_ckpt can only run those that move values."
+            )
         return _OPERATIONS[name](*args, **kwargs or {})
 
 

@@ -37,7 +37,7 @@ class Hooks:
         self._loader.remove()
 
 
-class _Deferred(torch.Tensor):  # type: ignore[misc]
+class _ComputedOnUse(torch.Tensor):  # type: ignore[misc]
     """A tensor that is computed when the loader copies it, so that only one exists at a time."""
 
     value: LazyTensor
@@ -77,7 +77,7 @@ def _before_load(
     outer, adapter = translation.outer, translation.live.adapter
     offered = {key: state[prefix + key] for key in outer if prefix + key in state}
     given = {
-        key: value.value if isinstance(value, _Deferred) else as_lazy(value)
+        key: value.value if isinstance(value, _ComputedOnUse) else as_lazy(value)
         for key, value in offered.items()
         if isinstance(value, torch.Tensor) and tuple(value.shape) == outer[key].shape
     }
@@ -93,9 +93,9 @@ def _before_load(
         state.pop(prefix + key, None)
     unexpected += [prefix + key for key in translation.changed_inner if prefix + key in state]
     # Whoever might keep a tensor, rather than copy from it, gets a real one.
-    can_wait = not metadata.get("assign_to_params_buffers") and adapter.has_default_loader(layer)
+    is_only_copied = not metadata.get("assign_to_params_buffers") and adapter.has_default_loader(layer)
     for key, value in translation.to_inner(given).items():
         if isinstance(value, LiveTensor):
             state[prefix + key] = value.tensor
         else:
-            state[prefix + key] = _Deferred.of(value) if can_wait else native(adapter, value)
+            state[prefix + key] = _ComputedOnUse.of(value) if is_only_copied else native(adapter, value)

@@ -154,12 +154,12 @@ class TorchAdapter(TorchBackend):
         return transformers_keys.libraries(self.layers(model))
 
     def has_default_state_dict(self, model: nn.Module) -> bool:
-        return self._all_stock(model, *_SAVING)
+        return self._has_only_builtin(model, *_SAVING)
 
     def has_default_loader(self, model: nn.Module) -> bool:
-        return self._all_stock(model, *_LOADING)
+        return self._has_only_builtin(model, *_LOADING)
 
-    def _all_stock(self, model: nn.Module, methods: tuple[str, ...], hook_tables: tuple[str, ...]) -> bool:
+    def _has_only_builtin(self, model: nn.Module, methods: tuple[str, ...], hook_tables: tuple[str, ...]) -> bool:
         for module in model.modules():
             # Only the root's `load_state_dict` is ever called.
             names = [name for name in methods if module is model or name != "load_state_dict"]
@@ -196,13 +196,13 @@ class TorchAdapter(TorchBackend):
             t for t in (*model.parameters(), *model.buffers()) if t.is_meta and type(t) in (nn.Parameter, torch.Tensor)
         ]
 
-        def take_back() -> None:
+        def undo() -> None:
             for module, state in extras:
                 module.set_extra_state(state)
             for tensor in empty:
                 _swap_in(tensor, torch.empty_like(tensor, device="meta"))
 
-        return take_back
+        return undo
 
     def detached(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if nn.parameter.is_lazy(tensor) else tensor.detach()

@@ -14,7 +14,7 @@ from xframe_ckpt.adapter import CheckpointError, Fill, Group, LazyTensor, Optimi
 _PARAMETERS = ("params", "param_names")
 
 
-def _real(value: Any, device: str | None = None) -> Any:
+def _materialized(value: Any, device: str | None = None) -> Any:
     return tree.mapped(value, lambda node: node.to("torch", device) if isinstance(node, LazyTensor) else node)
 
 
@@ -23,7 +23,7 @@ def _slots_after_a_step(optimizer: Any, settings: Mapping[str, Any], shape: tupl
     parameter.grad = torch.ones_like(parameter)
     trial = copy.copy(optimizer)
     trial.state = defaultdict(dict)
-    trial.param_groups = [{**optimizer.defaults, **_real(settings), "params": [parameter]}]
+    trial.param_groups = [{**optimizer.defaults, **_materialized(settings), "params": [parameter]}]
     with suppress(Exception):  # it wants a closure, a sparse gradient or a GPU: then nothing is known
         trial.step()
         return set(trial.state[parameter])
@@ -38,16 +38,17 @@ def _inner(optimizer: Any) -> Any:
     if (own := getattr(optimizer, "state", None)) and own is not inner.state:
         raise CheckpointError(
             f"{type(optimizer).__name__} keeps state of its own around another optimizer's, which xframe_ckpt cannot "
-            "carry. Leave it out of the parts."
+            "save or restore. Leave it out of the parts."
         )
     return _inner(inner)
 
 
-def _shared(optimizer: Any) -> dict[Any, Any]:
+def _shared_state(optimizer: Any) -> dict[Any, Any]:
+    """The entries of `optimizer.state` that belong to no one parameter."""
     return {key: value for key, value in optimizer.state.items() if not isinstance(key, torch.Tensor)}
 
 
-def _added(optimizer: Any) -> dict[Any, Any]:
+def _added_state(optimizer: Any) -> dict[Any, Any]:
     """The keys that a subclass, a wrapper or a hook adds to torch's state dict."""
     held = [each for each in vars(optimizer).values() if isinstance(each, torch.optim.Optimizer)]
     if any(map(TorchTraining().is_sharded, [optimizer, *held])):  # it has no state dict until the ranks gather one
@@ -81,13 +82,15 @@ class TorchTraining:
             Group(group["params"], {name: value for name, value in group.items() if name not in _PARAMETERS})
             for group in optimizer.param_groups
         ]
-        return OptimizerFacts(type(inner).__name__, kind, groups, own_state=OwnState(_added(optimizer), _shared(inner)))
+        return OptimizerFacts(
+            type(inner).__name__, kind, groups, own_state=OwnState(_added_state(optimizer), _shared_state(inner))
+        )
 
     def slots(self, optimizer: Any, parameter: Any) -> Slots:
         return dict(_inner(optimizer).state.get(parameter, {}))
 
     def takes_slots(self, optimizer: Any, settings: Mapping[str, Any], names: Set[str]) -> bool:
-        """torch's classes do not list their slots, so a copy takes a step. Another's `step` might do anything."""
+        """torch's classes do not list their slots, so a copy takes a step. Other libraries' are not tried."""
         optimizer = _inner(optimizer)
         if not type(optimizer).__module__.startswith("torch.optim."):
             return True
@@ -105,13 +108,13 @@ class TorchTraining:
 
         def tensor_for(parameter: Any, name: str, value: Any) -> Any:
             if name == "step" or not isinstance(value, LazyTensor) or value.shape != tuple(parameter.shape):
-                return _real(value, None if name == "step" else str(parameter.device))
+                return _materialized(value, None if name == "step" else str(parameter.device))
             tensor = torch.empty_like(parameter, dtype=getattr(torch, value.dtype), requires_grad=False).detach()
             slots_to_fill.append((parameter, tensor, value))
             return tensor
 
         outer, optimizer = optimizer, _inner(optimizer)
-        added, shared = _added(optimizer), _shared(optimizer)
+        added, shared = _added_state(optimizer), _shared_state(optimizer)
         optimizer.state.clear()  # first, so that the old slots and the new are never both in memory
         optimizer.state.update(shared)
         groups = optimizer.state_dict()["param_groups"]
@@ -124,10 +127,8 @@ class TorchTraining:
             (p, {name: tensor_for(p, name, value) for name, value in own.items()}) for p, own in state if id(p) in index
         ]
         fill(slots_to_fill)
-        shares_groups, changes = (
-            outer.param_groups is optimizer.param_groups,
-            list(map(_real, settings or [{}] * len(groups))),
-        )
+        shares_groups = outer.param_groups is optimizer.param_groups
+        changes = list(map(_materialized, settings or [{}] * len(groups)))
         small = {index[id(p)]: {name: v for name, v in own.items() if not getattr(v, "ndim", 0)} for p, own in state}
         optimizer.load_state_dict(
             {
@@ -148,12 +149,12 @@ class TorchTraining:
         inner = _inner(optimizer)
         if state.added:
             shares_groups = optimizer.param_groups is inner.param_groups
-            optimizer.load_state_dict({**optimizer.state_dict(), **_real(state.added)})
+            optimizer.load_state_dict({**optimizer.state_dict(), **_materialized(state.added)})
             if shares_groups and optimizer.param_groups is not inner.param_groups:
                 optimizer.param_groups = inner.param_groups
-        for key in _shared(inner):
+        for key in _shared_state(inner):
             del inner.state[key]
-        inner.state.update(_real(state.shared))
+        inner.state.update(_materialized(state.shared))
 
     def after_load(self, scheduler: Any) -> None:
         """torch's state dicts leave nothing out."""

@@ -1,4 +1,4 @@
-"""transformers' own renames and conversions, run on lazy tensors. It saves many models under other keys than theirs."""
+"""transformers' own renames and conversions, run on lazy tensors. Many models' saved keys differ from their own."""
 
 import copy
 import sys
@@ -19,9 +19,8 @@ _OTHER_AXIS = {"in": "out", "out": "in"}
 def libraries(layers: Iterator[tuple[str, nn.Module]]) -> dict[str, Library]:
     """One for each outermost transformers model. Before version 5, it saved a model's own keys."""
     found: dict[str, Library] = {}
-    if (
-        modeling := sys.modules.get("transformers.modeling_utils")
-    ) and "transformers.core_model_loading" in sys.modules:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if modeling and "transformers.core_model_loading" in sys.modules:
         for prefix, layer in layers:
             if isinstance(layer, modeling.PreTrainedModel) and not prefix.startswith(tuple(found)):
                 found[prefix] = TransformersKeys(layer)

@@ -13,7 +13,7 @@ def fill_unsaved(model: nn.Module) -> list[str]:
     """Have the model compute them. Returns the keys of those that stay on the meta device."""
     left, modules = [], dict(model.named_modules())
     for path, module in modules.items():
-        if _empty_buffers(module):
+        if _meta_buffers(module):
             owners = [modules[".".join(path.split(".")[:depth])] for depth in range(path.count(".") + 1, -1, -1)]
             _initialize(
                 module, next((owner._init_weights for owner in owners if hasattr(owner, "_init_weights")), None)
@@ -26,11 +26,11 @@ def fill_unsaved(model: nn.Module) -> list[str]:
             and not module._forward_pre_hooks
             and any(isinstance(t, torch.Tensor) and t.is_meta for t in tree_leaves(value))
         ]
-        left += [f"{path}.{name}".lstrip(".") for name in (*_empty_buffers(module), *plain)]
+        left += [f"{path}.{name}".lstrip(".") for name in (*_meta_buffers(module), *plain)]
     return left
 
 
-def _empty_buffers(module: nn.Module) -> list[str]:
+def _meta_buffers(module: nn.Module) -> list[str]:
     unsaved = module._non_persistent_buffers_set
     return [
         name for name, buffer in module._buffers.items() if name in unsaved and buffer is not None and buffer.is_meta
@@ -48,8 +48,7 @@ def _initialize(module: nn.Module, init_weights: Callable[[nn.Module], None] | N
         with suppress(Exception), torch.no_grad():  # the model's own code; if it fails, the buffers are reported
             scratch = copy.deepcopy(module, empty)
             blank = {
-                name: torch.empty_like(module._buffers[name], device=default_device())
-                for name in _empty_buffers(module)
+                name: torch.empty_like(module._buffers[name], device=default_device()) for name in _meta_buffers(module)
             }
             scratch._buffers.update(blank)
             initialize(scratch)

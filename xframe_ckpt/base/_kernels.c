@@ -142,7 +142,7 @@ INLINE Rows part(Rows whole, Size row, Size column, Size size) {
     return (Rows){whole.data + row * whole.stride + column * size, whole.stride};
 }
 
-INLINE void turn_plainly(Rows out, Rows source, Size rows, Size columns, Size size) {
+INLINE void transpose_elements(Rows out, Rows source, Size rows, Size columns, Size size) {
     for (Size j = 0; j < columns; j++)
         for (Size i = 0; i < rows; i++) memcpy(part(out, i, j, size).data, part(source, j, i, size).data, size);
 }
@@ -155,7 +155,7 @@ INLINE void turn_plainly(Rows out, Rows source, Size rows, Size columns, Size si
                  : _mm256_unpack##half##_epi64(a, b))
 
 /* Interleaving the first half of n rows with the second, log2(n) times, transposes them. Each lane has one square. */
-AVX2 INLINE void turn_two_squares(Rows out, Rows source, Size size) {
+AVX2 INLINE void transpose_two_squares(Rows out, Rows source, Size size) {
     const int n = 16 / (int)size;
     __m256i now[16], next[16];
     for (int i = 0; i < n; i++) {
@@ -173,33 +173,33 @@ AVX2 INLINE void turn_two_squares(Rows out, Rows source, Size size) {
     for (int i = 0; i < n; i++) _mm256_storeu_si256((__m256i_u *)part(out, i, 0, size).data, now[i]);
 }
 
-AVX2 INLINE void turn_in_squares(Rows out, Rows source, Size rows, Size columns, Size size) {
+AVX2 INLINE void transpose_squares(Rows out, Rows source, Size rows, Size columns, Size size) {
     Size n = 16 / size, whole_rows = rows - rows % n, whole_columns = columns - columns % (2 * n);
     for (Size j = 0; j < whole_columns; j += 2 * n)
-        for (Size i = 0; i < whole_rows; i += n) turn_two_squares(part(out, i, j, size), part(source, j, i, size), size);
-    turn_plainly(part(out, whole_rows, 0, size), part(source, 0, whole_rows, size), rows - whole_rows, columns, size);
-    turn_plainly(part(out, 0, whole_columns, size), part(source, whole_columns, 0, size), whole_rows,
+        for (Size i = 0; i < whole_rows; i += n) transpose_two_squares(part(out, i, j, size), part(source, j, i, size), size);
+    transpose_elements(part(out, whole_rows, 0, size), part(source, 0, whole_rows, size), rows - whole_rows, columns, size);
+    transpose_elements(part(out, 0, whole_columns, size), part(source, whole_columns, 0, size), whole_rows,
                  columns - whole_columns, size);
 }
 #else
 #define AVX2
-#define turn_in_squares turn_plainly
+#define transpose_squares transpose_elements
 #endif
 
 /* A constant size lets the compiler unroll each case. */
-#define FOR_SIZE(turn)                                  \
-    size == 1   ? turn(out, source, rows, columns, 1)   \
-    : size == 2 ? turn(out, source, rows, columns, 2)   \
-    : size == 4 ? turn(out, source, rows, columns, 4)   \
-                : turn(out, source, rows, columns, 8)
+#define FOR_SIZE(function)                                  \
+    size == 1   ? function(out, source, rows, columns, 1)   \
+    : size == 2 ? function(out, source, rows, columns, 2)   \
+    : size == 4 ? function(out, source, rows, columns, 4)   \
+                : function(out, source, rows, columns, 8)
 
-static void turn_portably(Rows out, Rows source, Size rows, Size columns, Size size) { FOR_SIZE(turn_plainly); }
-AVX2 static void turn_avx2(Rows out, Rows source, Size rows, Size columns, Size size) { FOR_SIZE(turn_in_squares); }
+static void transpose_portable(Rows out, Rows source, Size rows, Size columns, Size size) { FOR_SIZE(transpose_elements); }
+AVX2 static void transpose_avx2(Rows out, Rows source, Size rows, Size columns, Size size) { FOR_SIZE(transpose_squares); }
 
-/* Whole cache lines go around the cache if `is_far`, which saves fetching them first. */
-INLINE void put_row(char *out, const char *row, Size bytes, int is_far) {
+/* With `bypass_cache`, whole cache lines use non-temporal stores, which saves fetching them first. */
+INLINE void put_row(char *out, const char *row, Size bytes, int bypass_cache) {
 #ifdef bit_SSE2
-    if (is_far && ((uintptr_t)out | bytes) % 64 == 0) {
+    if (bypass_cache && ((uintptr_t)out | bytes) % 64 == 0) {
         for (Size at = 0; at < bytes; at += 16)
             _mm_stream_si128((__m128i *)(out + at), _mm_loadu_si128((const __m128i_u *)(row + at)));
         return;
@@ -213,14 +213,14 @@ static void transpose_tiles(Rows out, Rows source, Size rows, Size columns, Size
     enum { STRIDE = TILE_ROW_BYTES + 32 };
     char before[TILE * STRIDE], after[TILE * STRIDE];
     Size step = Py_MIN(TILE, TILE_ROW_BYTES / size);
-    int is_far = out.stride > columns * size; /* a band of a wider matrix, which nothing will read soon */
+    int bypass_cache = out.stride > columns * size; /* a band of a wider matrix, which nothing will read soon */
     for (Size i = 0; i < rows; i += step)
         for (Size j = 0; j < columns; j += step) {
             Size height = Py_MIN(step, rows - i), length = Py_MIN(step, columns - j);
             for (Size k = 0; k < length; k++) memcpy(before + k * STRIDE, part(source, j + k, i, size).data, height * size);
-            (use_avx2 ? turn_avx2 : turn_portably)((Rows){after, STRIDE}, (Rows){before, STRIDE}, height, length, size);
+            (use_avx2 ? transpose_avx2 : transpose_portable)((Rows){after, STRIDE}, (Rows){before, STRIDE}, height, length, size);
             for (Size k = 0; k < height; k++)
-                put_row(part(out, i + k, j, size).data, after + k * STRIDE, length * size, is_far);
+                put_row(part(out, i + k, j, size).data, after + k * STRIDE, length * size, bypass_cache);
         }
 #ifdef bit_SSE2
     _mm_sfence();

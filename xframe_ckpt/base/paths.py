@@ -43,7 +43,10 @@ class Opening:
     answers: dict[tuple[str, RemotePath], Any] = field(default_factory=dict)
 
     def replaced_file(self) -> SourceFile | None:
-        """A writer takes all of the old files away before it brings any new one. So if these two mix, one is gone."""
+        """A file that was replaced after we opened it, if there is one.
+
+        A writer removes all the old files before it adds a new one. So if we have some of each, an old one is gone.
+        """
         if len(self.files) < 2:
             return None
         is_remote = isinstance(self.files[0].path, RemotePath)
@@ -73,7 +76,7 @@ def _concurrently(function: Callable[[Any], Result], items: Iterable[Any]) -> li
 
 
 def for_each(function: Callable[[AnyPath], Result], paths: Iterable[AnyPath]) -> list[Result]:
-    """Like `map`, but at once for URLs."""
+    """Like `map`, but concurrent for URLs."""
     paths = list(paths)
     return _concurrently(function, paths) if paths and isinstance(paths[0], RemotePath) else list(map(function, paths))
 
@@ -82,7 +85,7 @@ def _answers() -> dict[tuple[str, RemotePath], Any]:
     return own.answers if (own := _opening.get()) else {}
 
 
-def _asked(question: str, path: RemotePath) -> Any:
+def _ask_server(question: str, path: RemotePath) -> Any:
     if (question, path) not in (answers := _answers()):
         with explained(f"read {path}"):
             answers[question, path] = getattr(path.store, question)(path.url)
@@ -92,7 +95,7 @@ def _asked(question: str, path: RemotePath) -> Any:
 def _info(path: RemotePath) -> Info | None:
     listed = _answers().get(("listing", path.parent))
     is_absent = listed is not None and path.name and path.name not in listed and path.store.lists_everything
-    return None if is_absent else _asked("info", path)
+    return None if is_absent else _ask_server("info", path)
 
 
 def is_file(path: AnyPath) -> bool:
@@ -109,9 +112,9 @@ def exists(path: AnyPath) -> bool:
 
 
 def listing(folder: AnyPath) -> dict[str, bool]:
-    """For each name in the folder, in order, whether it is a folder's. A web server may list none."""
+    """For each name in the folder, in order, whether it is a folder. A web server may list none."""
     if isinstance(folder, RemotePath):
-        return dict(sorted(_asked("listing", folder).items()))
+        return dict(sorted(_ask_server("listing", folder).items()))
     try:
         return {name: os.path.isdir(folder / name) for name in sorted(os.listdir(folder))}
     except OSError as error:

@@ -46,7 +46,7 @@ class ProcessGroup:
         return results[0]
 
     def run_on_rank0(self, step: Callable[[], Result]) -> Result:
-        """Rank 0 takes the step, and all get its result."""
+        """Only rank 0 runs `step`, and every rank gets its result."""
         results: list[Any] = self.gather(lambda: None if self.rank else step())
         first: Result = results[0]
         return first

@@ -12,7 +12,7 @@ _cleanups: list[Callable[[], None]] = []  # the main thread's
 
 @contextmanager
 def _intercepted(receive: Callable[[int, Callable[[], object]], object]) -> Iterator[None]:
-    """On SIGINT and SIGTERM, `receive` gets the number and its handler's call, to make when and how it likes."""
+    """On SIGINT and SIGTERM, call `receive` with the signal's number and a function that runs the old handler."""
     if threading.current_thread() is not threading.main_thread():  # only that one is ever interrupted
         yield
         return

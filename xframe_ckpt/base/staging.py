@@ -30,7 +30,8 @@ def local_path(path: object) -> Path:
         raise OutputError(f"The output must be a local path, not {repr(text) if text else a_type(path)}.")
     if scheme := re.match(r"[A-Za-z][\w+.:-]+:[/\\]", text):  # pathlib has made one slash of the two
         raise OutputError(
-            f"The output must be a local path, not a {scheme[0]}/ URL. Where one may be, give it as a str."
+            f"The output must be a local path here, not a {scheme[0]}/ URL. "
+            "A checkpoint can be written to a URL that is given as a str, and not as a Path."
         )
     return Path(text).expanduser()
 
@@ -51,9 +52,9 @@ def check_not_sources(taken: Sequence[AnyPath], sources: Iterable[AnyPath] = ())
     """Refuse to replace any of `sources`, or any other file that this job has read."""
     taken, read = [path for path in taken if exists(path)], {*sources, *files_read()}
     real = [Path(os.path.realpath(path)) for path in read if taken and isinstance(path, Path)]
-    source_places = {_place(path) for path in (*read, *real) if taken}
+    source_identities = {_identity(path) for path in (*read, *real) if taken}
     for path in taken:
-        if _place(path) in source_places:
+        if _identity(path) in source_identities:
             raise OutputError(
                 f"{path} is also an input of this job, and inputs are never changed. Write somewhere else."
             )
@@ -61,28 +62,28 @@ def check_not_sources(taken: Sequence[AnyPath], sources: Iterable[AnyPath] = ())
 
 def check_free(taken: Sequence[AnyPath], overwrite: bool) -> None:
     if not overwrite and (existing := [path for path in taken if exists(path)]):
-        raise _exists(existing)
+        raise _already_exists(existing)
 
 
-def _place(path: AnyPath) -> object:
-    """Where the name itself is, in whatever case a file system lets it be spelled.
+def _identity(path: AnyPath) -> object:
+    """What identifies a folder entry, however its path is spelled, even on a file system that ignores case.
 
     Links are not followed: replacing one leaves the file that it points to alone.
     """
     if isinstance(path, RemotePath):
-        return _place(Path(path.path)) if path.scheme == "local" else path.place
+        return _identity(Path(path.path)) if path.scheme == "local" else path.place
     with suppress(OSError):
         return os.stat(path.parent)[1:3], os.lstat(path)[1:3], path.name.casefold()  # [1:3] is the inode and device
     return path
 
 
-def _exists(paths: Sequence[AnyPath]) -> OutputError:
+def _already_exists(paths: Sequence[AnyPath]) -> OutputError:
     others = f", with {count(len(paths) - 1, 'more file')}" if paths[1:] else ""
     return OutputError(f"{paths[0]} already exists{others}.", Fix("replace it", {"overwrite": True}))
 
 
 def remove(path: AnyPath) -> None:
-    """A file or an empty folder, if it can be."""
+    """Remove a file or an empty folder, and ignore a failure."""
     if isinstance(path, Path):
         with suppress(OSError):
             path.rmdir() if path.is_dir() else path.unlink()
@@ -109,6 +110,7 @@ class Stage(NamedTuple):
 
 @contextmanager
 def explained(target: AnyPath) -> Iterator[None]:
+    """Turn an OSError into an OutputError about `target`."""
     try:
         yield
     except OSError as error:
@@ -120,7 +122,7 @@ def explained(target: AnyPath) -> Iterator[None]:
 
 @contextmanager
 def _hidden_folder(parent: Path, target: Path) -> Iterator[Path]:
-    """Leaves nothing behind on failure, not even the parents that it made."""
+    """Leaves nothing behind on failure, not even the parent folders that it made."""
     made = [folder for folder in (parent, *parent.parents) if not os.path.lexists(folder)]
     folder = parent / f".{target.name[:64]}.{secrets.token_hex(4)}{STAGING_SUFFIX}"
 
@@ -162,7 +164,7 @@ def _remote_stage(
 
     def commit() -> None:
         if (old := replaced()) and not overwrite:
-            raise _exists(old)
+            raise _already_exists(old)
         uploading.upload(local, names, folder, old)
 
     with _hidden_folder(Path(tempfile.gettempdir()), Path("xframe_ckpt")) as local:
@@ -194,7 +196,7 @@ def _claim(staged: Path, path: Path) -> None:
         (os.rename if sys.platform == "win32" else os.link)(staged, path)  # neither replaces anything
     except OSError:  # taken, or a file system without links
         if os.path.lexists(path):
-            raise _exists([path]) from None
+            raise _already_exists([path]) from None
         os.rename(staged, path)
 
 
@@ -206,12 +208,12 @@ def _local_folder_stage(
 
     def commit() -> None:
         with uninterrupted():
-            if not existed and _renamed(folder, path, sync):
+            if not existed and _try_rename(folder, path, sync):
                 return
             with _locked(path):
                 old = replaced()
                 if old and not overwrite:
-                    raise _exists(old)
+                    raise _already_exists(old)
                 _exchange(folder, names, path, old)
             if sync:
                 sync_folder(path)
@@ -220,7 +222,7 @@ def _local_folder_stage(
         yield Stage(folder, sync, commit)
 
 
-def _renamed(folder: Path, path: Path, sync: bool) -> bool:
+def _try_rename(folder: Path, path: Path, sync: bool) -> bool:
     if sync:
         sync_folder(folder)
     try:

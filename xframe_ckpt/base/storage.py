@@ -56,7 +56,7 @@ def _keep_descriptors_spare(descriptor: int) -> None:
 
 
 def check_not_url(path: Path) -> None:
-    """Such a path is not quoted, since a URL may hold a password."""
+    """Refuse a URL that has been made into a Path. The error does not quote it, since it may hold a password."""
     if (url := re.match(r"[A-Za-z][\w+]+:(?=[/\\])", str(path))) and not os.path.lexists(path):
         raise SourceError(f"A {url[0]}// URL must be given as a str, and only for a checkpoint. Other files are local.")
 
@@ -175,7 +175,7 @@ class LocalFile(SourceFile):
 
 
 class Decoded(Storage):
-    """Bytes that can only be had all at once: a deflated zip member, or an array in pickle protocol 2."""
+    """Bytes that can only be decoded all at once: a deflated zip member, or an array in pickle protocol 2."""
 
     def __init__(self, file: SourceFile, size: int, decode: Callable[[], bytes]) -> None:
         self.size = size

@@ -82,15 +82,17 @@ def folded_table(rows: Iterable[Sequence[object]], header: Sequence[str] = (), i
     for row in rows:
         groups.setdefault(tuple(folded(str(cell)) for cell in row), []).append(row)
     merged = [
-        group[0] if len(group) == 1 else (f"{cells[0]} (x{len(group)})", *map(_common, cells[1:], _rest(group)))
+        group[0]
+        if len(group) == 1
+        else (f"{cells[0]} (x{len(group)})", *map(_shared_text, cells[1:], _other_columns(group)))
         for cells, group in groups.items()
     ]
     return table(merged, header, indent)
 
 
-def _rest(group: list[Sequence[object]]) -> list[set[str]]:
+def _other_columns(group: list[Sequence[object]]) -> list[set[str]]:
     return [set(map(str, column)) for column in list(zip(*group))[1:]]
 
 
-def _common(pattern: str, cells: set[str]) -> str:
+def _shared_text(pattern: str, cells: set[str]) -> str:
     return cells.pop() if len(cells) == 1 else pattern

@@ -33,7 +33,7 @@ def read_toml(path: Path, sections: Sequence[str]) -> tuple[dict[str, Any], str]
     if type(data.get("version")) is not int or data["version"] < 1:
         raise RuleError(f"{path} must start with the line: version = {VERSION}")
     if data["version"] > VERSION:
-        raise RuleError(f"{path} is of version {data['version']}. Upgrade xframe_ckpt to read it.")
+        raise RuleError(f"{path} has version {data['version']}. Upgrade xframe_ckpt to read it.")
     return data, text
 
 

@@ -12,7 +12,7 @@ from xframe_ckpt.checkpoint.entry import Entry, Quantized
 from xframe_ckpt.checkpoint.keys import WEIGHT, parent
 from xframe_ckpt.checkpoint.mapping import Checkpoint
 
-# Weight norm's magnitude, by its direction.
+# The key of weight norm's magnitude, by the key of its direction.
 MAGNITUDES = {"weight_v": "weight_g", "parametrizations.weight.original1": "parametrizations.weight.original0"}
 
 QUANTIZATION = "quantization_config"  # in a config, and among a record's sections
@@ -51,7 +51,7 @@ def companions(key: str, entries: Mapping[str, Entry], out_axis: int) -> Iterato
 
 
 def quantization_settings(checkpoint: Checkpoint) -> Mapping[str, Any]:
-    """Its config's, or for a file of ours that has no config beside it, its record's."""
+    """The `quantization_config`, from the file's xframe metadata or else from the model's config."""
     text = checkpoint.config.get("text_config")
     configs = checkpoint.config, text if isinstance(text, dict) else {}
     found = (checkpoint.sections.get(QUANTIZATION), *(config.get(QUANTIZATION) for config in configs))
@@ -67,11 +67,11 @@ def stated(settings: Mapping[str, Any], name: str) -> list[Any]:
 
 
 def with_quantization(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Checkpoint:
-    """With these settings, or none, in its config and in its record, since a lone file has no config."""
+    """Set the `quantization_config`, or remove it if empty. The metadata gets it too: a single file has no config."""
 
-    def changed(config: Mapping[str, Any], is_home: bool) -> dict[str, Any]:
+    def changed(config: Mapping[str, Any], belongs_here: bool) -> dict[str, Any]:
         others = {name: value for name, value in config.items() if name != QUANTIZATION}
-        return {**config, QUANTIZATION: settings} if settings and is_home else others
+        return {**config, QUANTIZATION: settings} if settings and belongs_here else others
 
     config = changed(checkpoint.config, bool(checkpoint.config))
     if isinstance(text := config.get("text_config"), dict):
@@ -94,14 +94,14 @@ def mark_quantized(checkpoint: Checkpoint) -> Checkpoint:
         layer = layer_prefix(key)
         if _SCALE.search(key, len(layer)):
             by_layer.setdefault(layer, []).append(key)
-    marked, says_so = dict[str, Entry](), bool(quantization_settings(checkpoint))
+    marked, has_settings = dict[str, Entry](), bool(quantization_settings(checkpoint))
     scaled_dtypes = {checkpoint[key].dtype for key in codes if layer_prefix(key) in by_layer}
     for key in codes:
         scales = by_layer.get(layer_prefix(key), [])
         is_weight = (
             re.search(r"weight|proj|blocks|W_q", key[len(layer_prefix(key)) :]) or "float8" in checkpoint[key].dtype
         )
-        needs_scales = says_so or _PACKED.search(key) or checkpoint[key].dtype in scaled_dtypes
+        needs_scales = has_settings or _PACKED.search(key) or checkpoint[key].dtype in scaled_dtypes
         if is_weight and key not in scales and (scales or needs_scales):
             marked |= {
                 name: replace(checkpoint.entries[name], quantized=Quantized(key, name == key))

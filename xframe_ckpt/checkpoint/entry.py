@@ -62,7 +62,7 @@ class Quantized(NamedTuple):
     weight: str  # the key that its codes had in the source
     is_codes: bool  # or else it is one of their scales, zero points or tables
 
-    obstacle: str = ""  # why its real values cannot be had, if they cannot
+    obstacle: str = ""  # why it cannot be dequantized, if it cannot
     is_damaged: bool = False  # its scheme is known, and its tensors do not fit that
 
     def error(self, done: str, *fixes: Fix) -> QuantizedError:
@@ -85,7 +85,7 @@ class Change(Flag):
 
 @dataclass(frozen=True, repr=False)
 class WithRole(Transparent):
-    """A tensor in a pickle that tells its role, until it becomes an `Entry`."""
+    """A tensor whose role a pickle gave. It carries the role until it becomes an `Entry`."""
 
     role: object = field(compare=False)
     layer: str = field(compare=False)
@@ -174,7 +174,7 @@ class Entry:
         return self.replaced(done, tensor, change, **fields)
 
     def replaced(self, done: str, tensor: LazyTensor, change: Change = Change.NONE, **fields: Any) -> "Entry":
-        """The entry with other bits in the place of its own."""
+        """The entry with a new tensor. Unlike `after`, this is allowed for a quantized weight."""
         if change:
             fields["changes"] = self.changes | change
         is_repeat = self.history[-3:] == (done,) * 3  # a long chain of diffs need not list them all

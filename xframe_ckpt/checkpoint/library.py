@@ -1,4 +1,4 @@
-"""What a model's own library, such as transformers, does between the keys in its files and the model's own."""
+"""How a model's library, such as transformers, converts between the keys in its files and the model's own keys."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol

@@ -1,4 +1,4 @@
-"""An optimizer's state under the keys of its weights. Our own files have this form, and trainers' are read into it."""
+"""An optimizer's state under the keys of its weights. We save this form, and read other trainers' into it."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -10,7 +10,10 @@ PADDLE_SLOT = r"(?P<slot>_?[a-z][a-z0-9_]*)_\d+"  # how the name of one of Paddl
 
 
 def torch_kind(settings: Collection[str]) -> str | None:
-    """torch's files name no class. DeepSpeed's and Apex's Adam have `bias_correction`."""
+    """Tell the optimizer by its settings, because torch's files name no class.
+
+    DeepSpeed's and Apex's Adam have `bias_correction`.
+    """
     if "amsgrad" in settings or ("bias_correction" in settings and "max_coeff" not in settings):
         return "adam"
     return "sgd" if "nesterov" in settings and "dampening" in settings else None

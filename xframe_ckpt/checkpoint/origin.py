@@ -27,8 +27,8 @@ class Origin:
     ranks: str | None = None  # for a folder with one file for each rank, the naming that it follows
     is_diff: bool = False  # its file names say that it is an additive diff
     has_record: bool = False  # xframe_ckpt wrote it
-    adapter_config: Mapping[str, Any] | None = None  # of a LoRA adapter: peft's in torch's layout, or else Paddle's
-    trainer: str | None = None  # whose folder it is
+    adapter_config: Mapping[str, Any] | None = None  # a LoRA's: peft's if the layout is torch's, or else PaddleNLP's
+    trainer: str | None = None  # the trainer that wrote the folder, such as "DeepSpeed"
     # What that folder holds besides the weights, by name. Each is read only for a restore.
     training_state: Mapping[str, Callable[[], Any]] = field(default_factory=dict)
     unpaired: Sequence[str] = ()  # the names there that are only numbered, and so do not say which model they go with

@@ -83,7 +83,7 @@ class _Flattener(Generic[Leaf]):
         self.leaves[key] = leaf
         self._characters += len(key)
         if len(self.leaves) > MOST_TENSORS or self._characters > MOST_KEY_CHARACTERS:
-            raise ContentsError(f"it has over {MOST_TENSORS:,} tensors, or absurdly long keys.")
+            raise ContentsError(f"it has over {MOST_TENSORS:,} tensors, or its keys are too long.")
         return Slot(key)
 
 

@@ -1,1 +1,1 @@
-"""Readers and writers, one module a format. None of them needs a framework."""
+"""Readers and writers, with one module for each format. None of them needs a framework."""

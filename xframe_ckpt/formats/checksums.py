@@ -1,7 +1,7 @@
 """A checksum for each tensor of a safetensors file, and one for its header, in the file's own metadata.
 
-They are the first 64 bits of XXH3-128, in hex, end to end: those of the tensors that are not empty, in the order of
-their bytes, and last that of the header with zeros in their place.
+Each is the first 64 bits of XXH3-128, in hex, and they are joined into one string. The tensors that are not empty
+come first, in the order of their bytes. The header's comes last, and is computed with zeros in place of that string.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -33,6 +33,7 @@ def of_ranges(file: SourceFile, ranges: Sequence[tuple[int, int]]) -> list[str]:
 
 
 def filled_in(header: bytes, checksums: Sequence[str]) -> bytes:
+    """The header with the tensors' checksums, and its own, in place of the zeros."""
     empty, start = blank(len(checksums)), f'"{NAME}":"'
     return header.replace(
         f"{start}{empty}".encode(), "".join([start, *checksums, _of_header(header, empty)]).encode(), 1
@@ -46,7 +47,7 @@ def checks(header: bytes, text: str, tensors: Mapping[str, LazyTensor]) -> tuple
         return None if _of_tensor(tensor) == wanted else key
 
     listed = [text[at : at + _DIGITS] for at in range(0, len(text), _DIGITS)]
-    full = [(key, tensor) for key, tensor in tensors.items() if tensor.nbytes]
-    if len(listed) != len(full) + 1 or _of_header(header, text) != listed[-1]:
+    not_empty = [(key, tensor) for key, tensor in tensors.items() if tensor.nbytes]
+    if len(listed) != len(not_empty) + 1 or _of_header(header, text) != listed[-1]:
         return (lambda: "the header",)
-    return tuple(partial(check, *pair, wanted) for pair, wanted in zip(full, listed))
+    return tuple(partial(check, *pair, wanted) for pair, wanted in zip(not_empty, listed))

@@ -16,7 +16,7 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Chunks(Unreadable):
-    """What one rank's file has of a sharded tensor."""
+    """The chunks of a sharded tensor that are in one rank's file."""
 
     chunks: tuple[Chunk, ...] = ()
     places: tuple[tuple[int, Shape], ...] = ()  # the rank and the offset of every chunk that is not empty
@@ -29,7 +29,7 @@ def assembled(key: str, chunks: Sequence[Chunk], shape: Shape | None = None) -> 
         len(offset) != tensor.ndim or (tensor.ndim, tensor.dtype) != (chunks[0].tensor.ndim, dtype)
         for offset, tensor in chunks
     ):
-        raise ContentsError(f"it has shards of {key!r} that differ in dtype or in axes. They are of two saves.")
+        raise ContentsError(f"it has shards of {key!r} with different dtypes or axes. They come from two saves.")
     ends = [[start + size for start, size in zip(offset, tensor.shape)] for offset, tensor in chunks]
     shape = tuple(map(max, zip(*ends))) if shape is None else shape
     if 0 in shape:
@@ -44,7 +44,7 @@ def assembled(key: str, chunks: Sequence[Chunk], shape: Shape | None = None) -> 
 
 
 def _joined(chunks: Sequence[Chunk], corner: Shape) -> LazyTensor | None:
-    """Cut the chunks into slabs along the first axis on which none straddles a cut."""
+    """Group the chunks into slabs along the first axis that separates them, and join those. None if that fails."""
     if len(chunks) == 1:
         return chunks[0].tensor if chunks[0].offset == corner else None
     for axis in range(len(corner)):
@@ -56,11 +56,11 @@ def _joined(chunks: Sequence[Chunk], corner: Shape) -> LazyTensor | None:
             slabs[-1].append(chunk)
             reach = max(reach, chunk.offset[axis] + chunk.tensor.shape[axis])
         if len(slabs) > 1:
-            return _stacked(slabs, corner, axis)
+            return _joined_slabs(slabs, corner, axis)
     return None
 
 
-def _stacked(slabs: list[list[Chunk]], corner: Shape, axis: int) -> LazyTensor | None:
+def _joined_slabs(slabs: list[list[Chunk]], corner: Shape, axis: int) -> LazyTensor | None:
     parts, start = [], corner[axis]
     for slab in slabs:
         part = _joined(slab, (*corner[:axis], start, *corner[axis + 1 :]))

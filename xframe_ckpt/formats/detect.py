@@ -38,7 +38,7 @@ def _what_else(path: AnyPath, head: bytes) -> str:
     if not head:
         return "empty. Its download or its save did not finish."
     if not any(head):
-        return "blank at its start. Its download did not finish."
+        return "all zeros at its start. Its download did not finish."
     if path.suffix == ".pdmodel":
         return f"a Paddle program, without its weights. Put {path.stem}.pdiparams beside it."
     for magic, description in _FOREIGN.items():
@@ -54,4 +54,4 @@ def _what_else(path: AnyPath, head: bytes) -> str:
         return "an ONNX model, which xframe_ckpt does not read. Use the checkpoint that it was exported from."
     if len(head) < 9:
         return f"truncated: it has only {len(head)} bytes. Download or copy it again."
-    return f"not a safetensors, torch, Paddle or .npz checkpoint. It starts with {head[:16]!r}."
+    return f"not a safetensors, torch, Paddle or numpy checkpoint. It starts with {head[:16]!r}."

@@ -33,8 +33,8 @@ _ADAPTER_NAMES = (
     "peft_model.safetensors",
     "lora_model_state.pdparams",
 )
-# What to ask for, where a web server does not list a folder.
-_GUESSES = (
+# The files to look for when a web server cannot list a folder.
+_LIKELY_NAMES = (
     *(name + end for name in _MODEL_NAMES for end in ("", INDEX_SUFFIX)),
     *_ADAPTER_NAMES,
     *CONFIG_NAMES,
@@ -48,8 +48,8 @@ _COMPANION = re.compile(r".*\.(json|txt|model|jinja|tiktoken|spm|bpe)|LICENSE.*|
 def file_names(folder: AnyPath) -> list[str]:
     names = [name for name, is_folder in listing(folder).items() if not (is_folder or name.startswith("."))]
     if isinstance(folder, RemotePath) and not folder.store.lists_everything and not any(map(has_weights_suffix, names)):
-        found = for_each(is_file, [folder / name for name in _GUESSES])
-        return sorted({*names, *itertools.compress(_GUESSES, found)})
+        found = for_each(is_file, [folder / name for name in _LIKELY_NAMES])
+        return sorted({*names, *itertools.compress(_LIKELY_NAMES, found)})
     return names
 
 
@@ -86,7 +86,7 @@ def read_folder(folder: AnyPath) -> Checkpoint:
     names = file_names(folder)
     if not any(map(has_weights_suffix, names)):
         inner = [name for name, is_folder in listing(folder).items() if is_folder and not name.startswith(".")]
-        if inner:  # a pipeline's models
+        if inner:  # such as the models of a diffusers pipeline
             raise SourceError(f"{folder} holds no checkpoint itself. Name one of its folders: {some(inner[::-1], 8)}.")
     files = weight_files(names, folder)
     index = next((name for name in files if name.endswith(INDEX_SUFFIX)), None)
@@ -94,8 +94,8 @@ def read_folder(folder: AnyPath) -> Checkpoint:
         return replace(read_index(folder / index), label=str(folder))
     if shard := _SHARD.fullmatch(files[0]):
         names = _shard_names(_whole_name(files[0]), int(shard["count"]))
-        if strays := [name for name in files if name not in names]:
-            raise SourceError(f"{folder} holds shards of two checkpoints, and no index: {some(strays)}.")
+        if others := [name for name in files if name not in names]:
+            raise SourceError(f"{folder} holds shards of two checkpoints, and no index: {some(others)}.")
         return _merged(read_shards(folder, names), folder, None)
     return with_companions(read_file(folder / files[0]), folder)
 
@@ -107,7 +107,7 @@ def read_index(path: AnyPath) -> Checkpoint:
     shards = read_shards(path.parent, list(dict.fromkeys(places.values())))
     for key, name in places.items():
         if key not in shards[name]:
-            raise SourceError(f"{path} puts {key!r} in {name}, which lacks it. The shards are of another save.")
+            raise SourceError(f"{path} puts {key!r} in {name}, which lacks it. The index is from another save.")
     return _merged(shards, path.parent, path)
 
 
@@ -129,10 +129,10 @@ def _merged(shards: dict[str, Checkpoint], folder: AnyPath, index: AnyPath | Non
     entries: dict[str, Entry] = {}
     for name, shard in shards.items():
         if repeated := [key for key in shard if key in entries]:
-            raise SourceError(f"{folder / name} repeats {some(repeated)} of another shard. They are of two saves.")
+            raise SourceError(f"{folder / name} repeats {some(repeated)} of another shard. They come from two saves.")
         entries.update(shard.entries)
     if len({shard.layout for shard in shards.values()} - {None}) > 1:
-        raise SourceError(f"The shards in {folder} are in different layouts. They are of two saves.")
+        raise SourceError(f"The shards in {folder} are in different layouts. They come from two saves.")
     first = shards[min(shards)]
     merged = first.with_entries(
         entries,
@@ -145,8 +145,9 @@ def _merged(shards: dict[str, Checkpoint], folder: AnyPath, index: AnyPath | Non
 
 
 def _with_config(checkpoint: Checkpoint, folder: AnyPath) -> Checkpoint:
-    has_metas_names = any(file.name.startswith("consolidated") for file in checkpoint.files)  # Mistral ships both
-    names = CONFIG_NAMES[::-1] if has_metas_names else CONFIG_NAMES
+    # Mistral ships both configs, and its consolidated weights go with params.json.
+    is_consolidated = any(file.name.startswith("consolidated") for file in checkpoint.files)
+    names = CONFIG_NAMES[::-1] if is_consolidated else CONFIG_NAMES
     name = next((name for name in names if is_file(folder / name)), None)
     checkpoint = replace(checkpoint, config=read_json(folder / name), config_name=name) if name else checkpoint
     return _with_quantizers_file(checkpoint, folder)
@@ -166,7 +167,7 @@ def with_companions(checkpoint: Checkpoint, folder: AnyPath) -> Checkpoint:
 
 
 def with_nearby_config(checkpoint: Checkpoint, folder: AnyPath) -> Checkpoint:
-    with suppress(SourceError):  # beside a lone file, a broken config may be anything's
+    with suppress(SourceError):  # a broken config beside a single file may belong to something else
         return _with_config(checkpoint, folder)
     return checkpoint
 
@@ -189,7 +190,7 @@ def is_weights(name: str) -> bool:
 
 
 def usual_name(checkpoint: Checkpoint, format: str) -> str:
-    """The name that the library which its config is for looks for in a folder."""
+    """The file name that transformers, diffusers or PaddleNLP looks for in a folder."""
     is_diffusers = "_diffusers_version" in checkpoint.config and checkpoint.layout != "paddle"
     return (USUAL_NAMES | _DIFFUSERS_NAMES if is_diffusers else USUAL_NAMES)[format]
 

@@ -23,7 +23,7 @@ _only_headers = ContextVar("only_headers", default=False)
 
 @contextmanager
 def only_headers(is_wanted: bool = True) -> Iterator[None]:
-    """Around a job that will hardly read any tensors. Models are then read by ranges, and not downloaded."""
+    """For a job that reads few or no tensors. Inside it, models are read by byte ranges instead of being downloaded."""
     token = _only_headers.set(is_wanted or _only_headers.get())
     try:
         yield
@@ -62,7 +62,7 @@ def fetch(address: str, is_rank_file: Callable[[str], bool] = lambda name: False
 
 
 def _wanted(names: list[str], inside: str, address: str, is_rank_file: Callable[[str], bool]) -> list[str]:
-    """Nothing, for a folder with no weights of its own, such as a trainer's: only its reader knows what it needs."""
+    """The files to download. Empty for a folder without weights, such as a trainer's, which is read by byte ranges."""
     folder, _, file = inside.rpartition("/") if inside in names else (inside, "", "")
     prefix = f"{folder}/" if folder else ""
     here = [name[len(prefix) :] for name in names if name.startswith(prefix) and "/" not in name[len(prefix) :]]

@@ -1,4 +1,4 @@
-"""numpy's .npz: a zip of .npy arrays. `numpy.load` lists every member, so the record is the zip's comment."""
+"""numpy's .npz: a zip of .npy arrays. `numpy.load` lists every member, so our metadata is the zip's comment."""
 
 import base64
 import io
@@ -43,7 +43,9 @@ def plan(checkpoint: Checkpoint) -> FilePlan:
     text = record.encode(checkpoint, None if tree.is_flat(checkpoint.skeleton) else checkpoint.skeleton)
     comment = _LABEL + base64.b85encode(zlib.compress(text.encode(), 9))
     if len(comment) > _LONGEST_COMMENT:
-        raise OutputError("An .npz file has no room for so many roles and plain values. Write a .safetensors file.")
+        raise OutputError(
+            "The xframe metadata is too large for an .npz file, which has 64 KiB for it. Write a .safetensors file."
+        )
     if unnamable := [key for key in checkpoint if not key.isprintable() or "\\" in key or len(key) > 10_000]:
         raise OutputError(f"An .npz file cannot hold the key {unnamable[0][:100]!r}. Rename it.")
     return zip_archive.plan({f"{key}.npy": [_header(tensor), tensor] for key, tensor in checkpoint.items()}, comment)

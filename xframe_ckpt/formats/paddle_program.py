@@ -12,10 +12,11 @@ from xframe_ckpt.tensors import Shape
 SUFFIXES = (".json", ".pdmodel")
 _DENSE_TENSOR = 7
 _MULTIPLICATIONS = ("matmul", "matmul_v2", "mul", "fc", "linear_v2", "fused_gemm_epilogue")
-_KEPT = ("embedding", "lookup_table", "lookup_table_v2", "combine", "rnn")  # `combine` lists an RNN's weights
+_NEVER_TRANSPOSED = ("embedding", "lookup_table", "lookup_table_v2", "combine", "rnn")  # `combine` feeds an RNN
 _TRANSPOSING = ("transpose_y", "transpose_Y", "trans_y", "transpose_weight")
 _RESHAPES = ("reshape", "reshape2", "unsqueeze", "unsqueeze2", "squeeze", "squeeze2", "cast", "assign")
-_LEAVES = {"Bias": "bias", "Mean": "_mean", "Variance": "_variance"}  # by the input's name; any other is a weight
+# By the name of the operation's input. Any other parameter is a weight.
+_PARAMETER_NAMES = {"Bias": "bias", "Mean": "_mean", "Variance": "_variance"}
 # A .json program has only the inputs' positions.
 _INPUT_NAMES = {
     **dict.fromkeys(("batch_norm", "sync_batch_norm"), ("X", "Mean", "Variance", "Scale", "Bias")),
@@ -28,7 +29,7 @@ class Operation(NamedTuple):
     kind: str
     inputs: list[tuple[str, str]]  # each input's name, and the variable that it reads
     outputs: list[str]
-    transposes: bool  # its weight
+    transposes: bool  # whether it transposes its weight
 
 
 class Program(NamedTuple):
@@ -39,23 +40,27 @@ class Program(NamedTuple):
         found: dict[str, Axes] = {}
         for kind, inputs, _, transposes in self.operations:
             for slot, name in inputs:
-                if kind in _KEPT or (kind in _MULTIPLICATIONS and slot in ("Y", "W")):
-                    role = KEEP if kind in _KEPT else OUT_IN if transposes else IN_OUT
+                if kind in _NEVER_TRANSPOSED or (kind in _MULTIPLICATIONS and slot in ("Y", "W")):
+                    role = KEEP if kind in _NEVER_TRANSPOSED else OUT_IN if transposes else IN_OUT
                     found[name] = role if found.get(name, role) == role else KEEP  # an embedding that is the head too
         return found
 
     def layers(self) -> list[dict[str, str]]:
-        """In the order in which they first run: each one's parameters, by their names in a Paddle layer."""
+        """Group the parameters into layers, in order of first use. Each maps "weight", "bias"... to a name."""
         layers: list[dict[str, str]] = []
-        unused, held = dict(self.shapes), {name: name for name in self.shapes}
+        unused, parameter_of = dict(self.shapes), {name: name for name in self.shapes}
         made_by: dict[str, dict[str, str]] = {}
         for kind, inputs, outputs, _ in self.operations:
             if kind in _RESHAPES:
                 for _, name in inputs:
-                    held |= dict.fromkeys(outputs if name in held else (), held.get(name, ""))
+                    parameter_of |= dict.fromkeys(outputs if name in parameter_of else (), parameter_of.get(name, ""))
                     made_by |= dict.fromkeys(outputs if name in made_by else (), made_by.get(name, {}))
                 continue
-            own = [(_LEAVES.get(slot, "weight"), held[name]) for slot, name in inputs if held.get(name) in unused]
+            own = [
+                (_PARAMETER_NAMES.get(slot, "weight"), parameter_of[name])
+                for slot, name in inputs
+                if parameter_of.get(name) in unused
+            ]
             before = next((made_by[name] for _, name in inputs if name in made_by), {"bias": ""})
             is_bias = kind in ("add", "elementwise_add") and len(own) == 1 and len(unused[own[0][1]] or ()) == 1
             if is_bias and "bias" not in before:

@@ -1,4 +1,4 @@
-"""What the readers share: a cursor over a file, checked tensors, JSON, and one answer to malformed input."""
+"""What the readers share: a cursor over a file, checked tensors, JSON, and the errors for malformed input."""
 
 import io
 import json
@@ -34,7 +34,7 @@ _MALFORMED = (
 
 @contextmanager
 def parsing(path: AnyPath | str) -> Iterator[None]:
-    """Around code that parses a file's bytes, and no other: what malformed bytes make it raise becomes our error."""
+    """Turn the errors that malformed bytes cause into a DamagedError. Wrap only parsing, or a bug looks like damage."""
     try:
         yield
     except EOFError as error:
@@ -91,7 +91,7 @@ class ByteRange:
         return ByteRange(self.storage, self.start + start, size)
 
     def open(self) -> io.BufferedReader:
-        return io.BufferedReader(_Cursor(self.storage, self.start, self.size), 2048)  # more would be fetched in vain
+        return io.BufferedReader(_Cursor(self.storage, self.start, self.size), 2048)  # headers are short
 
     def read(self) -> bytes:
         if self.size > MOST_HEADER_BYTES:
@@ -110,7 +110,7 @@ class ByteRange:
         if skipped + reach > self.size:
             raise ValueError(f"a tensor of shape {list(shape)} reaches past its {self.size:,} bytes")
         if nbytes > self.size + MOST_EXPANSION_BYTES:
-            raise ValueError(f"a tensor of shape {list(shape)} is spun out of {self.size:,} bytes")
+            raise ValueError(f"a tensor of shape {list(shape)} is broadcast from only {self.size:,} bytes")
         return FileTensor(shape, dtype, self.storage, self.start + skipped, strides)
 
     def array(self, dtype: str, shape: Any, fortran_order: bool = False) -> FileTensor:
@@ -125,7 +125,7 @@ class ByteRange:
 
 @lru_cache(maxsize=1024)  # a model has few shapes, and many tensors of each
 def _geometry(dtype: str, shape: Shape, strides: Shape | None) -> tuple[int, int, Shape]:
-    """A view's bytes, the bytes that it reaches across, and its strides in one spelling, so that ties compare equal."""
+    """A view's size and span in bytes, and its strides, normalized so that tied tensors compare equal."""
     dense, itemsize = blocks.dense_strides(shape), dtypes.itemsize(dtype)
     strides = dense if strides is None else strides
     if len(strides) != len(shape) or math.prod(size or 1 for size in shape) * itemsize >= 1 << 62:
@@ -142,7 +142,7 @@ def whole_numbers(values: Any) -> Shape:
                 break
         else:
             return tuple(values)
-    raise ValueError("a tensor's shape, strides or offset are not sensible numbers")
+    raise ValueError("a tensor's shape, strides or offset are negative, too large or not whole numbers")
 
 
 def read_json(path: AnyPath) -> dict[str, Any]:

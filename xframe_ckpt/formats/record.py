@@ -1,4 +1,4 @@
-"""The record: what we know of a checkpoint, as JSON, kept where the frameworks' own loaders do not look."""
+"""The record, which users know as the xframe metadata: JSON that is kept where the frameworks' loaders do not look."""
 
 import json
 from dataclasses import replace
@@ -52,12 +52,12 @@ def _facts(entry: Entry) -> dict[str, Any]:
     facts = {field: getattr(entry, field) for field in _PLAIN_FIELDS}
     if entry.evidence and (evidence := entry.evidence.once_saved()).kind is not Kind.RECORD:
         facts["evidence"] = evidence.kind.name.lower(), evidence.detail
-    facts["home"] = _unlike(entry.round_trip, RoundTrip())
-    facts["cut"] = entry.cut and _unlike(entry.cut, ShardSpec(""))
+    facts["home"] = _without_defaults(entry.round_trip, RoundTrip())
+    facts["cut"] = entry.cut and _without_defaults(entry.cut, ShardSpec(""))
     return {field: value for field, value in facts.items() if value}
 
 
-def _unlike(value: object, default: object) -> dict[str, Any]:
+def _without_defaults(value: object, default: object) -> dict[str, Any]:
     return {name: own for name, own in vars(value).items() if own != getattr(default, name)}
 
 
@@ -67,7 +67,7 @@ def apply(checkpoint: Checkpoint, text: str | bytes | None) -> Checkpoint:
         return checkpoint
     record = json.loads(text)
     if record["version"] > VERSION:
-        raise ContentsError(f"its xframe metadata is of version {record['version']}. Upgrade xframe_ckpt to read it.")
+        raise ContentsError(f"its xframe metadata has version {record['version']}. Upgrade xframe_ckpt to read it.")
     if "structure" in record:
         skeleton = values.from_json(record["structure"])
         order = (key for key in (*tree.slot_keys(skeleton), *checkpoint) if key in checkpoint)
@@ -90,11 +90,8 @@ def _axes(facts: dict[str, Any]) -> Axes | None:
 
 
 def _with_facts(entry: Entry, facts: dict[str, Any]) -> Entry:
-    texts, home, axes = (
-        {field: facts[field] for field in _TEXT_FIELDS if field in facts},
-        facts.get("home", {}),
-        _axes(facts),
-    )
+    texts = {field: facts[field] for field in _TEXT_FIELDS if field in facts}
+    axes, home = _axes(facts), facts.get("home", {})  # "home" is the stored name of `round_trip`
     round_trip = RoundTrip(_axes(home), home.get("name"), home.get("counter", 0), bool(home.get("packed")))
     kind, detail = facts.get("evidence", ("record", ""))
     evidence = Evidence(Kind[kind.upper()], detail).once_saved() if axes or "evidence" in facts else None

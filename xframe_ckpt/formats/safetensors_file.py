@@ -1,4 +1,4 @@
-"""safetensors. Its own package needs a local path and cannot stream, so it is only the tests' oracle."""
+"""safetensors files. The safetensors package needs a local path and cannot stream, so only the tests use it."""
 
 import json
 import math
@@ -128,7 +128,7 @@ def plan(checkpoint: Checkpoint, *, structure: Any = None, with_checksums: bool 
         raise OutputError("A key is not valid Unicode, which safetensors needs. Write a .pt file.") from None
     encoded += b" " * (-(8 + len(encoded)) % ALIGNMENT)
     if len(encoded) > MOST_HEADER_BYTES:
-        raise OutputError("The keys and plain values are too many for a safetensors header. Write a .pt file.")
+        raise OutputError("There are too many keys and non-tensor values for a safetensors header. Write a .pt file.")
     file = FilePlan.of(struct.pack("<Q", len(encoded)) + encoded)
     file.tensors = [(file.size + offset, tensors[key]) for key, offset in zip(keys, offsets)]
     file.size, file.has_checksums = file.size + end, with_checksums

@@ -1,4 +1,4 @@
-"""What a training step's file has for one rank alone.
+"""The state in a CheckpointManager's step that differs from rank to rank.
 
 Tensors that differ among the ranks are under "xframe_ranks/RANK/". The record's section of that name has each rank's
 own nesting and plain values, for the parts where they differ.
@@ -21,7 +21,7 @@ def rank_key(rank: int, key: str) -> str:
 
 
 def as_whole(step: Checkpoint) -> Checkpoint:
-    """What is the same on all ranks. A weight that was not is listed, and cannot be read."""
+    """The state that is the same on all ranks. A tensor that differs among them is listed, but cannot be read."""
     if SECTION not in step.sections:
         return step
     entries = {key: entry for key, entry in step.entries.items() if not key.startswith(f"{SECTION}/")}
@@ -35,7 +35,7 @@ def as_whole(step: Checkpoint) -> Checkpoint:
 
 
 def for_rank(step: Checkpoint, rank: int, size: int, by_key: Collection[str]) -> Checkpoint:
-    """The parts `by_key` are seen whole if they can be, so that the ranks may divide them in a new way."""
+    """One rank's state. The parts named in `by_key` stay whole if they can, so that they may be sharded anew."""
     whole = as_whole(step)
     with parsing(step.label):
         if SECTION not in step.sections or step.sections[SECTION]["size"] != size:
@@ -53,5 +53,5 @@ def for_rank(step: Checkpoint, rank: int, size: int, by_key: Collection[str]) ->
 
 
 def parts_of_ranks(step: Checkpoint) -> list[str]:
-    """Those that only the same number of ranks can restore."""
+    """The names of the parts that can be restored only on the same number of ranks."""
     return [name for name in step.sections.get(SECTION, {}).get("parts", ()) if name not in step.skeleton]

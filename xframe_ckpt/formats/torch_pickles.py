@@ -101,7 +101,13 @@ def _sharded(whole: Unreadable, shards: Any, metadata: Any) -> Chunks:
     chunks = tuple(Chunk(offset(field(shard, "metadata")), field(shard, "tensor")) for shard in shards)
     listed = (each for each in field(metadata, "shards_metadata") if 0 not in field(each, "shard_sizes"))
     places = tuple((int(field(field(each, "placement"), "_rank") or 0), offset(each)) for each in listed)
-    return Chunks(whole.shape, whole.dtype, "one rank's part of a tensor (its folder is the whole)", chunks, places)
+    return Chunks(
+        whole.shape,
+        whole.dtype,
+        "one rank's shard of a tensor (open its folder to get the whole tensor)",
+        chunks,
+        places,
+    )
 
 
 def _first_argument(value: Any, *rest: Any) -> Any:

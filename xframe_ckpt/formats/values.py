@@ -63,7 +63,7 @@ def storable(node: Any, left_out: list[str], path: str = "", *, keep_numpy: bool
 
 
 def to_json(node: Any) -> Any:
-    """Whatever JSON has no word for becomes an object with one key, which names its type."""
+    """A value of a type that JSON lacks becomes an object with one key, which names its type."""
     if isinstance(node, Slot):
         return {"tensor": node.key}
     if isinstance(node, np.generic):

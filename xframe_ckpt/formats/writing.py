@@ -28,7 +28,7 @@ def write(
     target: AnyPath,
     group: ProcessGroup = SINGLE_PROCESS,
 ) -> set[LazyTensor]:
-    """Rank 0 makes the files and has the last word on all but the tensors, which the ranks divide among them.
+    """Rank 0 creates the files and writes everything but the tensors. The ranks share the writing of those.
 
     Returns the tensors in which this rank met values too large for their dtype.
     """
@@ -60,14 +60,15 @@ def write(
         folder = Path(where)
         overflowed = group.run_on_all(fill)
         plans = {
-            name: _sealed(plan, folder / name, group) if plan.has_checksums else plan for name, plan in plans.items()
+            name: _with_checksums(plan, folder / name, group) if plan.has_checksums else plan
+            for name, plan in plans.items()
         }
         group.run_on_rank0(finish)
         return overflowed
 
 
-def _sealed(plan: FilePlan, path: Path, group: ProcessGroup) -> FilePlan:
-    """The ranks read the tensors back, since each may have written only a block of one."""
+def _with_checksums(plan: FilePlan, path: Path, group: ProcessGroup) -> FilePlan:
+    """The ranks read the tensors back from the file, because each may have written only a block of one."""
     ranges = [(offset, tensor.nbytes) for offset, tensor in plan.tensors if tensor.nbytes]
     by_rank = group.gather(lambda: checksums.of_ranges(open_file(path), ranges[group.rank :: group.size]))
     found = [by_rank[at % group.size][at // group.size] for at in range(len(ranges))]
@@ -84,15 +85,15 @@ def _places(plans: Mapping[str, FilePlan]) -> _Places:
     return {name: [(offset, t.shape, t.dtype) for offset, t in plan.tensors] for name, plan in plans.items()}
 
 
-def _contents(places: _Places) -> dict[str, object]:
+def _shapes_and_dtypes(places: _Places) -> dict[str, object]:
     return {name: [place[1:] for place in own] for name, own in places.items()}
 
 
 def _write_share(
     plans: Mapping[str, FilePlan], folder: Path, places: _Places, group: ProcessGroup, *, sync: bool
 ) -> set[LazyTensor]:
-    if group.rank and _contents(_places(plans)) != _contents(places):
-        raise OutputError("This rank has other tensors than rank 0. All must make the same call.")
+    if group.rank and _shapes_and_dtypes(_places(plans)) != _shapes_and_dtypes(places):
+        raise OutputError("This rank's tensors differ from rank 0's. All ranks must make the same call.")
     if not folder.is_dir():
         raise OutputError(f"This rank cannot see {folder.parent}, which must be on a file system that all ranks share.")
     share, overflowed = list(_share(plans, places, group).items()), set[LazyTensor]()
@@ -108,14 +109,18 @@ def _write_share(
             for sink, _ in batch if sync else ():
                 sink.sync()
     for tensor in one_for_each_file(tensor for _, parts in share for tensor, _, _ in parts):
-        tensor.check()  # a source that changed meanwhile would have given a mixture
+        tensor.check()  # in case a source changed while it was read
     return overflowed
 
 
 def _share(
     plans: Mapping[str, FilePlan], places: _Places, group: ProcessGroup
 ) -> dict[str, list[tuple[LazyTensor, Box, int]]]:
-    """Live tensors go by who holds them. The rest go by whole files if there are enough, to the rank with least."""
+    """The blocks that this rank writes, by file.
+
+    A live tensor is written by the rank that holds it. Any other goes to the rank that has the fewest bytes so far,
+    together with the rest of its file if there are enough files to go round.
+    """
     if group.size == 1:
         return {
             name: [(t, box, at) for at, t in plan.tensors for box in _boxes(t)]

@@ -1,4 +1,4 @@
-"""Cutting tensors into blocks that fit a buffer."""
+"""Cutting tensors into blocks that fit a buffer. A *band* is a block that is one unbroken run in the source's order."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from xframe_ckpt.tensors.dtypes import Array, Shape
 
 Box = tuple[range, ...]  # a block of a tensor: one range of indices for each axis
 
-_EVEN = 64  # a band's edges fall on multiples of this, so that transposed, it fills whole cache lines
+_BAND_ALIGNMENT = 64  # in elements, so that a transposed band fills whole cache lines
 
 
 def whole(shape: Shape) -> Box:
@@ -60,7 +60,7 @@ def band_shape(shape: Shape, order: Sequence[int], limit: int) -> list[int]:
     """The largest block of at most `limit` elements that is unbroken in `order` (slowest axis first)."""
     steps = [1] * len(shape)
     for axis in reversed(order):
-        steps[axis] = max(1, shape[axis] if shape[axis] <= limit else limit - limit % _EVEN or limit)
+        steps[axis] = max(1, shape[axis] if shape[axis] <= limit else limit - limit % _BAND_ALIGNMENT or limit)
         limit //= max(1, shape[axis])
     return steps
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from xframe_ckpt.tensors.lazy import LazyTensor
 
 Result = TypeVar("Result")
-Order = ToArray | ToDevice | ToFile  # a block of a tensor, and where it goes
+Order = ToArray | ToDevice | ToFile  # a request to the executor: a block of a tensor, and where it goes
 
 
 class Statistics(NamedTuple):
@@ -53,7 +53,10 @@ def _total_bytes(orders: Iterable[Order]) -> int:
 
 
 def wait_for_devices(tensors: Sequence[LazyTensor]) -> list[DeviceQueue | None]:
-    """Each tensor's first device. Waits for the work on them all, since other threads know no caller's stream."""
+    """Wait for the work on the tensors' devices, because our threads do not use the caller's stream.
+
+    Returns the queue of each tensor's first device, or None for a tensor on the host.
+    """
     if threads.is_in_task():
         return [None] * len(tensors)
     found = [tensor.queues() for tensor in tensors]

@@ -1,7 +1,7 @@
 """One frame of a compact diff: how a block of a tensor differs from its base, compressed.
 
 A frame is one zstd frame. It holds the byte planes of the differences, or, if few values changed, first the planes of
-the gaps between those values and then their differences. Its size tells which. An empty frame changes nothing.
+the gaps between those values and then their differences. Its inflated size tells which. An empty frame changes nothing.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ from xframe_ckpt.tensors.scratch import Scratch
 
 _GAP = np.dtype("<u4")
 _MANTISSA_BITS = {"bfloat16": 7, "float16": 10, "float32": 23, "float64": 52}  # ml_dtypes knows, but is slow to import
-_FEW = 8  # gaps are stored when fewer than one value in this many changed
+_SPARSE_RATIO = 8  # gaps are stored when fewer than one value in this many changed
 _OWN_BLOCK = 1024  # a group of this many values is worth a Huffman table of its own
 # Differences have almost no repeats, and a match that is found by chance costs more than its bytes would.
 _SETTINGS = {"min_match": 7, "hash_log": 6, "write_content_size": 1}
@@ -34,7 +34,7 @@ def encode(base: Array, tuned: Array, dtype: str) -> bytes:
     is_changed = base != tuned
     if not (changed := np.count_nonzero(is_changed)):
         return b""
-    if changed * _FEW < base.size:
+    if changed * _SPARSE_RATIO < base.size:
         places = np.flatnonzero(is_changed)
         base, tuned = base[places], tuned[places]
         parts += map(np.ascontiguousarray, _planes((np.diff(places, prepend=-1) - 1).astype(_GAP)))
@@ -59,7 +59,7 @@ def changed_count(frame: bytes | bytearray, count: int, width: int) -> int:
     if size == count * width:
         return count
     changed, rest = divmod(size, _GAP.itemsize + width)
-    if rest or not 0 < changed * _FEW < count:
+    if rest or not 0 < changed * _SPARSE_RATIO < count:
         raise DamagedError(f"a frame inflates to a size that does not fit its {count * width:,} bytes")
     return changed
 
@@ -97,7 +97,7 @@ def differences(planes: Array, tuned: Array, base: Array, mantissa_bits: int) ->
         compiled.kernels.differences(planes, tuned, base, base.itemsize, mantissa_bits, counts)
         return counts
     groups, steps = _groups(base, mantissa_bits), _ordered(tuned) - _ordered(base)
-    planes[...] = _planes((steps << 1 ^ _sign_spread(steps))[_sorted(groups)])  # the sign goes lowest
+    planes[...] = _planes((steps << 1 ^ _sign_spread(steps))[_sort_order(groups)])  # the sign goes lowest
     return np.bincount(groups, minlength=256)
 
 
@@ -107,7 +107,7 @@ def add_differences(values: Array, planes: Array, mantissa_bits: int) -> None:
         compiled.kernels.add_differences(values, planes, values.itemsize, mantissa_bits)
         return
     codes = np.empty_like(values)
-    codes[_sorted(_groups(values, mantissa_bits))] = _from_planes(planes)
+    codes[_sort_order(_groups(values, mantissa_bits))] = _from_planes(planes)
     values[...] = _ordered(_ordered(values) + (codes >> 1 ^ -(codes & 1)))
 
 
@@ -126,7 +126,7 @@ def _groups(words: Array, mantissa_bits: int) -> Array:
     return (words << 1 >> 1 >> mantissa_bits).astype(np.uint8)
 
 
-def _sorted(groups: Array) -> Array:
+def _sort_order(groups: Array) -> Array:
     """The indices by group, then by their remainder modulo 4, which lets the compiled loop work on four at once."""
     return np.argsort(
         groups.astype(np.uint16) * 4 + np.resize(np.arange(4, dtype=np.uint16), groups.size), kind="stable"

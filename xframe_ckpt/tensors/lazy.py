@@ -44,7 +44,7 @@ class LazyTensor:
 
     def to(self, framework: str, device: str | None = None) -> Any:
         """Read the values into a new "torch", "paddle" or "numpy" tensor, by default on the CPU."""
-        from xframe_ckpt.tensors.lookup import backend_named  # the look-up knows this class
+        from xframe_ckpt.tensors.lookup import backend_named  # here, because that module imports this one
 
         return backend_named(framework).from_host(self.bits(), self.dtype, device and str(device))
 
@@ -58,7 +58,7 @@ class LazyTensor:
         self.check()
         out = np.empty(self.shape, dtypes.storage_dtype(self.dtype))
         executor.fill(self, out)
-        self.check()  # a file that changed meanwhile gave a mixture
+        self.check()  # again, in case the file changed while it was read
         return out
 
     def nodes(self) -> Iterator[LazyTensor]:
@@ -82,7 +82,7 @@ class LazyTensor:
             child.check()
 
     def computed_as(self, dtype: str) -> LazyTensor | None:
-        """For a float32 expression that can give float16 or bfloat16 at once, with the same values as a cast."""
+        """This float32 expression computed straight into float16 or bfloat16, or None. The values equal a cast's."""
         return None
 
     def file_extent(self) -> tuple[LocalFile, int] | None:
@@ -97,7 +97,7 @@ class LazyTensor:
         """Add the reads and steps that give `box`, which is not empty. Returns the place of the last."""
         raise NotImplementedError(f"{type(self).__name__} cannot be lowered")
 
-    # The rest is for a tensor that a transfer reads: a leaf, or an expression that only the host can compute.
+    # The methods below are for a tensor that a transfer reads: a leaf, or an expression that only the host can compute.
 
     def read(self, box: Box, out: Array) -> int:
         """Write the bits of `box` into `out`, which may have any strides. Returns how many values were too large."""

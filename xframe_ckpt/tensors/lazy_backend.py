@@ -17,20 +17,21 @@ from xframe_ckpt.tensors.numpy_backend import NUMPY
 from xframe_ckpt.tensors.patched import Operand, Patched
 from xframe_ckpt.tensors.sharded import Sharded
 
-_DEEPEST = 4  # nested steps can run on a device, but each holds a buffer; later ones run in a loop on the host
+# Nested additions can run on a device, but each holds a buffer. Any beyond these run in a loop on the host.
+_MOST_NESTED_STEPS = 4
 
 
 def _depth(tensor: LazyTensor) -> int:
     if isinstance(tensor, Combined):
         return 1 + _depth(tensor.operands[0])
-    return _DEEPEST * isinstance(tensor, Patched)
+    return _MOST_NESTED_STEPS * isinstance(tensor, Patched)
 
 
 def _resized(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def _compact(indices: Sequence[int]) -> range | tuple[int, ...]:
+def _range_if_consecutive(indices: Sequence[int]) -> range | tuple[int, ...]:
     if isinstance(indices, range) and indices.step == 1:
         return indices
     listed = tuple(map(int, indices))
@@ -82,7 +83,7 @@ class LazyBackend:
         return Reshaped(shape, tensor.dtype, tensor)
 
     def take(self, tensor: LazyTensor, indices: Sequence[int], axis: int) -> LazyTensor:
-        indices = _compact(indices)
+        indices = _range_if_consecutive(indices)
         if indices == range(tensor.shape[axis]):
             return tensor
         if isinstance(tensor, Taken) and tensor.axis == axis:
@@ -166,7 +167,7 @@ class LazyBackend:
     def _combine(self, operation: kernels.Operation, a: LazyTensor, b: LazyTensor) -> LazyTensor:
         if operation != "xor":
             dtypes.accumulator(a.dtype, b.dtype)  # refuses now what could not run later
-        if _depth(a) >= _DEEPEST:
+        if _depth(a) >= _MOST_NESTED_STEPS:
             return Patched.of(a, Operand(b, operation))
         return Combined(a.shape, a.dtype, (a, b), operation)
 

@@ -109,7 +109,7 @@ class FileTensor(_Leaf):
 
 
 def one_for_each_file(tensors: Iterable[LazyTensor]) -> Iterable[LazyTensor]:
-    """Those that need a `check`. The plain tensors of one file stand or fall together, so the first speaks for all."""
+    """The tensors that need a `check`. Checking one FileTensor checks its whole file, so the others are left out."""
     first: dict[int, LazyTensor] = {}
     for tensor in tensors:
         first.setdefault(id(tensor.storage if isinstance(tensor, FileTensor) else tensor), tensor)
@@ -117,7 +117,7 @@ def one_for_each_file(tensors: Iterable[LazyTensor]) -> Iterable[LazyTensor]:
 
 
 def check_files_unchanged(tensors: Iterable[LazyTensor]) -> None:
-    """After reading: a file that changed meanwhile gave a mixture, and that must not pass in silence."""
+    """Call this after reading. A file that changed meanwhile may have given a mix of old and new values."""
     for leaf in one_for_each_file(node for each in tensors for node in each.nodes() if isinstance(node, FileTensor)):
         leaf.check()
 

@@ -29,7 +29,7 @@ class Unary(LazyTensor):
 
 @dataclass(frozen=True, repr=False)
 class Transparent(Unary):
-    """Has its source's values, and something to say about them."""
+    """Has the same values as its source. A subclass adds a label or a check."""
 
     def lower(self, box: Box, transfer: Transfer) -> int:
         return self.source.lower(box, transfer)

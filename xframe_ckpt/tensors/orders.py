@@ -9,6 +9,7 @@ from xframe_ckpt.tensors.shards import share, whole_number
 
 ORDERS = ("concat", "per_head", "per_group")
 ROTARY_ORDERS = ("halves", "pairs")
+_KV_HEADS_TOO = "Pass kv_heads= too, if there are fewer KV heads."
 
 Order = str | Sequence[int]
 
@@ -63,7 +64,7 @@ def qkv(sizes: Sequence[int], order: Order, heads: int | None, kv_heads: int | N
     if heads is None and kv_heads is None and order == "concat" and (tp_size == 1 or len(set(sizes)) == 1):
         return interleaved(sizes, whole_number("tp_size", tp_size, 1))
     if heads is None:
-        raise MismatchError(f"The order {order!r} on {count(tp_size, 'rank')} needs heads=, and kv_heads= if fewer.")
+        raise MismatchError(f"The order {order!r} on {count(tp_size, 'rank')} needs heads=. {_KV_HEADS_TOO}")
     kv_heads = heads if kv_heads is None else kv_heads
     kv_copies(heads, kv_heads, tp_size)
     if sizes[0] % heads or list(sizes[1:]) != [sizes[0] // heads * kv_heads] * 2:
@@ -87,7 +88,7 @@ def qkv_of_fused(size: int, order: Order, heads: int | None, kv_heads: int | Non
     """The fusion that gives `size` rows."""
     check_order(order)
     if heads is None:
-        raise MismatchError("Splitting QKV needs heads=, and kv_heads= if fewer: equal parts are never assumed.")
+        raise MismatchError(f"Splitting QKV needs heads=, because equal parts are never assumed. {_KV_HEADS_TOO}")
     kv_heads = heads if kv_heads is None else kv_heads
     copies = kv_copies(heads, kv_heads, tp_size)
     if not isinstance(order, str):

@@ -11,7 +11,7 @@ from xframe_ckpt.tensors.lazy import LazyTensor
 from xframe_ckpt.tensors.moves import Joined, Permuted, Reshaped, Taken, Transparent
 from xframe_ckpt.tensors.transfers import Transfer
 
-SHARDED_MESSAGE = "A tensor is sharded across processes. Give the model itself to xc.save, in all of them."
+SHARDED_MESSAGE = "A tensor is sharded across processes. Pass the model itself to xc.save, in every process."
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,6 +56,7 @@ def is_sharded(tensor: LazyTensor) -> bool:
 
 
 def block(tensor: LazyTensor, box: Box) -> LazyTensor:
+    """A block of an expression that may have sharded tensors in it."""
     if isinstance(tensor, Sharded) and tensor.box == box:
         return tensor.local
     for axis, span in enumerate(box):
@@ -67,7 +68,7 @@ def block(tensor: LazyTensor, box: Box) -> LazyTensor:
 
 
 def owned_boxes(tensor: LazyTensor, leads: bool, *, replicas: bool = False) -> Iterator[Box]:
-    """The blocks of an expression that are this process's to write. The one that `leads` has all the rest.
+    """The blocks of an expression that this process writes. Whatever is not sharded goes to the one that `leads`.
 
     With `replicas`, also those that it holds a copy of.
     """

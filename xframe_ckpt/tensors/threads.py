@@ -15,7 +15,7 @@ from xframe_ckpt.tensors.tuning import TUNING
 Result = TypeVar("Result")
 Task = tuple[Callable[[], object], int]  # the work, and how many bytes of progress it is
 
-# Told (bytes just done, bytes just added to the job).
+# Called with the bytes that were just done, and the bytes that were just added to the job.
 progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress", default=None)
 
 _worker = threading.local()
@@ -33,11 +33,11 @@ def is_in_task() -> bool:
 @contextmanager
 def job(total_bytes: int, *, has_helpers: bool) -> Iterator[Job]:
     """With helper threads, Ctrl-C waits for the end of the block, or a helper could outlive its file."""
-    tell = (None if is_in_task() else progress.get()) or (lambda done, added: None)
+    notify = (None if is_in_task() else progress.get()) or (lambda done, added: None)
     failures: list[BaseException] = []
-    tell(0, total_bytes)
+    notify(0, total_bytes)
     with interruptions_into(failures) if has_helpers else nullcontext():
-        yield Job(lambda done: tell(done, 0), failures)
+        yield Job(lambda done: notify(done, 0), failures)
     if total_bytes > TUNING.band_bytes and not is_in_task():
         scratch.release()
     if failures:

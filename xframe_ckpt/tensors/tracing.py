@@ -44,4 +44,6 @@ def retraced(tensor: LazyTensor, replacement: Callable[[LazyTensor], LazyTensor 
         return retraced(tensor.inputs[0], replacement, dtype)
     if isinstance(tensor, Constant | LiveTensor | Sharded):  # padding, or a part that was not loaded
         return Constant(tensor.shape, dtype)
-    raise MismatchError("Its weight is computed, as a quantized one is, so the optimizer's state cannot follow it.")
+    raise MismatchError(
+        "Its weight is computed (by dequantizing, for example), so its optimizer state cannot be carried over."
+    )

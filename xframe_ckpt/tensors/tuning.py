@@ -23,7 +23,7 @@ class Tuning:
 
     @property
     def reads_wait(self) -> bool:
-        """Whether a remote file is open. Then many threads each fetch an unbroken range, however few the cores."""
+        """Whether a remote file is open. If so, jobs use many threads and long reads, however few the cores."""
         return bool(remote_files)
 
     def threads(self) -> int:

@@ -75,7 +75,7 @@ class Resolver:
             value, size, has_tensors = self._done[identity]
             self._values += size
             self._tensors += has_tensors
-            return self.resolve(None) or value
+            return self.resolve(None) or value  # resolving None checks the limit
         if depth > 2 * MOST_DEPTH:
             raise ContentsError(f"it is nested over {MOST_DEPTH} deep.")
         self._alive.append(node)

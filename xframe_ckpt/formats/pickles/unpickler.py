@@ -95,7 +95,7 @@ class Unpickler:
                     raise EOFError
             opcode = window[at]
             at += 1
-            if opcode == _MEMOIZE:  # a third of all
+            if opcode == _MEMOIZE:  # a third of all instructions, so it is tested first
                 memo[len(memo)] = stack[-1]
             elif opcode in numbered:
                 size, unpack, action = numbered[opcode]
@@ -112,7 +112,7 @@ class Unpickler:
                 self.position = start + at
                 return stack.pop()
             else:
-                raise ValueError(f"byte {start + at - 1:,} of its pickle is no instruction")
+                raise ValueError(f"byte {start + at - 1:,} of its pickle is not a valid instruction")
         raise ContentsError(f"it has a pickle of over {MOST_OPCODES:,} instructions.")
 
     def _bare_actions(self) -> dict[bytes, Callable[[], object]]:
@@ -216,7 +216,7 @@ class Unpickler:
     def _integer(self, size: int) -> int:
         data = self._take(size)
         if len(data) > _LONGEST_INTEGER_BYTES:
-            raise ValueError("it holds an absurdly large integer")
+            raise ValueError(f"it holds an integer of over {_LONGEST_INTEGER_BYTES:,} bytes")
         return int.from_bytes(data, "little", signed=True)
 
     def _text(self, size: int) -> str | EncodedText:
