@@ -1,4 +1,4 @@
-"""numpy's .npz: a zip of .npy arrays. `numpy.load` lists every member, so the record is the zip's comment."""
+"""numpy's .npz: a zip of .npy arrays. `numpy.load` lists every member, so our metadata is the zip's comment."""
 
 import base64
 import io
@@ -10,6 +10,7 @@ from xframe_ckpt.base import OutputError, SourceFile
 from xframe_ckpt.base.storage import MOST_HEADER_BYTES
 from xframe_ckpt.checkpoint import Checkpoint, Entry, Format, Origin, tree
 from xframe_ckpt.formats import npy_file, record, zip_archive
+from xframe_ckpt.formats.file_format import FileFormat
 from xframe_ckpt.formats.pickles.resolver import NUMPY_CODES, Resolver
 from xframe_ckpt.formats.plan import FilePlan, check_dtypes
 from xframe_ckpt.tensors import LazyTensor, dtypes
@@ -42,7 +43,9 @@ def plan(checkpoint: Checkpoint) -> FilePlan:
     text = record.encode(checkpoint, None if tree.is_flat(checkpoint.skeleton) else checkpoint.skeleton)
     comment = _LABEL + base64.b85encode(zlib.compress(text.encode(), 9))
     if len(comment) > _LONGEST_COMMENT:
-        raise OutputError("An .npz file has no room for so many roles and plain values. Write a .safetensors file.")
+        raise OutputError(
+            "The xframe metadata is too large for an .npz file, which has 64 KiB for it. Write a .safetensors file."
+        )
     if unnamable := [key for key in checkpoint if not key.isprintable() or "\\" in key or len(key) > 10_000]:
         raise OutputError(f"An .npz file cannot hold the key {unnamable[0][:100]!r}. Rename it.")
     return zip_archive.plan({f"{key}.npy": [_header(tensor), tensor] for key, tensor in checkpoint.items()}, comment)
@@ -53,3 +56,6 @@ def _header(tensor: LazyTensor) -> bytes:
     description = {"descr": dtypes.storage_dtype(tensor.dtype).str, "fortran_order": False, "shape": tensor.shape}
     np.lib.format.write_array_header_1_0(header, description)
     return header.getvalue()
+
+
+FORMAT = FileFormat("npz", looks_like, read, weight_suffixes=(".npz",), plan=plan, suffixes=(".npz",))

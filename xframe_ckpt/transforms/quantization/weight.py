@@ -58,7 +58,7 @@ class Layer:
 
     def group_size(self, size: int, groups: int) -> int:
         """Of `groups` groups that cover `size` inputs. The last may be partial, so the shapes alone may not tell."""
-        sizes = [each for each in self.stated("group_size") if type(each) is int and each > 0]
+        sizes = [each for each in self.stated("group_size") if type(each) is int and 0 < each < 1 << 31]
         if fitting := {each for each in sizes if -(-size // each) == groups}:
             return min(fitting) if len(fitting) == 1 or size % groups else size // groups
         if groups == 1:

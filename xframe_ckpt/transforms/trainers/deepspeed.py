@@ -51,7 +51,7 @@ def read(folder: AnyPath, names: Sequence[str], plan: object, replicas: str) -> 
         "optimizer": partial(_optimizer, folder, stages),
         "step": partial(first.get, "global_steps"),
     }
-    if scheduler := first.get("lr_scheduler"):
+    if (scheduler := first.get("lr_scheduler")) and isinstance(scheduler, Mapping):
         state["scheduler"] = partial(_scheduler, scheduler)
     if any(map(_EXPERT.fullmatch, names)):
         state["optimizer"] = partial(

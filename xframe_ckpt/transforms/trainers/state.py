@@ -40,6 +40,8 @@ def with_state(weights: Checkpoint, state: State) -> Checkpoint:
 def from_torch_files(
     trainer: str, tensors: Mapping[str, LazyTensor], folder: AnyPath, files: Collection[AnyPath], state: State
 ) -> Checkpoint:
+    if odd := [key for key, tensor in tensors.items() if not (isinstance(key, str) and isinstance(tensor, LazyTensor))]:
+        raise SourceError(f"Cannot open {folder}: {some(odd)} should be a named tensor among its weights, but is not.")
     entries = {key: Entry.of(tensor) for key, tensor in tensors.items()}
     origin = Origin(Format.TORCH, trainer=trainer, training_state=state)
     return folders.with_companions(Checkpoint(entries, {}, "torch", str(folder), origin, tuple(files)), folder)

@@ -86,8 +86,9 @@ class Settings:
             )
         for name, kind in _FIELDS.items():
             value = config.get(name)
-            numbers = value.values() if isinstance(value, dict) and name.endswith("pattern") else ()
-            if not isinstance(value, kind) or not all(isinstance(n, int | float) for n in numbers):
+            numbers = [*value.values()] if isinstance(value, dict) and name.endswith("pattern") else []
+            numbers = [value] if name in ("r", "lora_alpha") else numbers
+            if not isinstance(value, kind) or not all(isinstance(n, int | float) and abs(n) < 1e30 for n in numbers):
                 file = CONFIG_NAMES[adapter.layout or "torch"]
                 raise SourceError(f"The {file} of {adapter.label} has no usable {name}: it is {value!r:.80}.")
         return settings

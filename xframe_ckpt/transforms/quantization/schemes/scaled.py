@@ -62,8 +62,9 @@ def _grid(layer: Layer, name: str, shape: Shape) -> Part:
 def _block(layer: Layer, shape: Shape, grid: Shape, *, is_grid: bool) -> tuple[Shape, bool]:
     """The block size, and whether a smaller one is allowed. Edge blocks may be partial, so the config comes first."""
     stated = [*layer.stated("weight_block_size"), *layer.stated("block_structure")]
-    if not all(isinstance(each, list | tuple) and [type(n) for n in each if n > 0] == [int, int] for each in stated):
-        raise MalformedError(f"the config's block size is {stated[0]!r}")
+    for each in stated:
+        if not (isinstance(each, list | tuple) and [type(n) is int and 0 < n < 1 << 31 for n in each] == [True, True]):
+            raise MalformedError(f"the config's block size is {each!r:.80}")
     for block in stated if is_grid else ():
         if tuple(-(-length // size) for length, size in zip(shape, block)) == grid:
             return tuple(block), True
