@@ -13,8 +13,8 @@ import pytest
 from kit import ROOT, cli, run_python
 
 PAGES = [*sorted(ROOT.glob("README*.md")), *sorted((ROOT / "docs").glob("*.md"))]
-GENERATED = ("reference.md", "commands.md")  # their examples are doctests, or stand for the reader's own files
-NEED_BOTH_FRAMEWORKS = ("porting.md", "exports.md")
+REFERENCE = "reference.md"  # it is made from docstrings, which do not show what their examples print
+NEED_BOTH_FRAMEWORKS = ("porting.md", "exports.md", REFERENCE)
 BLOCK = re.compile(
     r"(?:<!-- (?P<mark>[^\n]*) -->\n)?```(?P<language>\w+)\n(?P<text>.*?)```\n(?:\n```text\n(?P<shown>.*?)```\n)?", re.S
 )
@@ -36,7 +36,7 @@ def check_output(page, before, shown, printed):
 
 
 def blocks(page):
-    found = BLOCK.finditer("" if page.name in GENERATED else page.read_text("utf-8"))
+    found = BLOCK.finditer(page.read_text("utf-8"))
     return [
         block.groupdict()
         for block in found
@@ -77,7 +77,7 @@ def run_blocks(torch, paddle, big_tmp, monkeypatch):
                 names = {} if "import xframe_ckpt" in block["text"] else names  # it claims to stand alone
                 with contextlib.redirect_stdout(io.StringIO()) as printed:
                     exec(block["text"], names)
-                assert block["shown"] or not printed.getvalue(), "The page should show what this prints."
+                assert block["shown"] or page.name == REFERENCE or not printed.getvalue(), "Show what this prints."
                 check_output(page, f"{block['text']}```\n\n```text\n", block["shown"], printed.getvalue())
                 assert page.name in NEED_BOTH_FRAMEWORKS or not {"torch", "paddle"} <= set(names)
             elif block["language"] == "toml":

@@ -158,3 +158,17 @@ def test_a_lora_run_is_restored_into_its_model(torch, tmp_path):
             parameter.zero_()
     assert xc.restore(tmp_path / "lora", {"model": resumed}).ok
     assert_close(logits(resumed), expected)
+
+
+def test_the_report_of_a_converted_adapter_says_where_each_tensor_came_from(tmp_path):
+    report = xc.convert(SAMPLES / "paddleformers" / "lora", tmp_path / "out", to="torch")
+    key = next(key for key in report.actions if key.endswith("q_proj.lora_A.weight"))
+    assert not report.dropped and report.actions[key].endswith("q_proj.lora_A, transposed")
+
+
+@pytest.mark.parametrize("alpha", [float("nan"), 1e300])
+def test_an_alpha_that_is_no_usable_number_is_refused(tmp_path, alpha):
+    adapter = shutil.copytree(ROOT / "examples" / "files" / "lora", tmp_path / "lora")
+    edit_json(adapter / "adapter_config.json", lora_alpha=alpha)
+    with pytest.raises(xc.SourceError, match="lora_alpha"):
+        xc.apply_diff(ROOT / "examples" / "tiny-llama", adapter)

@@ -192,6 +192,16 @@ def test_a_damaged_step_is_passed_over_unless_it_is_asked_for(other, tmp_path, d
     assert_same(snapshot(run.model), first)
 
 
+def test_only_a_later_version_in_the_marker_stops_a_restore(tmp_path):
+    manager = xc.CheckpointManager(tmp_path)
+    (marker,) = manager.save(1, {"epoch": 7}).glob("*.json")
+    marker.write_text('{"vers1on": 1}')
+    assert manager.restore({}).values == {"epoch": 7}
+    marker.write_text('{"version": 2}')
+    with pytest.raises(xc.CheckpointError, match="Upgrade"):
+        manager.restore({})
+
+
 @pytest.mark.parametrize(("mode", "kept", "best"), [("min", [2, 4, 5, 8, 9], 2), ("max", [3, 4, 6, 8, 9], 6)])
 def test_the_best_steps_and_every_nth_are_kept(tmp_path, mode, kept, best):
     for step, metric in enumerate([5, 1, 8, None, 2, np.float32(9), float("nan"), 5, 6], 1):

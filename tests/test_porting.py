@@ -165,7 +165,7 @@ def test_verify_padding_and_training_settings_and_leaves_no_trace(torch, paddle)
     report = xc.verify(reference, port, np.arange(1, 4))
     assert (
         report.ok
-        and "momentum, as torch counts it, is 0.1 and 0.9" in report.warnings[0]
+        and "momentum, as torch counts it, is 0.1 in the first model and 0.9" in report.warnings[0]
         and "dropout" in report.warnings[1]
     )
     assert [layer.training for layer in reference] == [False, True, False] and port[1].training

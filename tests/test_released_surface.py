@@ -10,7 +10,7 @@ from kit import ROOT
 
 _METHODS = {
     "Checkpoint": ["select"],
-    "CheckpointManager": ["save", "restore", "latest", "steps"],
+    "CheckpointManager": ["save", "restore", "latest", "steps", "wait", "best"],
     "Rules": ["apply", "inverse", "read", "write"],
 }
 
@@ -37,6 +37,8 @@ def surface():
         for method in _METHODS.get(name, ()):
             yield f"xc.{name}.{method}"
             yield from _parameters(f"xc.{name}.{method}", getattr(getattr(xc, name), method))
+    yield from (f"LoadResult.{name}" for name in (*xc.LoadResult._fields, *vars(xc.LoadResult([], []))))
+    yield from (f"CheckpointError.{name}" for name in vars(xc.CheckpointError("")) if not name.startswith("_"))
     for name, command in commands.app.commands.items():
         for place, each in enumerate(command.params):
             for spelling in each.opts if each.param_type_name == "option" else [f"argument {place}"]:

@@ -18,7 +18,7 @@ from xframe_ckpt.models.fitting import match_keys
 from xframe_ckpt.rules.sequence import RuleList, RuleSource
 from xframe_ckpt.transforms.casting import cast_floats
 from xframe_ckpt.transforms.diffs.chain import check_not_diff
-from xframe_ckpt.transforms.diffs.lora import forms, is_adapter
+from xframe_ckpt.transforms.diffs.lora import converting, is_adapter
 from xframe_ckpt.transforms.locating.models import locate
 from xframe_ckpt.transforms.locating.places import Location
 from xframe_ckpt.transforms.parallel.plans import ShardingPlan
@@ -187,7 +187,7 @@ def convert(
 
 
 def _adapter_job(source: Checkpoint, out: Destination, target: Target, options: Options, dry_run: bool) -> WriteJob:
-    folder = forms.converted(
+    folder = converting.converted(
         adapter_after_rules(source, replace(options, dtype=None)), str(target.layout), target.model
     )
     if out.shard_bytes or out.format not in (None, folder.format):

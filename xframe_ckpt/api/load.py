@@ -21,7 +21,7 @@ from xframe_ckpt.rules.sequence import RuleList, RuleSource
 from xframe_ckpt.tensors import LiveTensor
 from xframe_ckpt.tensors.shards import check_rank
 from xframe_ckpt.transforms.diffs.chain import check_not_diff
-from xframe_ckpt.transforms.diffs.lora import forms, is_adapter
+from xframe_ckpt.transforms.diffs.lora import is_adapter, loading as lora_loading
 from xframe_ckpt.transforms.layouts.orienting import Orienter
 from xframe_ckpt.transforms.parallel.plans import PlanSource, ShardingPlan
 from xframe_ckpt.transforms.pipeline import Options, adapter_after_rules
@@ -108,7 +108,7 @@ def load(
 def adapter_for(live: LiveModel, adapter: Checkpoint) -> Checkpoint:
     """A LoRA adapter's weights, under the keys of the model's active adapter."""
     layers, active = dict(live.adapter.layers(live.model)), getattr(live.model, "active_adapter", None)
-    return forms.for_model(adapter, live.state_dict_view, layers, active)
+    return lora_loading.for_model(adapter, live.state_dict_view, layers, active)
 
 
 def run_load(plan: PartPlan) -> LoadResult:

@@ -20,7 +20,7 @@ from xframe_ckpt.base.errors import DamagedError, SourceError
 if TYPE_CHECKING:
     from xframe_ckpt.base.paths import AnyPath
 
-CONNECTIONS = 16  # requests to a server at once
+CONNECTIONS = 32  # requests to a server at once
 MOST_HEADER_BYTES = 256 << 20
 
 _DECODED_KEPT = 2

@@ -214,5 +214,6 @@ class Entry:
             return ""
         sources = self.sources if len(self.sources) <= 4 else (self.sources[0], "...", self.sources[-1])
         origin = [f"from {', '.join(sources)}"] if self.sources not in ((), (key,)) else []
-        done = ", ".join([*origin, *self.history])
-        return done if not self.evidence or self.transposed_by_rule else f"{done or 'unchanged'} (by {self.evidence})"
+        if not self.evidence or self.transposed_by_rule:
+            return ", ".join([*origin, *self.history])
+        return ", ".join([*origin, *(self.history or ["unchanged"])]) + f" (by {self.evidence})"

@@ -33,6 +33,10 @@ class KeyMatch:
     missing: Sequence[str]  # the mismatched ones too
     unexpected: Sequence[str]
 
+    def _sizes(self, key: str) -> list[int] | None:
+        """The source's shape, in a form that a transpose does not change."""
+        return sorted(self.source[key].shape) if key in self.source else None
+
     def result(self) -> LoadResult:
         entries = {key: self.source.entries[key] for key in self.values}
         casts = {key: (entry.tensor.dtype, self.values[key].dtype) for key, entry in entries.items()}
@@ -47,6 +51,7 @@ class KeyMatch:
                 **self.mismatched,
             },
             notes=self.source.notes,
+            transposed=[key for key, entry in entries.items() if Change.TRANSPOSED in entry.changes],
         )
 
     def check(self, *, keys: bool, shapes: bool, not_empty: bool, fixes: Iterable[Fix] = ()) -> None:
@@ -67,9 +72,10 @@ class KeyMatch:
             shown = folded_table(rows, indent="  ").split("\n")
             more = [f"  and {len(shown) - _MOST_ROWS:,} more"] * (len(shown) > _MOST_ROWS)
             lines += [f"{title} ({len(rows):,}):", *shown[:_MOST_ROWS], *more] if rows else []
-        lines += [
-            f"The nearest to {key!r} is {near!r}." for key in absent[:3] if (near := nearest(key, self.unexpected))
-        ]
+        for key in absent[:3]:
+            sizes = sorted(self.target[key].shape) if key in self.target else None
+            if near := nearest(key, (other for other in self.unexpected if self._sizes(other) in (sizes, None))):
+                lines.append(f"The key that is nearest to {key!r} is {near!r}.")
         offered = list(fixes)
         if absent and self.unexpected:
             offered += [

@@ -1,7 +1,7 @@
 """What a load reports."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from xframe_ckpt.base import count, printable, some, table
@@ -23,6 +23,7 @@ class LoadResult(_Keys):
         missing_keys: The model's keys that got no value, in the model's order.
         unexpected_keys: The source's keys that the model has no place for, in the source's order.
         loaded: The keys that got a value.
+        transposed: The keys whose values were transposed on the way.
         mismatched: The keys that `on_mismatch="skip"` left out. They are in `missing_keys` too.
         casts: For each key that was cast, the source's dtype and the model's.
         reasons: For each key that was changed, was skipped or has a role, what was done to it, and why.
@@ -37,6 +38,7 @@ class LoadResult(_Keys):
     reasons: dict[str, str]
     notes: list[str]
     unusable: Mapping[str, str] = {}
+    transposed: Sequence[str] = ()
 
     def __new__(
         cls,
@@ -49,10 +51,12 @@ class LoadResult(_Keys):
         reasons: Mapping[str, str] | None = None,
         notes: Iterable[str] = (),
         unusable: Mapping[str, str] | None = None,
+        transposed: Iterable[str] = (),
     ) -> "LoadResult":
         self = super().__new__(cls, missing_keys, unexpected_keys)
         self.loaded, self.mismatched, self.notes = list(loaded), list(mismatched), list(notes)
         self.casts, self.reasons, self.unusable = dict(casts or {}), dict(reasons or {}), dict(unusable or {})
+        self.transposed = list(transposed)
         return self
 
     @classmethod
@@ -70,7 +74,8 @@ class LoadResult(_Keys):
         return not (self.missing_keys or self.unexpected_keys or self.unusable)
 
     def __str__(self) -> str:
-        rows = [("loaded", count(len(self.loaded), "tensor"))]
+        transposed = f" ({len(self.transposed):,} transposed)" if self.transposed else ""
+        rows = [("loaded", count(len(self.loaded), "tensor") + transposed)]
         rows += [
             ("cast", f"{count(n, 'tensor')} from {a} to {b}") for (a, b), n in Counter(self.casts.values()).items()
         ]

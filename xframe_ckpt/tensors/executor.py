@@ -69,7 +69,7 @@ def wait_for_devices(tensors: Sequence[LazyTensor]) -> list[DeviceQueue | None]:
 
 def _host_tasks(orders: Sequence[tuple[ToArray | ToFile, list[int]]]) -> Iterator[Task]:
     buffers = Buffers()
-    for _ in range(TUNING.blocks_at_once):
+    for _ in range(TUNING.remote_blocks_at_once if TUNING.reads_wait else TUNING.blocks_at_once):
         buffers.put(np.empty(0, np.uint8))  # each gets its memory when it is first needed
     by_file: dict[object, list[tuple[ToArray | ToFile, list[int]]]] = {}
     for pair in orders:

@@ -14,6 +14,7 @@ class Tuning:
     band_bytes: int = 2 << 20  # one transfer on the host: small enough to stay in the processor's cache
     block_bytes: int = 24 << 20  # a transposed block that is gathered before it is written to a file
     blocks_at_once: int = 3
+    remote_blocks_at_once: int = 5  # enough to keep every connection busy
     device_bytes: int = 8 << 20  # one transfer to or from a device
     shortest_read_bytes: int = 1024  # of a transposed block; short reads cost far less than short writes
     gap_bytes: int = 4096  # the system reads whole pages, so skipping a smaller gap saves nothing

@@ -175,7 +175,7 @@ def _paired_outputs(a: Mapping[str, Array], b: Mapping[str, Array]) -> tuple[lis
     pairs = list(zip(a.values(), b.values()))
     if len(a) == len(b):
         return pairs, []
-    return pairs[:1], [f"The models give {len(a)} and {len(b)} tensors, so only the first was compared."]
+    return pairs[:1], [f"One model has {len(a)} outputs and the other {len(b)}, so only the first was compared."]
 
 
 def _about_settings(pairs: Sequence[Pair], first: Pass, second: Pass) -> Iterator[str]:
@@ -186,7 +186,7 @@ def _about_settings(pairs: Sequence[Pair], first: Pass, second: Pass) -> Iterato
                 places.setdefault((name, *values), []).append(pair.a[0].name)
     for (name, a, b), layers in places.items():
         start = "In training only: momentum, as torch counts it," if name == "momentum" else name
-        yield f"{start} is {a} and {b} in {layers[0]}" + (f" and {len(layers) - 1} more." if layers[1:] else ".")
+        yield f"{start} is {a} in the first model and {b} in the second, at {some(layers, 1)}."
     if None not in (first.dropouts, second.dropouts) and first.dropouts != second.dropouts:
         yield f"In training only: the dropout layers' rates are {first.dropouts} and {second.dropouts}."
 

@@ -46,7 +46,7 @@ class RunFolder:
         """The steps that have a metric, the best first. Of equal ones, the latest comes first."""
         found = {}
         for step in reversed(self.steps()):
-            with suppress(SourceError):
+            with suppress(SourceError), parsing(self.path(step)):
                 metric = values.from_json(read_file(self.path(step) / STATE).sections.get(METRIC_SECTION))
                 if isinstance(metric, float) and not math.isnan(metric):
                     found[step] = metric if mode == "min" else -metric
@@ -102,7 +102,7 @@ class RunFolder:
     def _open_verified(self, step: int, group: ProcessGroup) -> Checkpoint:
         path = self.path(step)
         with suppress(SourceError):  # a damaged marker does no harm, since only its version is needed
-            if read_json(path / MARKER).get("version") != VERSION:
+            if type(version := read_json(path / MARKER).get("version")) is int and version > VERSION:
                 raise CheckpointError(f"{path} is of a later version. Upgrade xframe_ckpt to read it.")
         file = open_file(path / STATE) if is_file(path / STATE) else None
         if file is None or not safetensors_file.looks_like(file.read(0, min(file.size, 9))):

@@ -103,7 +103,7 @@ def make(base: Checkpoint, tuned: Checkpoint, mode: str) -> Checkpoint:
     notes = [f"{changed - new:,} changed, {len(tuned) - changed:,} unchanged, {new:,} new, {removed:,} removed."]
     if mode == "compact":
         size, whole = sum(entry.tensor.nbytes for entry in entries.values()), sum(t.nbytes for t in set(tuned.values()))
-        notes.append(f"The diff is {size / max(whole, 1):.1%} of the size of the model.")
+        notes.append(f"Not counting its header, the diff is {size / max(whole, 1):.1%} of the size of the model.")
     elif mode == "exact" and entries:
         notes.append("The compact mode restores every bit too, and is usually less than half the size.")
     if lost:

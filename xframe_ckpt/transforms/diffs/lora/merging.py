@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from xframe_ckpt.base import DiffError, about, some
+from xframe_ckpt.base import DiffError, about, count, some
 from xframe_ckpt.checkpoint import IN_OUT, Change, Checkpoint, Entry
 from xframe_ckpt.checkpoint.library import ModelClass
 from xframe_ckpt.tensors import Shape, measures
@@ -78,6 +78,7 @@ def _merged(finder: Finder, found: ModelClass | None, untie: bool, scale: float)
         config = ties.untied_config(base, tied, found) if broken else base.config
     _check_changes_something(adapter, own, known)
     notes = _new_key_notes(base, adapter, entries, {key: own[key] for key in own if key not in known})
+    notes.append(f"Merged the adapter into {count(len(own), 'tensor')}.")
     if scale != 1 and any(edit.value or edit.rows for edit in own.values()):
         notes.append(f"The scale does not apply to the tensors and rows that {adapter.label} replaces.")
     result = base.with_entries(entries, config=config).noting(*notes)

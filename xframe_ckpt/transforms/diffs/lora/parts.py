@@ -81,6 +81,7 @@ class Adapter:
     layers: dict[str, dict[str, LazyTensor]]
     whole: dict[str, Entry]  # trained or resized tensors, which replace the base's. They are in the library's layout.
     copies: set[str]
+    keys: Keys  # where the source has each tensor
 
     @classmethod
     def of(cls, source: Checkpoint) -> "Adapter":
@@ -104,7 +105,7 @@ class Adapter:
             for module, parts in keys.layers.items()
         }
         whole = {name: source.entries[key] for name, key in keys.whole.items()}
-        return cls(source.label, settings, layers, whole, keys.copies | set(filter(settings.is_a_copy, whole)))
+        return cls(source.label, settings, layers, whole, keys.copies | set(filter(settings.is_a_copy, whole)), keys)
 
     def targets(self, module: str) -> list[str]:
         """The keys that this module's LoRA may be for."""
