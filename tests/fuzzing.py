@@ -177,7 +177,7 @@ def _open(seed, data, folder):
             xc.convert(opened, folder / "adapter", to="paddle" if "peft" in seed else "torch", dry_run=True)
         return xc.apply_diff(SAMPLES / "lora" / ("paddlenlp" if "nlp" in seed else "paddleformers") / "base", opened)
     if seed.startswith("trainers/"):
-        state.for_restore(transformers.beside(opened), with_optimizer=True)
+        state.for_restore(transformers.add_state(opened), with_optimizer=True)
     if "/run:step" in seed:
         xc.CheckpointManager(path).best()
         xc.CheckpointManager(path).restore({"logs": _Stateful()}, strict=False)

@@ -91,7 +91,7 @@ def test_lora_variants_are_refused_by_name(torch, tmp_path):
     with pytest.raises(xc.DiffError, match="uses pissa"):
         xc.apply_diff(tmp_path / "base", tmp_path / "lora")
     (tmp_path / "lora" / "adapter_config.json").write_text(json.dumps({"peft_type": "IA3"}))
-    with pytest.raises(xc.DiffError, match="uses IA3"):
+    with pytest.raises(xc.DiffError, match="uses the peft_type 'IA3'"):
         xc.apply_diff(tmp_path / "base", tmp_path / "lora")
 
 

@@ -193,13 +193,13 @@ def test_a_damaged_step_is_passed_over_unless_it_is_asked_for(other, tmp_path, d
 
 
 def test_only_a_later_version_in_the_marker_stops_a_restore(tmp_path):
-    manager = xc.CheckpointManager(tmp_path)
-    (marker,) = manager.save(1, {"epoch": 7}).glob("*.json")
+    manager, parts = xc.CheckpointManager(tmp_path), {"generator": np.random.default_rng(0)}
+    (marker,) = manager.save(1, {**parts, "epoch": 7}).glob("*.json")
     marker.write_text('{"vers1on": 1}')
-    assert manager.restore({}).values == {"epoch": 7}
+    assert manager.restore(parts).values == {"epoch": 7}
     marker.write_text('{"version": 2}')
     with pytest.raises(xc.CheckpointError, match="Upgrade"):
-        manager.restore({})
+        manager.restore(parts)
 
 
 @pytest.mark.parametrize(("mode", "kept", "best"), [("min", [2, 4, 5, 8, 9], 2), ("max", [3, 4, 6, 8, 9], 6)])

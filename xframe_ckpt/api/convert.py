@@ -13,7 +13,7 @@ from xframe_ckpt.base import Fix, LayoutError, OutputError, SourceError, check_c
 from xframe_ckpt.base.collector import collector_paused
 from xframe_ckpt.checkpoint import LINEAR_AXES, Checkpoint
 from xframe_ckpt.formats import storing
-from xframe_ckpt.formats.folders import json_file
+from xframe_ckpt.formats.folder_plans import json_file
 from xframe_ckpt.models.fitting import match_keys
 from xframe_ckpt.rules.sequence import RuleList, RuleSource
 from xframe_ckpt.transforms.casting import cast_floats

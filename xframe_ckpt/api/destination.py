@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from xframe_ckpt.base import Fix, OutputError, ProcessGroup, check_choice, did_you_mean, some, staging
+from xframe_ckpt.base import Fix, OutputError, ProcessGroup, check_choice, did_you_mean, output_paths, some, staging
 from xframe_ckpt.base.paths import AnyPath, exists, is_dir, open_file
 from xframe_ckpt.checkpoint import Checkpoint
-from xframe_ckpt.formats import folders, registry, writing
+from xframe_ckpt.formats import folder_plans, folders, registry, writing
 from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.formats.reading import ByteRange, read_json
 from xframe_ckpt.tensors import LazyTensor
@@ -40,7 +40,7 @@ class Destination:
         max_shard_size: int | str | None = None,
         is_folder: bool = False,
     ) -> "Destination":
-        given, path = str(address).partition("?")[0], staging.output_path(address)
+        given, path = str(address).partition("?")[0], output_paths.output_path(address)
         by_suffix = next((name for name, known in FORMATS.items() if path.name.lower().endswith(known.suffixes)), None)
         has_suffix = path.suffix[1:].isalpha()  # "Llama-3.2-1B" has none
         looks_like_folder = is_dir(path) or given.endswith(("/", os.sep)) or not has_suffix
@@ -84,7 +84,9 @@ class Destination:
         if not self.is_folder:
             return {self.path.name: FORMATS[format].plan(checkpoint)}
         name = folders.usual_name(checkpoint, format)
-        return companions(checkpoint) | folders.plan_shards(checkpoint, name, FORMATS[format].plan, self.shard_bytes)
+        return companions(checkpoint) | folder_plans.plan_shards(
+            checkpoint, name, FORMATS[format].plan, self.shard_bytes
+        )
 
     def write(
         self, plans: Mapping[str, FilePlan], source: Checkpoint, *, dry_run: bool, group: ProcessGroup
@@ -103,7 +105,7 @@ class Destination:
 
         def checked() -> list[str]:
             old = replaced() if self.is_folder else [self.path]
-            staging.check_not_sources(old, source.files)
+            output_paths.check_not_sources(old, source.files)
             ours = {self.path / name for name in plans}
             others = [path.name for path in old if self.is_folder and path not in ours]
             if others and not self.overwrite:
@@ -111,7 +113,7 @@ class Destination:
                     f"A checkpoint already exists in {self.path}.",
                     Fix(f"replace it, and so delete {some(others, 3)}", {"overwrite": True}),
                 )
-            staging.check_free(old, self.overwrite)
+            output_paths.check_free(old, self.overwrite)
             return others
 
         deleted = group.run_on_rank0(checked)
@@ -153,5 +155,5 @@ def companions(checkpoint: Checkpoint) -> dict[str, FilePlan]:
         plans[name] = FilePlan()
         plans[name].add(ByteRange.of(file).array("uint8", [file.size]))
     if checkpoint.config and (config_name not in plans or read_json(folder / config_name) != checkpoint.config):
-        plans[config_name] = folders.json_file(checkpoint.config)
+        plans[config_name] = folder_plans.json_file(checkpoint.config)
     return plans

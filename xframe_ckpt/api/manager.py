@@ -16,9 +16,9 @@ from xframe_ckpt.api.steps.contents import RANDOM_SECTION, collect_step
 from xframe_ckpt.api.steps.reading import for_this_rank
 from xframe_ckpt.api.steps.run_folder import VERSION, RunFolder
 from xframe_ckpt.api.steps.snapshot import Snapshots
-from xframe_ckpt.base import OutputError, ProcessGroup, about, check_choice, staging, warn
+from xframe_ckpt.base import OutputError, ProcessGroup, about, check_choice, output_paths, staging, warn
 from xframe_ckpt.base.paths import listing
-from xframe_ckpt.formats import folders, safetensors_file, steps, values, writing
+from xframe_ckpt.formats import folder_plans, safetensors_file, steps, values, writing
 from xframe_ckpt.formats.reading import parsing
 from xframe_ckpt.models.parts.kinds import handlers_for, random_adapters_of
 from xframe_ckpt.models.parts.randomness import RandomLoad
@@ -65,7 +65,7 @@ class CheckpointManager:
         mode: str = "min",
         distributed: bool = False,
     ) -> None:
-        self.folder = staging.output_path(folder)
+        self.folder = output_paths.output_path(folder)
         limits = {"keep": keep, "keep_every": keep_every, "keep_best": keep_best}
         self.keep, self.keep_every, self.keep_best = (
             None if value is None else whole_number(name, value, 1) for name, value in limits.items()
@@ -150,7 +150,7 @@ class CheckpointManager:
             if is_saved:  # only one file is replaced, so that is atomic too
                 stage = staging.file_stage(path / steps.STATE, overwrite=True)
             else:
-                plans[steps.MARKER] = folders.json_file({"version": VERSION, "step": int(step)})
+                plans[steps.MARKER] = folder_plans.json_file({"version": VERSION, "step": int(step)})
                 stage = staging.folder_stage(path, list(plans), list, overwrite=False, sync=True)
             writing.write(plans, stage, path, group)
             group.run_on_rank0(tidy)

@@ -13,7 +13,7 @@ from xframe_ckpt.api.write_job import WriteJob, write_with
 from xframe_ckpt.api.write_report import WriteReport
 from xframe_ckpt.base import LayoutError, MismatchError, OutputError, SourceError, check_choice
 from xframe_ckpt.checkpoint import LINEAR_AXES, Checkpoint, Format
-from xframe_ckpt.formats import folders, storing
+from xframe_ckpt.formats import folder_plans, storing
 from xframe_ckpt.rules.sequence import RuleList, RuleSource
 from xframe_ckpt.tensors.shards import whole_number
 from xframe_ckpt.transforms.diffs import chain
@@ -206,7 +206,7 @@ def _for_trtllm(source: Checkpoint, out: Destination, size: Ranks, options: Opti
     shares = size.shares(ranks.with_checked_cuts(whole, ShardingPlan(), size.tp))
     parts, configs = dict[str, Checkpoint](), {}
     for prefix, config in recipe.configs(whole, *size).items():
-        configs[f"{prefix}config.json"] = folders.json_file(config)
+        configs[f"{prefix}config.json"] = folder_plans.json_file(config)
         parts |= {f"{prefix}rank{rank}.safetensors": share.select(prefix) for rank, share in enumerate(shares)}
     summary = {"ranks": f"{size}, for TensorRT-LLM"}
     return WriteJob.of_parts(out, source, _shown(shares), parts, configs, "safetensors", dry_run, summary)

@@ -171,8 +171,8 @@ def _open(source: Source, parts: Mapping[str, Part], group: ProcessGroup) -> Che
         entries = adapter_for(models[0], weights).entries
         weights = weights.with_entries(entries, skeleton={}, origin=replace(weights.origin, adapter_config=None))
     weights = verified(check_not_diff(weights), group)
-    for beside in trainers.SIDE_FILES if is_address(source) or isinstance(source, Checkpoint) else ():
-        weights = beside(weights)
+    for add_state in trainers.STATE_READERS if is_address(source) or isinstance(source, Checkpoint) else ():
+        weights = add_state(weights)
     averages = [part for name, part in parts.items() if isinstance(part, ModelPart) and meaning(name).is_average]
     weights = lightning.with_averaging_state(weights, {key for part in averages for key in part.live.state_dict_view})
     has_torch_part = any(adapter.name == "torch" for adapter in adapters_of(parts))

@@ -11,7 +11,7 @@ from typing import Any
 from xframe_ckpt.api import sources
 from xframe_ckpt.api.boundary import public
 from xframe_ckpt.api.sources import open_source
-from xframe_ckpt.base import staging
+from xframe_ckpt.base import output_paths, staging
 from xframe_ckpt.checkpoint import Checkpoint, in_memory
 from xframe_ckpt.formats import writing
 from xframe_ckpt.formats.plan import FilePlan
@@ -130,9 +130,9 @@ class Rules(RuleList):
 
 
 def write_rules(rules: Rules, path: str | os.PathLike[str], *, overwrite: bool, dry_run: bool = False) -> None:
-    target = staging.local_path(path)
-    staging.check_not_sources([target], rules.files)
-    staging.check_free([target], overwrite)
+    target = output_paths.local_path(path)
+    output_paths.check_not_sources([target], rules.files)
+    output_paths.check_free([target], overwrite)
     if not dry_run:
         writing.write(
             {target.name: FilePlan.of(str(rules).encode())}, staging.file_stage(target, overwrite=overwrite), target

@@ -1,9 +1,8 @@
 """Model folders as Hugging Face and PaddleNLP lay them out: weights, perhaps sharded, and a config."""
 
 import itertools
-import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import PurePosixPath, PureWindowsPath
@@ -14,7 +13,6 @@ from xframe_ckpt.base.remote.path import RemotePath
 from xframe_ckpt.checkpoint import Checkpoint, Entry, tree
 from xframe_ckpt.checkpoint.companions import quantization_settings, with_quantization
 from xframe_ckpt.formats.detect import read_file
-from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.formats.reading import read_json
 from xframe_ckpt.formats.registry import FORMATS
 
@@ -93,7 +91,7 @@ def read_folder(folder: AnyPath) -> Checkpoint:
     if index:
         return replace(read_index(folder / index), label=str(folder))
     if shard := _SHARD.fullmatch(files[0]):
-        names = _shard_names(_whole_name(files[0]), int(shard["count"]))
+        names = shard_names(_whole_name(files[0]), int(shard["count"]))
         if others := [name for name in files if name not in names]:
             raise SourceError(f"{folder} holds shards of two checkpoints, and no index: {some(others)}.")
         return _merged(read_shards(folder, names), folder, None)
@@ -195,37 +193,6 @@ def usual_name(checkpoint: Checkpoint, format: str) -> str:
     return (USUAL_NAMES | _DIFFUSERS_NAMES if is_diffusers else USUAL_NAMES)[format]
 
 
-def json_file(value: object) -> FilePlan:
-    return FilePlan.of(json.dumps(value, indent=2).encode() + b"\n")
-
-
-def _shard_names(name: str, count: int) -> list[str]:
+def shard_names(name: str, count: int) -> list[str]:
     stem, _, suffix = name.rpartition(".")
     return [f"{stem}-{number:05}-of-{count:05}.{suffix}" for number in range(1, count + 1)]
-
-
-def plan_shards(
-    checkpoint: Checkpoint, name: str, plan: Callable[..., FilePlan], limit: int | None
-) -> dict[str, FilePlan]:
-    """One file called `name`, or shards of at most `limit` bytes and, last, their index."""
-    groups: list[dict[str, Entry]] = [{}]
-    size = 0
-    for key, entry in checkpoint.entries.items():
-        if limit and groups[-1] and size + entry.tensor.nbytes > limit:
-            groups.append({})
-            size = 0
-        groups[-1][key] = entry
-        size += entry.tensor.nbytes
-    if len(groups) == 1:
-        return {name: plan(checkpoint)}
-    shards = dict(zip(_shard_names(name, len(groups)), groups))
-    structure = None if tree.is_flat(checkpoint.skeleton) else checkpoint.skeleton
-    plans = {
-        file: plan(
-            checkpoint.with_entries(entries, skeleton=tree.fitted({}, entries)), structure=None if number else structure
-        )
-        for number, (file, entries) in enumerate(shards.items())
-    }
-    places = {key: file for file, entries in shards.items() for key in entries}
-    index = {"metadata": {"total_size": checkpoint.nbytes}, "weight_map": places}
-    return {**plans, name + INDEX_SUFFIX: json_file(index)}

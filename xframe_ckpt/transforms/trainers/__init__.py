@@ -38,4 +38,4 @@ TRAINERS = (
     Trainer(add_state=lightning.add_state),
 )
 READERS = tuple(trainer.read for trainer in TRAINERS if trainer.read)
-SIDE_FILES = tuple(trainer.add_state for trainer in TRAINERS if trainer.add_state)
+STATE_READERS = tuple(trainer.add_state for trainer in TRAINERS if trainer.add_state)

@@ -97,7 +97,8 @@ class Settings:
         config, start = self.config, str(self.config.get("init_lora_weights")).lower()
         found = [name for flag, name in _VARIANTS.items() if config.get(flag)]
         found += [] if start in _KNOWN_STARTS else [f"{start} initialisation (it may change the base)"]
-        found += [] if self.is_paddle or config.get("peft_type") == "LORA" else [str(config.get("peft_type"))]
+        method = config.get("peft_type")
+        found += [] if self.is_paddle or method == "LORA" else [f"the peft_type {method!r}"]
         for name in ("tensor_parallel_degree", "tensor_model_parallel_size"):
             found += [] if config.get(name) in (None, -1, 0, 1) else [f"tensor parallelism ({name})"]
         features = (name for name, value in config.items() if value and re.fullmatch(r"use_.*|.*_config", name))
