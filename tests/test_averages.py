@@ -203,3 +203,17 @@ def test_weights_that_only_share_paddles_generated_name_do_not_stand_in_for_each
     for order in (("1", "2"), ("2", "1")):
         with pytest.raises(xc.MismatchError, match="'b.weight'"):
             xc.average([tmp_path / f"{name}.pdparams" for name in order])
+
+
+@pytest.mark.parametrize("links", [1, 7])
+def test_sums_are_rounded_once_to_the_dtype_that_is_asked_for(tmp_path, links):
+    one, tiny = np.ones(2, "float16"), np.float32(2**-13)
+    cases = [
+        (xc.average([{"b": one}, {"b": one + np.float16(2**-10)}]), 1 + 2**-11),
+        (xc.apply_diff({"b": one}, *[{"b": one * tiny.repeat(2)}] * links), 1 + links * tiny),
+        (xc.apply_diff({"b": one}, *[{"b": one}] * links, scale=float(tiny)), 1 + links * tiny),
+    ]
+    for result, exact in cases:
+        assert_same(result["b"], np.full(2, exact, "float16"))
+        xc.convert(result, tmp_path / "a.npz", dtype="float32", overwrite=True)
+        assert_same(np.load(tmp_path / "a.npz")["b"], np.full(2, exact, "float32"))

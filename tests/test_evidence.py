@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import xframe_ckpt as xc
 from kit import Framework, array, assert_close, assert_same, cli, needs_transformers, numpy_dtype, snapshot, values
-from tiny_models import llama_state
+from tiny_models import llama_state, transformers_model
 
 X = values((2, 4))
 
@@ -237,3 +237,26 @@ def test_a_dict_of_paddles_bfloat16_as_numpy_gives_it(paddle, tmp_path):
     source = paddle.nn.Linear(4, 3).to(dtype="bfloat16")
     xc.convert({key: value.numpy() for key, value in source.state_dict().items()}, tmp_path / "a.pt", dtype="float32")
     assert_same(xc.open(tmp_path / "a.pt")["weight"], source.weight.astype("float32").T)
+
+
+@pytest.mark.parametrize("has_config", [True, False])
+def test_select_keeps_what_the_whole_model_shows(fw, tmp_path, has_config):
+    (source := transformers_model("gpt2")).save_pretrained(tmp_path)
+    if not has_config:
+        (tmp_path / "config.json").unlink()
+    prefix, layer = "transformer.h.0.attn.c_proj", source.transformer.h[0].attn.c_proj
+    for given, options in (
+        (tmp_path, {"select": prefix}),
+        (xc.open(tmp_path).select("transformer.h").select("0.attn.c_proj"), {}),
+    ):
+        xc.load(model := fw.linear(*layer.weight.shape), given, **options)
+        x = values((2, layer.weight.shape[0]))
+        assert_close(fw.run(model, x), Framework("torch").run(layer, x))
+
+
+def test_a_bare_square_parameter_is_not_taken_for_a_linears_weight(torch, paddle):
+    source, model = {"proj": torch.tensor(values((4, 4)))}, paddle.nn.Linear(4, 4, bias_attr=False)
+    with pytest.raises(xc.LayoutError, match="Cannot tell how"):
+        xc.load(model, source, rules=xc.Rename("proj", "weight"))
+    xc.load(model, source, rules=xc.Rename("proj", "weight"), roles={"proj": "linear_in_out"})
+    assert_close(model(paddle.to_tensor(X)), X @ values((4, 4)))

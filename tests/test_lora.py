@@ -1,13 +1,14 @@
 """PEFT's LoRA adapters as diffs. The oracle is peft's own merge."""
 
 import copy
+import dataclasses
 import json
 import shutil
 
 import pytest
 
 import xframe_ckpt as xc
-from kit import Framework, assert_close, cli, needs_transformers
+from kit import ROOT, Framework, assert_close, cli, needs_transformers
 from test_diffs import TOKENS, paddle_llama_for
 from tiny_models import transformers_llava, transformers_model
 
@@ -159,3 +160,34 @@ def test_an_adapted_head_that_the_base_calls_otherwise_is_refused(torch, tmp_pat
     )
     with pytest.raises(xc.DiffError, match="a LoRA for 'lm_head', which .* lacks"):
         xc.apply_diff(base, tmp_path / "lora")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"modules_to_save": ["lm_head"]}])
+def test_a_float32_result_keeps_changes_too_small_for_a_bfloat16_base(torch, paddle, tmp_path, options):
+    peft = pytest.importorskip("peft")
+    base = transformers_model("llama", tie_word_embeddings=False).bfloat16()
+    base.save_pretrained(tmp_path / "base")
+    model = peft.get_peft_model(base.float(), peft.LoraConfig(r=2, target_modules=["q_proj", "k_proj"], **options))
+    with torch.no_grad():
+        for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
+            parameter += 1e-4 * torch.randn_like(parameter)
+    model.save_pretrained(tmp_path / "lora")
+    expected, chain = model.merge_and_unload().state_dict(), [tmp_path / "base", tmp_path / "lora"]
+    live = transformers_model("llama", seed=1, tie_word_embeddings=False)
+    xc.load(live, chain)
+    assert cli("apply", *chain, tmp_path / "a.pdparams", "--dtype", "float32").exit_code == 0
+    written = paddle.load(str(tmp_path / "a.pdparams"), return_numpy=True)
+    for key, wanted in expected.items():
+        assert_close(live.state_dict()[key], wanted, 1e-6)
+        assert_close(written[key] if "embed" in key else written[key].T, wanted, 1e-6)
+    assert "bfloat16, which can round away" in str(xc.save(chain, tmp_path / "b.safetensors"))
+
+
+@pytest.mark.parametrize(("name", "is_noted"), [("owner/base", False), ("owner/base-instruct", True), ("/base", False)])
+def test_another_base_on_the_hub_is_noted(tmp_path, name, is_noted):
+    adapter = shutil.copytree(ROOT / "examples" / "files" / "lora", tmp_path / "lora")
+    config = json.loads((adapter / "adapter_config.json").read_text()) | {"base_model_name_or_path": name}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    base = dataclasses.replace(xc.open(ROOT / "examples" / "tiny-llama"), label="hf://owner/base@v1")
+    assert any("was trained on" in note for note in xc.apply_diff(base, adapter).notes) == is_noted

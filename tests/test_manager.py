@@ -416,3 +416,39 @@ def test_numpys_generator_spawns_the_same_children(tmp_path):
     manager.save(1, {"generator": old})
     manager.restore({"generator": new})
     assert (new.random(), new.spawn(1)[0].random()) == (old.random(), old.spawn(1)[0].random())
+
+
+@pytest.mark.parametrize("form", [dict, lambda state: list(state.values())])
+def test_a_dict_or_list_of_weights_is_filled_in_place(fw, other, tmp_path, form):
+    def parts(framework):
+        state = snapshot(framework.randomized(framework.linear(4, 4)))
+        return {"model": framework.linear(4, 4), "ema": form({k: framework.tensor(v) for k, v in state.items()})}
+
+    manager, old, new = xc.CheckpointManager(tmp_path), parts(other), parts(fw)
+    manager.save(1, old)
+    if fw.name != other.name:
+        with pytest.raises(xc.LayoutError, match="need transposing"):
+            manager.restore(new)
+        return
+    report = manager.restore(new)
+    assert report.ok and "No part took" not in str(report)
+    for ours, theirs in zip(*(each["ema"].values() if form is dict else each["ema"] for each in (new, old))):
+        assert_same(ours, theirs)
+    with pytest.raises(xc.MismatchError, match="Only one of"):
+        manager.restore({**new, "ema": {"other": fw.tensor(np.ones((4, 4), "float32"))}})
+
+
+def test_a_reopened_run_knows_which_way_its_metric_goes(tmp_path):
+    for step, metric in enumerate([0.5, 0.9, 0.1]):
+        xc.CheckpointManager(tmp_path, keep_best=1, mode=None if step else "max").save(step, {"n": 1}, metric=metric)
+    assert (xc.CheckpointManager(tmp_path).steps(), xc.CheckpointManager(tmp_path).best()) == ([1, 2], 1)
+    assert xc.CheckpointManager(tmp_path, mode="min").best() == 2
+
+
+def test_exporting_a_step(torch, tmp_path):
+    run = Run(Framework("torch"), "adam").train(1)
+    step = xc.CheckpointManager(tmp_path / "run").save(1, run.parts)
+    assert "still nested" in str(xc.convert(step, tmp_path / "all", to="torch"))
+    report = xc.convert(step, tmp_path / "model", to="torch", select="network")
+    assert report.files == ["model.safetensors"] and "nested" not in str(report)
+    assert xc.compare(tmp_path / "model", run.model).ok

@@ -136,7 +136,7 @@ def test_the_step_survives_a_stay_in_paddle(torch, paddle, tmp_path, step):
 def test_other_betas_are_noticed(torch, paddle, tmp_path):
     path, run = Run(Framework("paddle"), "adam").train(10).save_as_usual(tmp_path), Run(Framework("torch"), "adam")
     run.optimizer.param_groups[0]["betas"] = (0.9, 0.95)
-    with pytest.raises(xc.CheckpointError, match="not powers of the live optimizer's betas"):
+    with pytest.raises(xc.CheckpointError, match="Build the optimizer with the saved run's betas"):
         xc.restore(path, run.parts)
 
 

@@ -430,3 +430,11 @@ def test_verify_takes_float_inputs_from_a_file(fw, other, tmp_path):
     with pytest.raises(xc.SourceError) as refusal:
         xc.verify(original, port, "memory://user:hunter2@bucket/x.npy")
     assert "hunter2" not in str(refusal.value)
+
+
+def test_one_open_question_does_not_hide_another():
+    matrix, vector = np.zeros((6, 4), "float32"), np.zeros(4, "float32")
+    source = {"query.weight": matrix[:5], "mlp.a.weight": matrix, "mlp.b.weight": matrix + 1, "net.norm.weight": vector}
+    model = {"q_proj.weight": matrix[:5], "mlp.x.weight": matrix, "mlp.y.weight": matrix + 1, "net.norm.gain": vector}
+    first, second = xc.match(source, model).questions
+    assert "'mlp.a'" in first and "'net.norm.gain'" in second and "'net.norm.weight'" in second and "mlp" not in second

@@ -106,3 +106,10 @@ def test_a_cached_model_opens_offline(pretrained):
     pretrained(RESNET)
     script = f"import xframe_ckpt as xc; print(len(xc.open('hf://{RESNET}')), len(xc.open('hf://{RESNET}/model.safetensors')))"
     assert run_python("-c", script, env={**ENVIRONMENT, "HF_HUB_OFFLINE": "1"}).stdout.split() == ["122", "122"]
+
+
+def test_published_t5_with_its_unused_cross_attention_bias_is_split(pretrained, big_tmp):
+    folder = pretrained("google-t5/t5-small")
+    xc.reshard(folder, big_tmp, 2)
+    key = "decoder.block.0.layer.1.EncDecAttention.q.weight"
+    assert_same(xc.open(big_tmp / "rank1.safetensors")[key], xc.open(folder)[key].numpy()[256:])

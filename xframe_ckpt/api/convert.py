@@ -11,7 +11,7 @@ from xframe_ckpt.api.write_job import WriteJob, write_with
 from xframe_ckpt.api.write_report import WriteReport
 from xframe_ckpt.base import Fix, LayoutError, OutputError, SourceError, check_choice, some, warn
 from xframe_ckpt.base.collector import collector_paused
-from xframe_ckpt.checkpoint import LINEAR_AXES, Checkpoint
+from xframe_ckpt.checkpoint import EXTRA_STATE, LINEAR_AXES, Checkpoint
 from xframe_ckpt.formats import storing
 from xframe_ckpt.formats.folder_plans import json_file
 from xframe_ckpt.models.fitting import match_keys
@@ -178,6 +178,7 @@ def convert(
         if out.is_folder and result.converted_from == "torch" != new_layout and not (recipe or options.rules or model):
             result = result.noting(*catalogue.misread_note(opened))
         result = result.noting(*_left_out_note(opened, location)) if select is None else result
+        result = result.noting(*_nested_note(result)) if out.is_folder or dtype is not None else result
         summary = {"layout": "unchanged" if layout == "same" or new_layout is None else f"{new_layout}{why}"}
         default_format = "pdparams" if new_layout == "paddle" else "safetensors"
         return WriteJob.of(out, opened.select(location.scope), result, default_format, dry_run, summary)
@@ -215,6 +216,16 @@ def _left_out_note(source: Checkpoint, location: Location) -> list[str]:
     return (
         [f"Only the model is converted. The source's other tensors, in {some(others)}, are left out."] if others else []
     )
+
+
+def _nested_note(result: Checkpoint) -> list[str]:
+    """A folder or a cast is usually meant for inference, whose loaders want a model's weights alone."""
+    if not (parts := dict.fromkeys(key.partition("/")[0] for key in result if "/" in key and EXTRA_STATE not in key)):
+        return []
+    return [
+        f"The output is still nested, with tensors under {some(parts)}, so from_pretrained and load_state_dict cannot "
+        "read it. For one model's weights alone, add select (--select)."
+    ]
 
 
 def _layout_to_write(

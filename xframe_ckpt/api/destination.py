@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from xframe_ckpt.base import Fix, OutputError, ProcessGroup, check_choice, did_you_mean, output_paths, some, staging
 from xframe_ckpt.base.paths import AnyPath, exists, is_dir, open_file
 from xframe_ckpt.checkpoint import Checkpoint
-from xframe_ckpt.formats import folder_plans, folders, registry, writing
+from xframe_ckpt.formats import folder_plans, folders, registry, steps, writing
 from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.formats.reading import ByteRange, read_json
 from xframe_ckpt.tensors import LazyTensor
@@ -144,7 +144,7 @@ def companions(checkpoint: Checkpoint) -> dict[str, FilePlan]:
     folder, config_name = checkpoint.folder, checkpoint.config_name
     if folder is None:
         return {}
-    names = [name for name in folders.file_names(folder) if folders.is_companion(name)]
+    names = [name for name in folders.file_names(folder) if folders.is_companion(name) and name != steps.MARKER]
     if not any(entry.quantized for entry in checkpoint.entries.values()):
         names = [name for name in names if name not in folders.QUANTIZERS_FILES]
     if config_name not in names:  # a recipe has replaced one library's config with another's

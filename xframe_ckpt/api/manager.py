@@ -40,7 +40,8 @@ class CheckpointManager:
         keep: Keep this many of the latest steps.
         keep_every: Keep every step whose number is a multiple of this.
         keep_best: Keep this many steps with the best `metric`, of those that were saved with one.
-        mode: `"min"` if the lowest metric is the best, or `"max"` if the highest is.
+        mode: `"min"` if the lowest metric is the best, or `"max"` if the highest is. By default it is the mode that the
+            folder's latest metric was saved with, or else `"min"`.
         distributed: If True, every process of the job must call `save` and `restore`, and each rank's own state is
             saved. That is always so if a part is sharded across processes.
 
@@ -62,7 +63,7 @@ class CheckpointManager:
         keep: int | None = None,
         keep_every: int | None = None,
         keep_best: int | None = None,
-        mode: str = "min",
+        mode: str | None = None,
         distributed: bool = False,
     ) -> None:
         self.folder = output_paths.output_path(folder)
@@ -70,7 +71,8 @@ class CheckpointManager:
         self.keep, self.keep_every, self.keep_best = (
             None if value is None else whole_number(name, value, 1) for name, value in limits.items()
         )
-        check_choice("mode", mode, ("min", "max"))
+        if mode is not None:
+            check_choice("mode", mode, ("min", "max"))
         self._mode, self._distributed = mode, distributed
         self._snapshots = Snapshots()
         self._saving: Background | None = None
@@ -104,7 +106,7 @@ class CheckpointManager:
             The step's number, or None if no step was saved with a metric. Of equally good steps, it is the latest.
         """
         self._join()
-        return next(iter(self._run.steps_by_metric(self._mode)), None)
+        return next(iter(self._run.steps_by_metric(self._known_mode())), None)
 
     @public
     def save(
@@ -118,7 +120,8 @@ class CheckpointManager:
         Args:
             step: The step's number, 0 or more.
             parts: A dict from a name of your choice to a model, an optimizer, a scheduler, a gradient scaler, a tensor,
-                a random generator, any other object with a state dict, or a plain value such as a dict of logs.
+                a dict or list of weights, a random generator, any other object with a state dict, or a plain value such
+                as a dict of logs.
             wait: If False, return as soon as the parts are copied to host memory, and write them in a background
                 thread. If that fails, the next `wait`, `save` or `restore` raises its error.
             metric: A number that rates the step, such as the validation loss, for `keep_best` and `best`.
@@ -132,7 +135,8 @@ class CheckpointManager:
         path, handlers = self._run.path(whole_number("step", step, 0)), handlers_for(parts)
         group = process_group_for(parts, self._distributed)
         group.run_on_all(self.wait)
-        checkpoint = collect_step(handlers, metric, group)
+        mode = group.run_on_all(lambda: None if metric is None else self._known_mode())
+        checkpoint = collect_step(handlers, metric, mode, group)
         is_saved, meeting = group.run_on_rank0(
             lambda: (self._run.is_saved(step), self._run.meeting_place(step, create=not wait and group.size > 1))
         )
@@ -240,6 +244,9 @@ class CheckpointManager:
             report.notes[_GENERATORS] = ["Another number of processes saved them, so they were left alone."]
         return replace(report, step=chosen)
 
+    def _known_mode(self) -> str:
+        return self._mode or self._run.saved_mode() or "min"
+
     def _join(self) -> None:
         """Wait for the background save, but leave its error for `wait` to raise."""
         if self._saving:
@@ -248,7 +255,7 @@ class CheckpointManager:
     def _delete_old_steps(self, newest: int) -> None:
         older = [step for step in self.steps() if step < newest]
         kept = {step for step in older if self.keep_every and step % self.keep_every == 0}
-        kept.update(self._run.steps_by_metric(self._mode)[: self.keep_best] if self.keep_best else ())
+        kept.update(self._run.steps_by_metric(self._known_mode())[: self.keep_best] if self.keep_best else ())
         recent = self.keep or (1 if self.keep_every or self.keep_best else len(older) + 1)
         for step in set(older[: max(0, len(older) + 1 - recent)]) - kept:
             self._run.delete(step)

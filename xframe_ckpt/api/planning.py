@@ -12,7 +12,16 @@ from xframe_ckpt.api.moving_averages import with_average
 from xframe_ckpt.base import CheckpointError, Fix, MismatchError, SourceError, some
 from xframe_ckpt.checkpoint import Checkpoint, tree
 from xframe_ckpt.models.loading import ModelLoad
-from xframe_ckpt.models.parts.kinds import HANDLERS, ModelPart, OptimizerPart, Part, Restoring, StatefulPart, TensorPart
+from xframe_ckpt.models.parts.kinds import (
+    HANDLERS,
+    ModelPart,
+    OptimizerPart,
+    Part,
+    Restoring,
+    StatefulPart,
+    TensorPart,
+    TensorsPart,
+)
 from xframe_ckpt.models.parts.plan import PartPlan
 from xframe_ckpt.models.writing import check_overlaps
 from xframe_ckpt.tensors.tracing import Traced
@@ -142,8 +151,12 @@ def _plan_other(
     owners = [other for other in parts if part.works_on(parts[other])]
     if options is None and owners[0] not in plan.plans:
         return
+    found: tuple[str, Any] | None
     if isinstance(part, TensorPart):
         found = (key, source[key]) if (key := select or name) in source else None
+    elif isinstance(part, TensorsPart):
+        prefix = (select or name).removesuffix("/") + "/"
+        found = (prefix, source.select(prefix)) if any(key.startswith(prefix) for key in source) else None
     else:
         owners += [other for owner in owners for other in parts if parts[owner].works_on(parts[other])]
         found = locate_state(

@@ -17,7 +17,15 @@ from xframe_ckpt.base.paths import is_address, is_dir, parse
 from xframe_ckpt.checkpoint import Checkpoint, tree
 from xframe_ckpt.formats import hub
 from xframe_ckpt.models.loading import Strictness
-from xframe_ckpt.models.parts.kinds import ModelPart, OptimizerPart, Part, Restoring, adapters_of, handlers_for
+from xframe_ckpt.models.parts.kinds import (
+    ModelPart,
+    OptimizerPart,
+    Part,
+    Restoring,
+    TensorsPart,
+    adapters_of,
+    handlers_for,
+)
 from xframe_ckpt.models.parts.plan import PartPlan, run_plans
 from xframe_ckpt.rules.sequence import RuleList, RuleSource
 from xframe_ckpt.transforms import trainers
@@ -142,7 +150,10 @@ def restore_parts(
     strictness = Strictness.of(request.strict, request.on_mismatch)
     restoring = Restoring(source, strictness, layout, {}, request.optimizer_step, request.optimizer_order)
     plan = group.run_on_all(lambda: plan_restore(parts, request.by_part(parts), restoring))
-    values, unused = leftovers(source, plan.prefixes.values())
+    # A dict of tensors may be a log, so it stays among the values even once it is filled.
+    collections = {name: prefix for name, prefix in plan.prefixes.items() if isinstance(parts.get(name), TensorsPart)}
+    values, unused = leftovers(source, [prefix for name, prefix in plan.prefixes.items() if name not in collections])
+    unused = [name for name in unused if f"{name}/" not in collections.values()]
     outcomes = run_plans({**plan.plans, **more}, about_part)
     notes = {name: [*plan.notes.get(name, ()), *outcome.notes] for name, outcome in outcomes.items()}
     notes["the checkpoint"] = [*source.notes, *[f"No part took {some(unused)}."] * bool(unused)]

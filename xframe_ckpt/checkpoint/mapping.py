@@ -58,6 +58,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
     is_decoded: bool = False  # it has quantized weights as their real values, which may yet be stored quantized
     module_versions: Mapping[str, Any] = field(default_factory=dict)  # by the prefixes of a torch model
     libraries: Mapping[str, Library] = field(default_factory=dict)  # of a live model, by the prefix of each part
+    selected_from: tuple[Checkpoint, str] | None = None  # the whole model, and the prefix that its keys have lost
     notes: tuple[str, ...] = ()  # for the report
 
     def __getitem__(self, key: str) -> LazyTensor:
@@ -122,7 +123,9 @@ class Checkpoint(Mapping[str, LazyTensor]):
         for name in start.split("/")[:-1] if start.endswith("/") else [None]:
             part = next((child for at, child in tree.children(part) if str(at) == name), {})
         skeleton = tree.with_slots(part, lambda key: Slot(key[len(start) :]))
-        return replace(self, entries=entries, skeleton=skeleton, links={}, libraries={})
+        whole, lost = self.selected_from or (self, "")
+        selected_from = None if start.endswith("/") else (whole, lost + start)
+        return replace(self, entries=entries, skeleton=skeleton, links={}, libraries={}, selected_from=selected_from)
 
     def with_entries(self, entries: Mapping[str, Entry], **changes: Any) -> Checkpoint:
         return replace(self, entries=entries, **changes)

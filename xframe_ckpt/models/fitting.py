@@ -19,7 +19,7 @@ from xframe_ckpt.checkpoint.companions import (
 )
 from xframe_ckpt.checkpoint.entry import QuantizedError
 from xframe_ckpt.models.result import LoadResult
-from xframe_ckpt.tensors import LAZY, LazyTensor, Unreadable, Unshaped, dtypes, measures
+from xframe_ckpt.tensors import LAZY, LazyTensor, Unreadable, Unshaped, dtypes, measures, sums
 
 _MOST_ROWS = 12
 
@@ -108,7 +108,7 @@ def match_keys(source: Checkpoint, target: Checkpoint) -> KeyMatch:
         if key in source and not is_opaque(key) and (why := _mismatch(source.entries[key], e))
     }
     values = {
-        key: LAZY.cast(source[key], e.tensor.dtype)
+        key: sums.recast(source[key], e.tensor.dtype)
         for key, e in wanted.items()
         if key in source and key not in mismatched
     }

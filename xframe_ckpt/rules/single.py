@@ -11,7 +11,7 @@ from xframe_ckpt.rules.base import Entries, Rule, whole_numbers
 from xframe_ckpt.rules.patterns import pattern
 from xframe_ckpt.rules.stacking import UNKNOWN_STACK, may_be_stack
 from xframe_ckpt.rules.table import Table
-from xframe_ckpt.tensors import LAZY, dtypes
+from xframe_ckpt.tensors import LAZY, dtypes, sums
 from xframe_ckpt.tensors.blocks import inverse_permutation
 from xframe_ckpt.tensors.copies import require_identical
 from xframe_ckpt.tensors.dequantized import Dequantized
@@ -239,7 +239,8 @@ def cast_entry(entry: Entry, dtype: str) -> Entry:
     is_quantized = any(isinstance(node, Dequantized) and node.stored for node in entry.tensor.nodes())
     if entry.tensor.dtype == dtype and not is_quantized:
         return entry
-    return entry.after(f"cast to {dtype}", LAZY.cast(entry.tensor, dtype), Change.CAST)
+    cast = sums.recast(entry.tensor, dtype)
+    return entry.after(f"cast to {dtype}", cast, Change.CAST)
 
 
 @dataclass(frozen=True, repr=False)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -118,6 +118,9 @@ class Folded(LazyTensor):
 
     def lower(self, box: Box, transfer: Transfer) -> int:
         return transfer.read(self, box)
+
+    def unrounded(self) -> LazyTensor | None:
+        return replace(self, dtype="float32") if self.dtype in ("float16", "bfloat16") else None
 
     def read(self, box: Box, out: Array) -> int:
         values = np.asarray(_values(self.direction, box) * self._factors[self._along(box)])

@@ -102,6 +102,10 @@ class LazyTensor:
         """This float32 expression computed straight into float16 or bfloat16, or None. The values equal a cast's."""
         return None
 
+    def unrounded(self) -> LazyTensor | None:
+        """If this is a sum that was rounded to a narrow dtype, the same values before that, in float32."""
+        return None
+
     def file_extent(self) -> tuple[LocalFile, int] | None:
         """The file and offset at which the values already lie in C order, if they do."""
         return None

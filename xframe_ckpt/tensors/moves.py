@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from xframe_ckpt.tensors import blocks, dtypes
+from xframe_ckpt.tensors.arithmetic import Converted
 from xframe_ckpt.tensors.blocks import Box
 from xframe_ckpt.tensors.dtypes import Array, Shape
 from xframe_ckpt.tensors.lazy import LazyTensor
@@ -40,6 +41,10 @@ class _Move(Unary):
     def computed_as(self, dtype: str) -> LazyTensor | None:
         source = self.source.computed_as(dtype)
         return source and replace(self, dtype=dtype, source=source)
+
+    def unrounded(self) -> LazyTensor | None:
+        source = self.source.unrounded()
+        return source and replace(self, dtype=source.dtype, source=source)
 
 
 @dataclass(frozen=True, repr=False)
@@ -135,6 +140,13 @@ class Joined(LazyTensor):
     def computed_as(self, dtype: str) -> LazyTensor | None:
         parts = tuple(itertools.takewhile(bool, (part.computed_as(dtype) for part in self.parts)))
         return replace(self, dtype=dtype, parts=tuple(filter(None, parts))) if len(parts) == len(self.parts) else None
+
+    def unrounded(self) -> LazyTensor | None:
+        exact = [part.unrounded() for part in self.parts]
+        if not any(exact):
+            return None
+        parts = tuple(own or Converted(part.shape, "float32", (part,)) for own, part in zip(exact, self.parts))
+        return replace(self, dtype="float32", parts=parts)
 
     def overlaps(self, wanted: range) -> list[tuple[LazyTensor, int, range]]:
         """The parts that hold some of `wanted`: each with its start and what it holds."""

@@ -1,6 +1,6 @@
 """Trying proposed rules as a load would, and accounting for all that they leave."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from xframe_ckpt.api.porting.pairing import common_prefix
@@ -18,6 +18,7 @@ from xframe_ckpt.transforms.roles.unknown import guess_note
 from xframe_ckpt.transforms.target import Target
 
 BY_ORDER = Fix("pair the layers by their order", {"by_order": True})
+_MOST_LISTED = 10
 
 
 def patterns(keys: Iterable[str], others: Iterable[str]) -> list[str]:
@@ -43,8 +44,16 @@ def _try_rules(source: Checkpoint, model: Checkpoint, rules: list[Rule]) -> tupl
     return match_keys(transform(source, Location(), target, options), model), renamed
 
 
-def completed(source: Checkpoint, target: Checkpoint, rules: list[Rule], questions: list[str]) -> Rules:
-    """Try the rules as a load would, and account for all that is left."""
+def _listed(keys: Sequence[str], others: Iterable[str]) -> str:
+    """The keys themselves, less their layer numbers, unless they are too many to read."""
+    names = list(dict.fromkeys(map(folded, keys)))
+    return some(names if len(names) <= _MOST_LISTED else patterns(keys, others), _MOST_LISTED)
+
+
+def completed(
+    source: Checkpoint, target: Checkpoint, rules: list[Rule], questions: list[str], in_question: Collection[str] = ()
+) -> Rules:
+    """Try the rules as a load would, and account for all that is left. `questions` cover the layers `in_question`."""
     try:
         fit, renamed = _try_rules(source, target, rules)
     except CheckpointError as error:
@@ -72,12 +81,17 @@ def completed(source: Checkpoint, target: Checkpoint, rules: list[Rule], questio
     mismatched = {folded(key): why for key, why in fit.mismatched.items() if key not in reversed_shapes}
     questions += [f"How does {text!r} fit? It has {why}." for text, why in mismatched.items()]
     missing = [key for key in fit.missing if key not in reversed_shapes]
-    if missing and not questions:
-        absent, spare = (some(patterns(keys, fit.values), 10) for keys in (missing, fit.unexpected))
+    unasked, left_over = (
+        [key for key in keys if key not in fit.mismatched and {key, parent(key)[:-1]}.isdisjoint(in_question)]
+        for keys in (missing, fit.unexpected)
+    )
+    if unasked:
         if source.origin.format is Format.PADDLE_INFERENCE and not any(key in source for key in fit.unexpected):
+            absent = some(patterns(unasked, fit.values), _MOST_LISTED)
             questions.append(f"The export has nothing for {absent}. They were folded into others or pruned at export.")
         else:
-            questions.append(f"Where do {absent} come from? Left over: {spare or 'nothing'}.")
+            absent, spare = _listed(unasked, fit.values), _listed(left_over, fit.values)
+            questions.append(f"Where do {absent} come from? Left over in the source: {spare or 'nothing'}.")
     layers = {parent(key) for key in fit.values}
     if extra_biases := [key for key in fit.unexpected if key.endswith(".bias") and parent(key) in layers]:
         questions.append(f"The model has no place for {some(extra_biases, 3)}. Was a BatchNorm folded into that layer?")

@@ -65,10 +65,10 @@ def match(source: Source, model: Source, *, by_order: bool = False, select: str 
             )
     if opened.origin.unnamed_layers:
         renames, ordered = _for_export(opened, target, by_order)
-        proposed, questions = renames, list[str]()
+        proposed, questions, in_question = renames, list[str](), set[str]()
     else:
-        proposed, ordered, questions = _for_names(opened, target, by_order)
-    found = completed(opened, target, proposed, questions)
+        proposed, ordered, questions, in_question = _for_names(opened, target, by_order)
+    found = completed(opened, target, proposed, questions, in_question)
     rules = Rules([selecting, found])
     rules.files = {path for path in files_read() if isinstance(path, Path)}
     rules.comments = dict.fromkeys(ordered, _ON_ORDER)
@@ -112,8 +112,10 @@ def _for_export(export: Checkpoint, target: Checkpoint, by_order: bool) -> tuple
     return renames, renames if by_order else []
 
 
-def _for_names(opened: Checkpoint, target: Checkpoint, by_order: bool) -> tuple[list[Rule], list[Rule], list[str]]:
-    """Rules for the layers that can be paired, those of them that rest on order, and questions about the others."""
+def _for_names(
+    opened: Checkpoint, target: Checkpoint, by_order: bool
+) -> tuple[list[Rule], list[Rule], list[str], set[str]]:
+    """Rules for the layers that can be paired, those that rest on order, questions, and the layers in question."""
     ours, theirs = _layers(opened), _layers(target)
     pairs, doubts = pairing.pair(ours, theirs)
     same = pairing.with_same_names(ours, theirs)
@@ -139,7 +141,7 @@ def _for_names(opened: Checkpoint, target: Checkpoint, by_order: bool) -> tuple[
     for rule, question in _fusions(left, right):
         rules.append(rule)
         questions.append(question)
-    return rules, [renames[a] for a, _ in ordered if a in renames], questions
+    return rules, [renames[a] for a, _ in ordered if a in renames], questions, _members(doubts, 0) | _members(doubts, 1)
 
 
 def _names(pairs: Iterable[tuple[Series, Series]]) -> dict[str, str]:

@@ -15,16 +15,17 @@ from xframe_ckpt.models.optimizers import own_state
 from xframe_ckpt.models.parts import arrays, randomness
 from xframe_ckpt.models.parts.kinds import OptimizerPart, Part, StatefulPart, collect, random_adapters_of
 
-RANDOM_SECTION, METRIC_SECTION = "xframe_random", "xframe_metric"  # in the metadata of the step's file
+# In the metadata of the step's file:
+RANDOM_SECTION, METRIC_SECTION, MODE_SECTION = "xframe_random", "xframe_metric", "xframe_metric_mode"
 
 
-def collect_step(parts: Mapping[str, Part], metric: float | None, group: ProcessGroup) -> Checkpoint:
+def collect_step(parts: Mapping[str, Part], metric: float | None, mode: str | None, group: ProcessGroup) -> Checkpoint:
     """The parts of all ranks as one checkpoint, with the metric and each rank's random generators."""
 
     def own() -> tuple[Checkpoint, dict[str, Any]]:
         checkpoint = storing.with_tie_labels(mark_special(collect(parts)))
         checkpoint.check()
-        sections = {} if metric is None else {METRIC_SECTION: values.to_json(_number(metric))}
+        sections = {} if metric is None else {METRIC_SECTION: values.to_json(_number(metric)), MODE_SECTION: mode}
         return storing.storable(checkpoint, share=False, keep_numpy=True), sections
 
     checkpoint, sections = group.run_on_all(own)

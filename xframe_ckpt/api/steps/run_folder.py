@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from xframe_ckpt.api.sources import verified
-from xframe_ckpt.api.steps.contents import METRIC_SECTION, RANDOM_SECTION
+from xframe_ckpt.api.steps.contents import METRIC_SECTION, MODE_SECTION, RANDOM_SECTION
 from xframe_ckpt.base import CheckpointError, OutputError, ProcessGroup, SourceError, some, staging
 from xframe_ckpt.base.errors import DamagedError
 from xframe_ckpt.base.paths import AnyPath, exists, for_each, is_dir, is_file, listing, open_file
@@ -49,8 +49,16 @@ class RunFolder:
             with suppress(SourceError), parsing(self.path(step)):
                 metric = values.from_json(read_file(self.path(step) / STATE).sections.get(METRIC_SECTION))
                 if isinstance(metric, float) and not math.isnan(metric):
-                    found[step] = metric if mode == "min" else -metric
-        return sorted(found, key=found.__getitem__)
+                    found[step] = metric
+        return sorted(found, key=lambda step: -found[step] if mode == "max" else found[step])
+
+    def saved_mode(self) -> str | None:
+        """The mode of the latest step that was saved with one."""
+        for step in reversed(self.steps()):
+            with suppress(SourceError):
+                if (mode := read_file(self.path(step) / STATE).sections.get(MODE_SECTION)) in ("min", "max"):
+                    return str(mode)
+        return None
 
     def is_saved(self, step: int) -> bool:
         """Raises if another program's file is where the step would go."""

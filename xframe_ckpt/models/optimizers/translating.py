@@ -51,10 +51,15 @@ def _recovered_step(slots: Mapping[str, Any], betas: tuple[float, float]) -> int
     ]
     steps = {_step_of(power, beta) for power, beta in moving}
     step = steps.pop() if len(steps) == 1 else None
-    if step is None:
-        cause = f"are not powers of the live optimizer's betas {betas}" if moving else "have underflowed to zero"
+    if step is None and moving:
         raise CheckpointError(
-            f"Paddle's Adam stores no step count, and it cannot be recovered, because the saved beta powers {cause}.",
+            f"The saved run did not use the live optimizer's betas {betas}, so Adam's step count, which Paddle stores "
+            "only as powers of the betas, cannot be recovered. Build the optimizer with the saved run's betas.",
+            Fix("go on with the new betas instead, by giving the step count", {"optimizer_step": ...}),
+        )
+    if step is None:
+        raise CheckpointError(
+            "Paddle's Adam stores its step count only as powers of the betas, and those have underflowed to zero.",
             Fix("give the step count", {"optimizer_step": ...}),
         )
     return step

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from xframe_ckpt.base import CheckpointError, Fix, MismatchError, about, warn
+from xframe_ckpt.base import CheckpointError, Fix, LayoutError, MismatchError, about, some, warn
 from xframe_ckpt.checkpoint import Checkpoint, in_memory, tree
 from xframe_ckpt.models.adapter import Adapter, find_adapter, framework_adapter, training_of
 from xframe_ckpt.models.fitting import is_castable
@@ -145,10 +145,10 @@ class StatefulPart(Part):
 
 @dataclass(frozen=True)
 class _TensorLoad(PartPlan):
-    assignment: Write
+    assignments: Sequence[Write]
 
     def writes(self) -> Sequence[Write]:
-        return [self.assignment]
+        return self.assignments
 
     def finish(self, overflowed: Sequence[str]) -> Outcome:
         return Outcome(warn(overflow_note(["this tensor"] * len(overflowed))), has_lost_values=bool(overflowed))
@@ -172,11 +172,34 @@ class TensorPart(Part):
                 f"The live tensor is {own.dtype}, which cannot hold the file's {saved.dtype} values. Leave it out of "
                 "the parts."
             )
-        return _TensorLoad(Write(self.value, LAZY.cast(saved, own.dtype)))
+        return _TensorLoad([Write(self.value, LAZY.cast(saved, own.dtype))])
+
+
+class TensorsPart(Part):
+    """A dict or list of weights, such as a hand-written moving average. Its tensors are filled in place."""
+
+    @staticmethod
+    def accepts(value: Any) -> bool:
+        nodes = (node for _, node in tree.walk(value, most_depth=4))  # a log may contain itself
+        leaves = [node for node in nodes if not isinstance(node, Mapping | list | tuple)]
+        return all(map(TensorPart.accepts, leaves)) and any(len(leaf.shape) > 1 for leaf in leaves)
+
+    def plan(self, saved: Checkpoint, restoring: Restoring) -> PartPlan:
+        own = {"/".join(map(str, path)): node for path, node in tree.walk(self.value) if TensorPart.accepts(node)}
+        if odd := [key for key in (*own, *saved) if (key in own) != (key in saved)]:
+            raise MismatchError(f"Only one of the live part and the file has {some(odd)}. Leave it out of the parts.")
+        layouts = {adapter.layout for adapter in map(framework_adapter, own.values()) if adapter}
+        if saved.layout not in (None, *layouts) and any(tensor.ndim == 2 for tensor in saved.values()):
+            raise LayoutError(
+                f"Cannot tell which of its matrices need transposing from the {saved.layout} layout. Restore a model "
+                "as this part, and copy its weights."
+            )
+        plans = (TensorPart(tensor).plan(saved[key], restoring) for key, tensor in own.items())
+        return _TensorLoad([write._replace(key=key) for key, plan in zip(own, plans) for write in plan.writes()])
 
 
 # The first that accepts a part handles it. Restores are planned in this order too.
-HANDLERS: tuple[type[Part], ...] = (ModelPart, TensorPart, OptimizerPart, StatefulPart, Part)
+HANDLERS: tuple[type[Part], ...] = (ModelPart, TensorPart, OptimizerPart, StatefulPart, TensorsPart, Part)
 
 
 def handlers_for(parts: Mapping[str, Any]) -> dict[str, Part]:

@@ -44,7 +44,9 @@ class Sums:
         delta, dtype = sums.times(delta, scale), dtype or base.dtype
         total = LAZY.add(LAZY.cast(so_far or base, dtypes.accumulator((so_far or base).dtype, delta.dtype)), delta)
         is_one_step = not so_far and dtype == base.dtype  # which a live model can take in place
-        result = LAZY.add(base, delta) if is_one_step else LAZY.cast(total, dtype)
+        # A delta in the base's dtype is the difference of two such models, so rounding its sum gives the tuned one.
+        add = LAZY.add if delta.dtype == base.dtype else sums.plus
+        result = add(base, delta) if is_one_step else sums.rounded(total, dtype)
         self._unrounded[result] = total
         return result
 

@@ -24,7 +24,7 @@ def average(sources: Sequence[Checkpoint], weights: Sequence[float]) -> Checkpoi
             total = sums.widened(terms[0])
             for term in terms[1:]:
                 total = LAZY.add(total, term)
-            entries[key] = entry.after("averaged", LAZY.cast(sums.over(total, sum(weights)), entry.tensor.dtype))
+            entries[key] = entry.after("averaged", sums.rounded(sums.over(total, sum(weights)), entry.tensor.dtype))
     for model in models[1:]:
         if extra := [key for key in model if key not in first and not _is_dispensable(model, key, first)]:
             raise _error(extra, model, first)

@@ -1,5 +1,6 @@
 """Deciding whether to transpose each weight, by comparing its axes in the source with those that the target needs."""
 
+import re
 from dataclasses import replace
 
 from xframe_ckpt.base import LayoutError
@@ -11,6 +12,8 @@ from xframe_ckpt.transforms.roles import families
 from xframe_ckpt.transforms.roles.survey import by_shape, needs_axes, transposed_like
 from xframe_ckpt.transforms.roles.unknown import looks_linear
 from xframe_ckpt.transforms.target import Target
+
+_NAMED_AS_WEIGHT = re.compile(r"weight|\.w_\d")
 
 
 class Orienter:
@@ -135,6 +138,10 @@ class Orienter:
             return wanted.axes
         if self._same_layout:  # if it is not square, a wrong default fails the check of shapes
             return wanted.axes if self._default_holds or entry.shape != transposed_like(entry.shape, wanted) else None
+        # A bare parameter that a rule has renamed, such as CLIP's "proj", may be used as x @ w or as x @ w.T.
+        is_bare = bool(entry.sources) and not any(map(_NAMED_AS_WEIGHT.search, entry.sources))
+        if is_bare and entry.shape == swapped(entry.shape):
+            return None
         return LINEAR_AXES.get(self.source.layout or "") if self._default_holds else None
 
     def _is_doubtful(self, entry: Entry, wanted: Entry) -> bool:

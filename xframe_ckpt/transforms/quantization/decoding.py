@@ -12,7 +12,7 @@ from xframe_ckpt.checkpoint import IN_OUT, Checkpoint, Entry, Kind
 from xframe_ckpt.checkpoint.companions import QUANTIZATION, layer_prefix, quantization_settings, with_quantization
 from xframe_ckpt.checkpoint.entry import Quantized, QuantizedError
 from xframe_ckpt.rules.sequence import RuleList
-from xframe_ckpt.tensors import LAZY, LazyTensor, dtypes
+from xframe_ckpt.tensors import LazyTensor, dtypes, sums
 from xframe_ckpt.tensors.dequantized import Dequantized
 from xframe_ckpt.transforms.lazy_ops import transposed
 from xframe_ckpt.transforms.quantization.schemes import FORMS
@@ -183,5 +183,5 @@ def in_usual_dtype(checkpoint: Checkpoint) -> Checkpoint:
     stated = checkpoint.config.get("dtype"), checkpoint.config.get("torch_dtype"), largest and largest.dtype
     dtype = next((name for name in stated if name in ("float16", "bfloat16", "float32")), "float32")
     return checkpoint.updated(
-        {key: checkpoint.entries[key].but(tensor=LAZY.cast(checkpoint[key], dtype)) for key in keys}
+        {key: checkpoint.entries[key].but(tensor=sums.rounded(checkpoint[key], dtype)) for key in keys}
     )

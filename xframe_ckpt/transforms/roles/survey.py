@@ -1,5 +1,7 @@
 """What a checkpoint's shapes prove about its weights and its layout. Claims from names are checked against this."""
 
+from collections.abc import Mapping
+
 from xframe_ckpt.checkpoint import IN_OUT, KEEP, LINEAR_AXES, OUT_IN, Axes, Checkpoint, Entry
 from xframe_ckpt.checkpoint.axes import swapped
 from xframe_ckpt.checkpoint.companions import bias_key
@@ -27,7 +29,7 @@ class Survey:
         self.weights = {k: e for k, e in checkpoint.entries.items() if needs_axes(k, e) and not e.transposed_by_rule}
         matrices = {key: entry for key, entry in self.weights.items() if len(entry.shape) == 2}
         stacks = {k: e for k, e in checkpoint.entries.items() if len(e.shape) == 3 and not e.transposed_by_rule}
-        self.members = members = families.members(checkpoint, matrices | stacks)
+        self.members = members = _members(checkpoint, matrices | stacks)
         self.weights |= {key: entry for key, entry in stacks.items() if key in members and not entry.quantized}
         kept = {
             key
@@ -59,6 +61,20 @@ class Survey:
                 if usable and key in self.weights and (transpose := by_shape(self.weights[key], wanted)) is not None:
                     votes.add(_LAYOUT_OF_AXES[swapped(own) if transpose else own])
         return votes.pop() if len(votes) == 1 else None
+
+
+def _members(checkpoint: Checkpoint, weights: Mapping[str, Entry]) -> dict[str, families.FamilyMember]:
+    """A family knows its weights by their full keys, which `select` may have shortened to as little as "weight"."""
+    found = families.members(checkpoint, weights)
+    if checkpoint.selected_from:
+        whole, prefix = checkpoint.selected_from
+        untouched = {
+            prefix + key: entry
+            for key, entry in weights.items()
+            if not entry.history and prefix + key in whole and whole[prefix + key] in entry.tensor.nodes()
+        }
+        found |= {key[len(prefix) :]: member for key, member in families.members(whole, untouched).items()}
+    return found
 
 
 def by_shape(entry: Entry, wanted: Entry) -> bool | None:

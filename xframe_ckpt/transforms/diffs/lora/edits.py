@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from xframe_ckpt.base import DiffError, some
 from xframe_ckpt.checkpoint import OUT_IN, Entry
 from xframe_ckpt.checkpoint.companions import bias_key
-from xframe_ckpt.tensors import LAZY, LazyTensor, measures
+from xframe_ckpt.tensors import LazyTensor, measures, sums
 from xframe_ckpt.transforms.diffs.lora import products
 from xframe_ckpt.transforms.diffs.lora.keys import Finder
 from xframe_ckpt.transforms.diffs.lora.parts import TOKENS, Adapter, plain
@@ -26,7 +26,7 @@ class Edit:
     added: LazyTensor | None = None  # to a bias
 
     def applied(self, key: str, old: LazyTensor) -> LazyTensor:
-        tensor = old if self.value is None else LAZY.cast(self.value, old.dtype)
+        tensor = old if self.value is None else sums.rounded(self.value, old.dtype)
         if self.rows:
             tensor = products.with_rows(key, tensor, *self.rows)
         if self.update:
@@ -36,7 +36,7 @@ class Edit:
                 f"The adapter adds a bias of shape {list(self.added.shape)} to {key!r}, which does not fit the base. "
                 "Is that its base model?"
             )
-        return LAZY.add(tensor, self.added) if self.added else tensor
+        return sums.plus(tensor, self.added) if self.added else tensor
 
     def is_like(self, other: "Edit", key: str, old: LazyTensor) -> bool:
         """Whether both make the same of `old`. Products are compared by their factors, since rounding may differ."""

@@ -1,6 +1,7 @@
 """Merging an adapter into its base, so that the result computes what the adapted model did."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 
 from xframe_ckpt.base import DiffError, about, count, some
 from xframe_ckpt.checkpoint import IN_OUT, Change, Checkpoint, Entry
@@ -13,6 +14,8 @@ from xframe_ckpt.transforms.diffs.lora.edits import Edit, edits_of
 from xframe_ckpt.transforms.diffs.lora.keys import Finder
 from xframe_ckpt.transforms.diffs.lora.parts import Adapter
 from xframe_ckpt.transforms.roles import classes, families
+
+_HUB_NAME = re.compile(r"hf://\w[\w.-]*/[\w.-]+")
 
 
 def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool, scale: float = 1.0) -> Checkpoint:
@@ -78,7 +81,7 @@ def _merged(finder: Finder, found: ModelClass | None, untie: bool, scale: float)
         config = ties.untied_config(base, tied, found) if broken else base.config
     _check_changes_something(adapter, own, known)
     notes = _new_key_notes(base, adapter, entries, {key: own[key] for key in own if key not in known})
-    notes.append(f"Merged the adapter into {count(len(own), 'tensor')}.")
+    notes += _merge_notes(base, adapter, [entries[key] for key in own if key in entries])
     if scale != 1 and any(edit.value or edit.rows for edit in own.values()):
         notes.append(f"The scale does not apply to the tensors and rows that {adapter.label} replaces.")
     result = base.with_entries(entries, config=config).noting(*notes)
@@ -88,6 +91,17 @@ def _merged(finder: Finder, found: ModelClass | None, untie: bool, scale: float)
             "as they were for training."
         )
     return resized.with_config_updated(base, result, adapter.settings.new_head)
+
+
+def _merge_notes(base: Checkpoint, adapter: Adapter, changed: Sequence[Entry]) -> list[str]:
+    notes = [f"Merged the adapter into {count(len(changed), 'tensor')}."]
+    if narrow := {entry.tensor.dtype for entry in changed} & {"float16", "bfloat16"}:
+        notes.append(f"The base is {min(narrow)}, which can round away small changes. A float32 result keeps them.")
+    # Only names on the Hub can be compared. A local folder may be a copy of anything.
+    trained_on, given = adapter.settings.config.get("base_model_name_or_path"), _HUB_NAME.match(base.label)
+    if given and _HUB_NAME.fullmatch(f"hf://{trained_on}") and given[0].lower() != f"hf://{trained_on}".lower():
+        notes.append(f"The adapter was trained on {trained_on!r}, and not on {given[0]}. Check that this is its base.")
+    return notes
 
 
 def _edited(key: str, old: Entry, edit: Edit, *, is_alone: bool) -> Entry:

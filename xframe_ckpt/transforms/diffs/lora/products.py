@@ -9,7 +9,7 @@ import numpy as np
 from xframe_ckpt.base import DiffError, SourceError
 from xframe_ckpt.checkpoint import IN_OUT, OUT_IN, Entry
 from xframe_ckpt.rules.weight_norm import Folded
-from xframe_ckpt.tensors import LAZY, Box, LazyTensor, Shape, measures
+from xframe_ckpt.tensors import LAZY, Box, LazyTensor, Shape, measures, sums
 from xframe_ckpt.tensors.transfers import Transfer
 from xframe_ckpt.transforms.diffs.lora.parts import MAGNITUDE
 from xframe_ckpt.transforms.diffs.lora.settings import USE_ITS_LIBRARY, Settings
@@ -107,8 +107,8 @@ class Update:
             )
         delta = LAZY.reshape(delta, weight.shape)
         if self.magnitude is None:
-            return LAZY.add(weight, delta)
-        direction = LAZY.add(LAZY.cast(weight, "float64" if weight.dtype == "float64" else "float32"), delta)
+            return sums.plus(weight, delta)
+        direction = LAZY.add(sums.recast(weight, "float64" if weight.dtype == "float64" else "float32"), delta)
         return Folded(weight.shape, weight.dtype, direction, self.magnitude, self.magnitude_axis)
 
     def bias_delta(self) -> LazyTensor | None:
@@ -180,7 +180,7 @@ def with_rows(key: str, weight: LazyTensor, indices: list[int], rows: LazyTensor
             runs[-1].append(index)
         else:
             runs.append([index])
-    rows, pieces, done = LAZY.cast(rows, weight.dtype), [], 0
+    rows, pieces, done = sums.rounded(rows, weight.dtype), [], 0
     for run in runs:
         pieces += [LAZY.take(weight, range(done, run[0]), 0)] if run[0] > done else []
         pieces.append(LAZY.take(rows, [places[index] for index in run], 0))
