@@ -450,5 +450,5 @@ def test_exporting_a_step(torch, tmp_path):
     step = xc.CheckpointManager(tmp_path / "run").save(1, run.parts)
     assert "still nested" in str(xc.convert(step, tmp_path / "all", to="torch"))
     report = xc.convert(step, tmp_path / "model", to="torch", select="network")
-    assert report.files == ["model.safetensors"] and "nested" not in str(report)
+    assert report.files == ["model.safetensors"] and report.nbytes < 4000 and "nested" not in str(report)
     assert xc.compare(tmp_path / "model", run.model).ok

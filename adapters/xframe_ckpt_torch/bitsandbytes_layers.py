@@ -1,11 +1,19 @@
 """bitsandbytes' layers put their scales in the state dict, but do not always take them from one."""
 
 import copy
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+
+
+def undo_cpu_packing(model: nn.Module) -> None:
+    """On CPUs with AVX512-BF16, a forward pass rearranges 4-bit weights in place, and a state dict puts them back."""
+    for layer in model.modules() if "bitsandbytes" in sys.modules else ():
+        if getattr(getattr(layer._parameters.get("weight"), "quant_state", None), "packing_format_for_cpu", False):
+            layer.state_dict()
 
 
 @contextmanager

@@ -121,6 +121,7 @@ class TorchAdapter(TorchBackend):
             yield name and f"{name}.", module
 
     def members(self, model: nn.Module) -> Iterator[Member]:
+        bitsandbytes_layers.undo_cpu_packing(model)
         modules = dict(self.layers(model))
         for module in modules.values():
             if hasattr(type(module), "_get_fsdp_state"):  # FSDP2 may have left whole parameters after a forward pass

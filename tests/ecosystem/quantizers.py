@@ -216,7 +216,10 @@ def real(source, name, folder):
     """The logits are those of the quantized folder, as transformers loads it with the scheme's library."""
     load = partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.float32)
     SCHEMES[name](load(source), Path(folder))
-    logits = load(folder, device_map="cpu")(torch.tensor(TOKENS)).logits
+    model = load(folder, device_map="cpu")
+    for layer in model.modules():
+        layer.support_avx512bf16_for_cpu = False  # or bitsandbytes computes in bfloat16, where the CPU can
+    logits = model(torch.tensor(TOKENS)).logits
     save_file({"logits": logits.float()}, Path(folder).with_suffix(".logits"))
 
 

@@ -12,7 +12,7 @@ from xframe_ckpt.api.write_report import WriteReport
 from xframe_ckpt.base import Fix, LayoutError, OutputError, SourceError, check_choice, some, warn
 from xframe_ckpt.base.collector import collector_paused
 from xframe_ckpt.checkpoint import EXTRA_STATE, LINEAR_AXES, Checkpoint
-from xframe_ckpt.formats import storing
+from xframe_ckpt.formats import steps, storing
 from xframe_ckpt.formats.folder_plans import json_file
 from xframe_ckpt.models.fitting import match_keys
 from xframe_ckpt.rules.sequence import RuleList, RuleSource
@@ -174,6 +174,7 @@ def convert(
         target = Target(new_layout, model)
         location = _locate_for_file(opened, target, options)
         result = encoded(transform(with_location_noted(opened, location, options), location, target, options))
+        result = steps.without_step_sections(result) if location.scope else result
         result = result if model is None else _checked_against(result, model)
         if out.is_folder and result.converted_from == "torch" != new_layout and not (recipe or options.rules or model):
             result = result.noting(*catalogue.misread_note(opened))

@@ -34,6 +34,11 @@ def as_whole(step: Checkpoint) -> Checkpoint:
     return step.with_entries({key: entries[key] for key in order}, sections=sections)
 
 
+def without_step_sections(part: Checkpoint) -> Checkpoint:
+    """One part of a step has no use for the step's own sections, such as its random generators."""
+    return replace(part, sections={name: own for name, own in part.sections.items() if not name.startswith("xframe_")})
+
+
 def for_rank(step: Checkpoint, rank: int, size: int, by_key: Collection[str]) -> Checkpoint:
     """One rank's state. The parts named in `by_key` stay whole if they can, so that they may be sharded anew."""
     whole = as_whole(step)
