@@ -14,6 +14,9 @@ def undo_cpu_packing(model: nn.Module) -> None:
     for layer in model.modules() if "bitsandbytes" in sys.modules else ():
         if getattr(getattr(layer._parameters.get("weight"), "quant_state", None), "packing_format_for_cpu", False):
             layer.state_dict()
+            scales = layer.weight.quant_state
+            if scales.absmax.ndim == 2:  # bitsandbytes 0.50 leaves these transposed, and in bfloat16
+                scales.absmax = scales.absmax.T.flatten().float()
 
 
 @contextmanager

@@ -233,6 +233,10 @@ def live(folder):
             SCHEMES[name](transformers_model("llama", seed, hidden_size=128, intermediate_size=128), path)
         model, other = (transformers.LlamaForCausalLM.from_pretrained(path, device_map="cpu") for path in paths)
         assert not model(tokens).logits.equal(other(tokens).logits)
+        logits = other(tokens).logits
+        xc.save(other, Path(folder, f"{name}.safetensors"))  # which must not disturb a model that has run
+        assert (other(tokens).logits - logits).abs().max() < 0.02 * logits.abs().max(), name
+        other = transformers.LlamaForCausalLM.from_pretrained(paths[1], device_map="cpu")
         assert xc.load(model, paths[1]).ok
         assert model(tokens).logits.equal(other(tokens).logits), name
 
