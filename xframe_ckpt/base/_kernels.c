@@ -19,8 +19,10 @@
 /* Inlined into a portable and an AVX2 caller, so that the compiler vectorizes each for its own processor. */
 #ifdef __GNUC__
 #define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 8")
 #else
 #define INLINE static __forceinline
+#define UNROLLED
 #endif
 
 typedef Py_ssize_t Size;
@@ -365,67 +367,71 @@ AVX2 static void unpack_avx2(char *out, const uint8_t *packed, Size total, Nibbl
 
 /* Within a group they are sorted by lane, which is the index modulo 4, so that neighbours never wait for one counter. */
 enum { GROUPS = 256, LANES = 4 };
-#define EACH_IN_LANES(count, ...) { \
-    Size first = 0; \
-    for (; first + LANES <= count; first += LANES) \
-        for (int lane = 0; lane < LANES; lane++) { Size at = first + lane; __VA_ARGS__ } \
-    for (int lane = 0; first + lane < count; lane++) { Size at = first + lane; __VA_ARGS__ } \
-}
 
-/* `restoring` adds the differences to `values`, which are then the base too. Otherwise they are taken. */
+/* `restoring` adds the differences to `values`, which are then the base too. Otherwise they are taken.
+ * `sorted` is working memory for the differences as whole words, which are quicker to pick than a byte of each plane. */
 #define DIFFERENCES(Word) \
     INLINE Word ordered_##Word(Word bits) { return bits ^ (Word)((Word)-(bits >> (8 * sizeof bits - 1)) >> 1); } \
-    INLINE void groups_##Word(uint8_t *groups, Word *words, const char *base, Size count, int mantissa) { \
+    INLINE void slots_##Word(uint16_t *slots, Word *words, const char *base, int count, int mantissa) { \
         memcpy(words, base, count * sizeof(Word)); \
-        for (Size at = 0; at < count; at++) groups[at] = (uint8_t)((Word)(words[at] & (Word)-1 >> 1) >> mantissa); \
+        for (int at = 0; at < count; at++) \
+            slots[at] = (uint8_t)((Word)(words[at] & (Word)-1 >> 1) >> mantissa) * LANES + (at & (LANES - 1)); \
     } \
-    INLINE void differences_##Word(uint8_t *planes, char *values, const char *base, Size total, int mantissa, \
-                                   int restoring, int64_t *counts) { \
-        uint32_t next[LANES][GROUPS] = {{0}}, start = 0; \
-        uint8_t groups[CHUNK]; \
+    INLINE void differences_##Word(uint8_t *planes, Word *sorted, char *values, const char *base, Size total, \
+                                   int mantissa, int restoring, int64_t *counts) { \
+        uint32_t next[GROUPS * LANES] = {0}, start = 0; \
+        uint16_t slots[CHUNK]; \
         Word old[CHUNK], codes[CHUNK]; \
         for (Size done = 0; done < total; done += CHUNK) { \
-            Size count = total - done < CHUNK ? total - done : CHUNK; \
-            groups_##Word(groups, old, base + done * sizeof(Word), count, mantissa); \
-            EACH_IN_LANES(count, next[lane][groups[at]]++;) \
+            int count = (int)Py_MIN(CHUNK, total - done); \
+            slots_##Word(slots, old, base + done * sizeof(Word), count, mantissa); \
+            UNROLLED for (int at = 0; at < count; at++) next[slots[at]]++; \
         } \
-        for (int group = 0; group < GROUPS; group++) { \
-            for (int lane = 0; lane < LANES; lane++) start += next[lane][group], next[lane][group] = start - next[lane][group]; \
-            counts[group] = start - next[0][group]; \
+        for (int slot = 0; slot < GROUPS * LANES; slot++) { \
+            start += next[slot], next[slot] = start - next[slot]; \
+            counts[slot / LANES] = start - next[slot - slot % LANES]; \
+        } \
+        for (Size at = 0; restoring && at < total; at++) { \
+            Word code = 0; \
+            for (size_t byte = 0; byte < sizeof code; byte++) code |= (Word)planes[byte * total + at] << 8 * byte; \
+            sorted[at] = code; \
         } \
         for (Size done = 0; done < total; done += CHUNK) { \
-            Size count = total - done < CHUNK ? total - done : CHUNK; \
-            groups_##Word(groups, old, base + done * sizeof(Word), count, mantissa); \
+            int count = (int)Py_MIN(CHUNK, total - done); \
+            slots_##Word(slots, old, base + done * sizeof(Word), count, mantissa); \
             if (!restoring) memcpy(codes, values + done * sizeof(Word), count * sizeof(Word)); \
-            for (Size at = 0; !restoring && at < count; at++) { \
+            for (int at = 0; !restoring && at < count; at++) { \
                 Word steps = ordered_##Word(codes[at]) - ordered_##Word(old[at]); \
                 codes[at] = (Word)(steps << 1) ^ (Word)-(steps >> (8 * sizeof steps - 1)); \
             } \
-            EACH_IN_LANES(count, \
-                Size place = next[lane][groups[at]]++; \
-                Word code = restoring ? 0 : codes[at]; \
+            UNROLLED for (int at = 0; at < count; at++) { \
+                Size place = next[slots[at]]++; \
                 if (place >= total) return; /* only if another thread changed the base meanwhile */ \
-                for (size_t byte = 0; byte < sizeof code; byte++) \
-                    if (restoring) code |= (Word)planes[byte * total + place] << 8 * byte; \
-                    else planes[byte * total + place] = (uint8_t)(code >> 8 * byte); \
-                codes[at] = code;) \
-            for (Size at = 0; restoring && at < count; at++) \
+                if (restoring) codes[at] = sorted[place]; \
+                else sorted[place] = codes[at]; \
+            } \
+            for (int at = 0; restoring && at < count; at++) \
                 codes[at] = ordered_##Word(ordered_##Word(old[at]) + (Word)(codes[at] >> 1 ^ -(codes[at] & 1))); \
             if (restoring) memcpy(values + done * sizeof(Word), codes, count * sizeof(Word)); \
+        } \
+        for (Size at = 0; !restoring && at < total; at++) { \
+            Word code = sorted[at]; \
+            for (size_t byte = 0; byte < sizeof code; byte++) planes[byte * total + at] = (uint8_t)(code >> 8 * byte); \
         } \
     }
 DIFFERENCES(uint8_t) DIFFERENCES(uint16_t) DIFFERENCES(uint32_t) DIFFERENCES(uint64_t)
 
-INLINE void differences_of(Size size, uint8_t *planes, char *values, const char *base, Size bytes, int mantissa,
-                           int restoring, int64_t *counts) {
-    if (size == 1) differences_uint8_t(planes, values, base, bytes, mantissa, restoring, counts);
-    if (size == 2) differences_uint16_t(planes, values, base, bytes / 2, mantissa & 15, restoring, counts);
-    if (size == 4) differences_uint32_t(planes, values, base, bytes / 4, mantissa, restoring, counts);
-    if (size == 8) differences_uint64_t(planes, values, base, bytes / 8, mantissa, restoring, counts);
+INLINE void differences_of(Size size, uint8_t *planes, void *sorted, char *values, const char *base, Size bytes,
+                           int mantissa, int restoring, int64_t *counts) {
+    if (size == 1) differences_uint8_t(planes, sorted, values, base, bytes, mantissa, restoring, counts);
+    if (size == 2) differences_uint16_t(planes, sorted, values, base, bytes / 2, mantissa & 15, restoring, counts);
+    if (size == 4) differences_uint32_t(planes, sorted, values, base, bytes / 4, mantissa, restoring, counts);
+    if (size == 8) differences_uint64_t(planes, sorted, values, base, bytes / 8, mantissa, restoring, counts);
 }
 
-AVX2 static void add_differences_avx2(Size size, uint8_t *planes, char *values, Size bytes, int mantissa, int64_t *counts) {
-    differences_of(size, planes, values, values, bytes, mantissa, 1, counts);
+AVX2 static void add_differences_avx2(Size size, uint8_t *planes, void *sorted, char *values, Size bytes, int mantissa,
+                                      int64_t *counts) {
+    differences_of(size, planes, sorted, values, values, bytes, mantissa, 1, counts);
 }
 
 /* ---- What Python calls. ---- */
@@ -518,43 +524,45 @@ static PyObject *xor_bytes(PyObject *module, PyObject *arguments) {
     return fits ? Py_NewRef(Py_None) : refuse("xor needs buffers of one length");
 }
 
-static int are_words(Size bytes, Size size, int mantissa) {
+static int are_words(const Py_buffer *work, Size bytes, Size size, int mantissa) {
     return (size == 1 || size == 2 || size == 4 || size == 8) && bytes % size == 0 && bytes < 1 << 30 && 0 <= mantissa &&
-           mantissa < 8 * size;
+           mantissa < 8 * size && work->len == bytes && (uintptr_t)work->buf % size == 0;
 }
 
 static PyObject *differences(PyObject *module, PyObject *arguments) {
-    Py_buffer planes, tuned, base, out;
+    Py_buffer planes, work, tuned, base, out;
     Size size;
     int mantissa;
     int64_t counts[GROUPS];
-    if (!PyArg_ParseTuple(arguments, "w*y*y*niw*", &planes, &tuned, &base, &size, &mantissa, &out)) return NULL;
-    int fits = are_words(base.len, size, mantissa) && planes.len == base.len && tuned.len == base.len && out.len == sizeof counts;
+    if (!PyArg_ParseTuple(arguments, "w*w*y*y*niw*", &planes, &work, &tuned, &base, &size, &mantissa, &out)) return NULL;
+    int fits = are_words(&work, base.len, size, mantissa) && planes.len == base.len && tuned.len == base.len &&
+               out.len == sizeof counts;
     if (fits) {
         Py_BEGIN_ALLOW_THREADS
-        differences_of(size, planes.buf, tuned.buf, base.buf, base.len, mantissa, 0, counts);
+        differences_of(size, planes.buf, work.buf, tuned.buf, base.buf, base.len, mantissa, 0, counts);
         Py_END_ALLOW_THREADS
         memcpy(out.buf, counts, sizeof counts);
     }
-    PyBuffer_Release(&planes), PyBuffer_Release(&tuned), PyBuffer_Release(&base), PyBuffer_Release(&out);
-    return fits ? Py_NewRef(Py_None) : refuse("differences needs three buffers of as many words, and 256 counts");
+    PyBuffer_Release(&planes), PyBuffer_Release(&work);
+    PyBuffer_Release(&tuned), PyBuffer_Release(&base), PyBuffer_Release(&out);
+    return fits ? Py_NewRef(Py_None) : refuse("differences needs four buffers of as many words, and 256 counts");
 }
 
 static PyObject *add_differences(PyObject *module, PyObject *arguments) {
-    Py_buffer values, planes;
+    Py_buffer values, work, planes;
     Size size;
     int mantissa;
     int64_t counts[GROUPS];
-    if (!PyArg_ParseTuple(arguments, "w*y*ni", &values, &planes, &size, &mantissa)) return NULL;
-    int fits = are_words(values.len, size, mantissa) && planes.len == values.len;
+    if (!PyArg_ParseTuple(arguments, "w*w*y*ni", &values, &work, &planes, &size, &mantissa)) return NULL;
+    int fits = are_words(&work, values.len, size, mantissa) && planes.len == values.len;
     if (fits) {
         Py_BEGIN_ALLOW_THREADS
-        if (use_avx2) add_differences_avx2(size, planes.buf, values.buf, values.len, mantissa, counts);
-        else differences_of(size, planes.buf, values.buf, values.buf, values.len, mantissa, 1, counts);
+        if (use_avx2) add_differences_avx2(size, planes.buf, work.buf, values.buf, values.len, mantissa, counts);
+        else differences_of(size, planes.buf, work.buf, values.buf, values.buf, values.len, mantissa, 1, counts);
         Py_END_ALLOW_THREADS
     }
-    PyBuffer_Release(&values), PyBuffer_Release(&planes);
-    return fits ? Py_NewRef(Py_None) : refuse("add_differences needs two buffers of as many words");
+    PyBuffer_Release(&values), PyBuffer_Release(&work), PyBuffer_Release(&planes);
+    return fits ? Py_NewRef(Py_None) : refuse("add_differences needs three buffers of as many words");
 }
 
 static int has_dense_rows(const Py_buffer *view) {
@@ -621,8 +629,8 @@ static PyMethodDef functions[] = {
      "dequantize(out, dtype, codes, table, scales, zeros, groups, columns, block, skipped, largest) -> overflows"},
     {"unpack", unpack, METH_VARARGS, "unpack(out, packed, order)"},
     {"xor", xor_bytes, METH_VARARGS, "xor(out, a, b)"},
-    {"differences", differences, METH_VARARGS, "differences(planes, tuned, base, itemsize, mantissa bits, int64 counts)"},
-    {"add_differences", add_differences, METH_VARARGS, "add_differences(values, planes, itemsize, mantissa bits)"},
+    {"differences", differences, METH_VARARGS, "differences(planes, work, tuned, base, itemsize, mantissa bits, int64 counts)"},
+    {"add_differences", add_differences, METH_VARARGS, "add_differences(values, work, planes, itemsize, mantissa bits)"},
     {"transpose", transpose, METH_VARARGS, "transpose(out, source)"},
     {"read_ranges", read_ranges, METH_VARARGS, "read_ranges(descriptor, out, int64 offsets) -> how many were read whole"},
     {"avx2", avx2, METH_VARARGS, "avx2([wanted]) -> whether AVX2 and F16C are in use"},

@@ -94,7 +94,9 @@ def differences(planes: Array, tuned: Array, base: Array, mantissa_bits: int) ->
     """
     if compiled.kernels:
         counts = np.zeros(256, np.int64)
-        compiled.kernels.differences(planes, tuned, base, base.itemsize, mantissa_bits, counts)
+        with Scratch() as scratch:
+            work = scratch.array(base.shape, base.dtype)
+            compiled.kernels.differences(planes, work, tuned, base, base.itemsize, mantissa_bits, counts)
         return counts
     groups, steps = _groups(base, mantissa_bits), _ordered(tuned) - _ordered(base)
     planes[...] = _planes((steps << 1 ^ _sign_spread(steps))[_sort_order(groups)])  # the sign goes lowest
@@ -104,7 +106,9 @@ def differences(planes: Array, tuned: Array, base: Array, mantissa_bits: int) ->
 def add_differences(values: Array, planes: Array, mantissa_bits: int) -> None:
     """The inverse of `differences`, in place."""
     if compiled.kernels:
-        compiled.kernels.add_differences(values, planes, values.itemsize, mantissa_bits)
+        with Scratch() as scratch:
+            work = scratch.array(values.shape, values.dtype)
+            compiled.kernels.add_differences(values, work, planes, values.itemsize, mantissa_bits)
         return
     codes = np.empty_like(values)
     codes[_sort_order(_groups(values, mantissa_bits))] = _from_planes(planes)
