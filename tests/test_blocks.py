@@ -230,6 +230,18 @@ def test_a_block_that_cannot_be_cut_completely_is_refused_with_a_way_on(tmp_path
     assert_same(xc.open(tmp_path / "two" / "rank1.safetensors").select(block), xc.open(source).select(block))
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings", "odd"),
+    [("doge", {}, "v_proj"), ("stablelm", {"qk_layernorm": True}, "norms.0"), ("luke", {}, "e2e_query")],
+)
+def test_an_attention_with_a_part_that_cannot_follow_the_heads_is_asked_about(tmp_path, kind, settings, odd):
+    small_model(kind, **settings).save_pretrained(source := tmp_path / "whole")
+    error = json.loads(cli("reshard", source, tmp_path / "two", "--tp", 2, "--json").stdout)["error"]
+    block = next(key for key in error["details"]["keys"] if odd in key).partition(odd)[0].partition("k_layernorm")[0]
+    assert cli("reshard", source, tmp_path / "two", "--tp", 2, *error["fixes"][1]["flags"]).exit_code == 0
+    assert_same(xc.open(tmp_path / "two" / "rank1.safetensors").select(block), xc.open(source).select(block))
+
+
 def test_fused_keys_alone_do_not_tell_their_order(tmp_path):
     with pytest.raises(xc.MismatchError) as caught:
         xc.reshard(transformers_model("phi3").state_dict(), tmp_path, 2)

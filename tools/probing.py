@@ -144,14 +144,21 @@ class _Probe:
             p for p in unknown if any(b.startswith(p) for b in blocks) and not any(k.startswith(p) for k in writers)
         }
         is_unknown = {
-            key: key.startswith(tuple(unknown - gates)) if key in loose else self._may_be_by_head(key) for key in left
+            key: key.startswith(tuple(unknown - gates)) if key in loose else self._may_be_by_head(key, marks)
+            for key in left
         }
         return marks | {key: _IS_UNKNOWN * is_unknown[key] for key in left}
 
-    def _may_be_by_head(self, key):
-        """A tensor that the run did not use, such as a decay between chunks, has shown nothing."""
-        heads = head_counts.from_config(self.config, key).heads
-        return key not in self.used and key not in self.weights and heads in self.tensors[key].shape
+    def _may_be_by_head(self, key, marks):
+        """A tensor that the run did not use, such as a decay between chunks, has shown nothing.
+
+        A matrix that is shaped like its neighbours' heads, and that every share needs whole, fits no runtime's layers.
+        """
+        shape, block = self.tensors[key].shape, key.rsplit(".", 2)[0]
+        if key not in self.weights:
+            return key not in self.used and head_counts.from_config(self.config, key).heads in shape
+        by_head = (other for other in self.weights if np.any(marks.get(other, 0) & _BY_HEAD))
+        return any(other.rsplit(".", 2)[0] == block and self.tensors[other].shape == shape for other in by_head)
 
     def _size(self, key, axis):
         return self.entries[key].shape[self.entries[key].axes.index(axis)]

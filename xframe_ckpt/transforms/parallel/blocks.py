@@ -13,6 +13,7 @@ from xframe_ckpt.transforms.roles.survey import needs_axes
 
 _IN_NUMBERED_LAYER = re.compile(r"(^|[./]|expert_)\d+\.")
 _NORM = re.compile(r"(norm|(?<![a-z])ln(?![a-z]))[^.]*\.[^.]*\Z", re.I)
+_IN_LIST_OF_NORMS = re.compile(r"(.*?\.)[^.]*norm[^.]*\.(?:[^.]+\.)?\d+\.[^.]+", re.I)
 _NO_WEIGHT = re.compile(r"(inv_freq|freqs|mask|masked_bias|attn\.bias|attention\.bias)\Z")
 
 
@@ -36,6 +37,7 @@ def checked(checkpoint: Checkpoint, plan: ShardingPlan, tp_size: int) -> Checkpo
         for key, entry in unknown.items()
         if (cuts := blocks.get(block_of(key))) and _may_need_cutting(key, entry, {size for _, size in cuts.values()})
     ]
+    faults += [key for key in unknown if _is_by_head(blocks.get(_around_list(key), {}))]
     if not plan.cuts:
         faults += [key for key in matrices if counts[block := block_of(key)] > 1 and _IN_NUMBERED_LAYER.search(block)]
     if faults:
@@ -51,6 +53,16 @@ def checked(checkpoint: Checkpoint, plan: ShardingPlan, tp_size: int) -> Checkpo
     return checkpoint.updated(settled).noting(*[note] * bool(norms))
 
 
+def _around_list(key: str) -> str:
+    """For a tensor in a list of norms, which has one for each head in StableLM, the block around the list."""
+    found = _IN_LIST_OF_NORMS.fullmatch(key)
+    return found[1] if found else ""
+
+
+def _is_by_head(block: dict[str, tuple[ShardSpec, int]]) -> bool:
+    return any(cut.heads for cut, _ in block.values())
+
+
 def _may_need_cutting(key: str, entry: Entry, cut_sizes: set[int]) -> bool:
     if set(entry.shape) <= {1} or _NO_WEIGHT.search(key) or dtypes.kind(entry.tensor.dtype) != "float":
         return False
@@ -59,7 +71,7 @@ def _may_need_cutting(key: str, entry: Entry, cut_sizes: set[int]) -> bool:
 
 def _unknown_cuts(checkpoint: Checkpoint, keys: list[str]) -> MismatchError:
     patterns = list(dict.fromkeys(map(folded, keys)))
-    whole = {folded(escape(block_of(key))) + "*": "replicated" for key in keys}
+    whole = {folded(escape(_around_list(key) or block_of(key))) + "*": "replicated" for key in keys}
     return MismatchError(
         f"Cannot tell how {some(patterns, 8)} of {checkpoint.label} should be cut across the ranks. A model with only "
         "part of an attention or MLP block cut would load, and compute wrong results.",
