@@ -283,3 +283,21 @@ def test_a_file_that_changes_while_it_is_read_is_an_error(torch, tmp_path, monke
             "numpy": opened["best"].numpy,
             "compare": lambda: xc.compare(opened, {"best": torch.ones(5000)}),
         }[job]()
+
+
+def test_an_averaged_model_goes_to_a_plain_one(torch, fw, tmp_path):
+    average = torch.optim.swa_utils.AveragedModel(network := torch.nn.Linear(4, 4))
+    average.update_parameters(other := torch.nn.Linear(4, 4))
+    torch.save({"model": network.state_dict(), "ema": average.state_dict()}, tmp_path / "a.pt")
+    ema, x = fw.linear(4, 4), values((2, 4))
+    assert xc.restore(tmp_path / "a.pt", {"model": fw.linear(4, 4), "ema": ema}).ok
+    assert_close(fw.run(ema, x), other(torch.tensor(x)))
+
+
+def test_an_averaged_model_goes_on_from_an_average_that_has_no_count(torch):
+    network, saved, utils = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4), torch.optim.swa_utils
+    ema = utils.AveragedModel(network, multi_avg_fn=utils.get_ema_multi_avg_fn(0.9))
+    report = xc.restore({"model": network.state_dict(), "ema": saved.state_dict()}, {"model": network, "ema": ema})
+    assert "set to 1" in str(report)
+    ema.update_parameters(network)
+    assert_close(ema.module.weight, 0.9 * saved.weight + 0.1 * network.weight)

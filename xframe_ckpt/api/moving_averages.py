@@ -1,14 +1,29 @@
-"""Giving keys to a moving average that has none of its own, by lining it up with its network's weights."""
+"""Fitting a saved moving average to its model, when it has no keys of its own or comes from another class."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from xframe_ckpt.base import Fix, MismatchError, count, some
-from xframe_ckpt.checkpoint import Checkpoint
+from xframe_ckpt.checkpoint import Checkpoint, Entry
 from xframe_ckpt.checkpoint.keys import container
 from xframe_ckpt.models.loading import ModelLoad
-from xframe_ckpt.tensors import LazyTensor
+from xframe_ckpt.tensors import LazyTensor, as_lazy
+from xframe_ckpt.transforms.locating.names import meaning
 from xframe_ckpt.transforms.locating.places import Location
+
+_COUNT = "n_averaged"  # of torch's AveragedModel
+
+
+def with_count(weights: Checkpoint, model: Checkpoint, name: str) -> Checkpoint:
+    """A plain model has no use for the count. An AveragedModel whose count is 0 would overwrite the average."""
+    if _COUNT in weights and _COUNT not in model:
+        return weights.only(key for key in weights if key != _COUNT)
+    if _COUNT in model and _COUNT not in weights and meaning(name).is_average:
+        note = f"The checkpoint has no {_COUNT}, so it was set to 1. That matters to SWA, and not to an EMA."
+        return weights.updated({_COUNT: Entry(as_lazy(np.array(1, "int64")))}).noting(note)
+    return weights
 
 
 def with_average(

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from xframe_ckpt.api.moving_averages import with_average
+from xframe_ckpt.api.moving_averages import with_average, with_count
 from xframe_ckpt.base import CheckpointError, Fix, MismatchError, SourceError, some
 from xframe_ckpt.checkpoint import Checkpoint, tree
 from xframe_ckpt.models.loading import ModelLoad
@@ -123,6 +123,7 @@ def _plan_model(
     if not name:
         source = with_location_noted(source, location, options)
     weights = transform(source, location, Target(model.layout, model, is_live=True), options)
+    weights = with_count(weights, model, name)
     lora.check_ties(weights, model)
 
     fixes = () if options.recipe or weights.keys() >= model.keys() else catalogue.suggestions(weights)
