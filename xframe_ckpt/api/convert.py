@@ -11,7 +11,7 @@ from xframe_ckpt.api.write_job import WriteJob, write_with
 from xframe_ckpt.api.write_report import WriteReport
 from xframe_ckpt.base import Fix, LayoutError, OutputError, SourceError, check_choice, some, warn
 from xframe_ckpt.base.collector import collector_paused
-from xframe_ckpt.checkpoint import EXTRA_STATE, LINEAR_AXES, Checkpoint
+from xframe_ckpt.checkpoint import EXTRA_STATE, LINEAR_AXES, Checkpoint, unwrapped
 from xframe_ckpt.formats import steps, storing
 from xframe_ckpt.formats.folder_plans import json_file
 from xframe_ckpt.models.fitting import match_keys
@@ -179,7 +179,8 @@ def convert(
         if out.is_folder and result.converted_from == "torch" != new_layout and not (recipe or options.rules or model):
             result = result.noting(*catalogue.misread_note(opened))
         result = result.noting(*_left_out_note(opened, location)) if select is None else result
-        result = result.noting(*_nested_note(result)) if out.is_folder or dtype is not None else result
+        if out.is_folder or dtype is not None or select:
+            result = result.noting(*_nested_note(result), *([] if model else _wrapped_note(result, location)))
         summary = {"layout": "unchanged" if layout == "same" or new_layout is None else f"{new_layout}{why}"}
         default_format = "pdparams" if new_layout == "paddle" else "safetensors"
         return WriteJob.of(out, opened.select(location.scope), result, default_format, dry_run, summary)
@@ -226,6 +227,16 @@ def _nested_note(result: Checkpoint) -> list[str]:
     return [
         f"The output is still nested, with tensors under {some(parts)}, so from_pretrained and load_state_dict cannot "
         "read it. For one model's weights alone, add select (--select)."
+    ]
+
+
+def _wrapped_note(result: Checkpoint, location: Location) -> list[str]:
+    starts = {key.partition(".")[0] + "." for key in result if result[key].ndim}
+    if len(starts) != 1 or unwrapped(start := starts.pop()):
+        return []
+    return [
+        f"The keys start with {start!r}, which a wrapper such as DistributedDataParallel or torch.compile added, so "
+        f"from_pretrained would not find them. To remove it, select {location.prefix + start!r} (--select)."
     ]
 
 

@@ -20,7 +20,7 @@ from xframe_ckpt.checkpoint import Checkpoint, unwrapped
 from xframe_ckpt.models.live import LiveModel
 from xframe_ckpt.models.result import LoadResult
 from xframe_ckpt.tensors.gathered import Gatherer
-from xframe_ckpt.transforms.diffs import averaging, chain, lora, recorded
+from xframe_ckpt.transforms.diffs import averaging, chain, lora, recorded, renamed, tied
 from xframe_ckpt.transforms.library_keys import comparable
 from xframe_ckpt.transforms.pipeline import Options
 
@@ -60,8 +60,13 @@ def make_diff(base: Source, tuned: Source, *, mode: str = "exact") -> Checkpoint
     if {*map(unwrapped, before)}.isdisjoint(map(unwrapped, after)):  # one may be a whole training checkpoint
         before = chain.model_part(before)
         after = chain.model_part(after, like=before)
+    if mode != "exact":  # which restores the keys too
+        after = renamed.with_keys_of(after, before)
     after = replace(after, layout=chain.layout_of(after, before))
     before = chain.aligned(before, after)
+    if mode == "compact":  # or it would hold a tied head whole
+        aliases = tied.left_out(before, after).items()
+        before = tied.completed(before, {"base": [pair for pair in aliases if after[pair[0]] == after.get(pair[1])]})
     if not any(key in before for key in after):
         raise DiffError(f"{before.label} and {after.label} have no key in common, so one is not the other's base.")
     return recorded.make(before, after, mode)

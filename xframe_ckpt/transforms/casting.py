@@ -58,7 +58,6 @@ def cast_floats(checkpoint: Checkpoint, dtype: object) -> Checkpoint:
     for key, entry in checkpoint.entries.items():
         if dtypes.kind(entry.tensor.dtype) == "float":
             table.update(key, cast_entry(entry, "float32" if key in kept else name))
-    config = {key: name if key in ("dtype", "torch_dtype") else value for key, value in checkpoint.config.items()}
     notes = (
         [
             f"Kept {some(sorted(kept), 3)} in float32, as the model's own library does. To cast them too, use a Cast "
@@ -67,4 +66,17 @@ def cast_floats(checkpoint: Checkpoint, dtype: object) -> Checkpoint:
         if kept
         else []
     )
-    return replace(table.checkpoint(), config=config).noting(*notes)
+    return _with_config_dtype(table.checkpoint(), name).noting(*notes)
+
+
+def with_config_following(before: Checkpoint, after: Checkpoint) -> Checkpoint:
+    """If rules have cast every float to one dtype, the config must say so, or its loader would cast them back."""
+    old, new = ({t.dtype for t in side.values() if dtypes.kind(t.dtype) == "float"} for side in (before, after))
+    if len(new) != 1 or new == old or dtypes.itemsize(name := new.pop()) == 1:
+        return after
+    return _with_config_dtype(after, name)
+
+
+def _with_config_dtype(checkpoint: Checkpoint, name: str) -> Checkpoint:
+    config = {key: name if key in ("dtype", "torch_dtype") else value for key, value in checkpoint.config.items()}
+    return replace(checkpoint, config=config)

@@ -13,7 +13,7 @@ from xframe_ckpt.rules import wrappers
 from xframe_ckpt.rules.patterns import check_all_match
 from xframe_ckpt.rules.sequence import RuleList
 from xframe_ckpt.transforms import library_keys
-from xframe_ckpt.transforms.casting import cast_floats, check_dtypes_known, with_known_dtypes
+from xframe_ckpt.transforms.casting import cast_floats, check_dtypes_known, with_config_following, with_known_dtypes
 from xframe_ckpt.transforms.layouts.conversion import convert_layout
 from xframe_ckpt.transforms.locating.models import Wanted, locate
 from xframe_ckpt.transforms.locating.places import Location
@@ -134,7 +134,7 @@ def _apply_rules(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     if checkpoint and not result:
         raise RuleError(f"The rules drop every tensor of {checkpoint.label}. Narrow their patterns.")
     check_scales_kept(checkpoint, result)
-    return result
+    return with_config_following(checkpoint, result) if rules else result
 
 
 def _take_model_keys(checkpoint: Checkpoint, job: Job) -> Checkpoint:

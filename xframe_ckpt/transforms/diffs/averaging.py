@@ -6,7 +6,7 @@ from dataclasses import replace
 from xframe_ckpt.base import MismatchError, some
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.tensors import LAZY, LazyTensor, dtypes, measures, sums
-from xframe_ckpt.transforms.diffs import additive, chain, config_changes, quantized_bases, tied
+from xframe_ckpt.transforms.diffs import additive, chain, config_changes, quantized_bases, renamed, tied
 from xframe_ckpt.transforms.library_keys import as_loaded, with_keys_like
 
 
@@ -37,6 +37,7 @@ def average(sources: Sequence[Checkpoint], weights: Sequence[float]) -> Checkpoi
 
 def _like(source: Checkpoint, first: Checkpoint) -> Checkpoint:
     model = chain.model_part(with_keys_like(source, first, first), like=first)
+    model = renamed.with_keys_of(model, first)
     model = replace(model, layout=chain.layout_of(model, first))
     known = replace(first, layout=chain.layout_of(first, model))
     additive.check_layout(known, model, trust_memory=False)

@@ -10,7 +10,7 @@ from xframe_ckpt.checkpoint.companions import check_replaced_whole
 from xframe_ckpt.checkpoint.evidence import UNKNOWN_LAYOUT
 from xframe_ckpt.rules import wrappers
 from xframe_ckpt.tensors.gathered import Gatherer
-from xframe_ckpt.transforms.diffs import additive, lora, quantized_bases, recorded, resized, scaled, tied
+from xframe_ckpt.transforms.diffs import additive, lora, quantized_bases, recorded, renamed, resized, scaled, tied
 from xframe_ckpt.transforms.diffs.fingerprints import Fingerprints
 from xframe_ckpt.transforms.layouts.conversion import convert_layout
 from xframe_ckpt.transforms.library_keys import as_loaded, as_saved, with_keys_like
@@ -61,6 +61,8 @@ def chain(
         before = [first.label, f"{number - 1} more"] if number > 3 else [each.label for each in links[:number]]
         result = replace(result, label=" + ".join([*before, link.label]))
     result = steps.as_stored(result)
+    if first.config and result.keys() != first.keys():  # the config's loader knows no wrappers such as "module."
+        result = renamed.with_wrappers_of(result, first)
     return replace(result, files=tuple(file for link in links for file in link.files), links=brought)
 
 
@@ -91,6 +93,8 @@ class _Steps:
         if not any(key in result for key in _keys(link)):  # one of them may be a whole training checkpoint
             result = model_part(result)
             link = link if is_diff(link) else model_part(link, like=result)
+        if not (recorded.mode_of(link) or lora.is_adapter(link)):
+            link = renamed.with_keys_of(link, result)
         base = aligned(result, link)
         if lora.is_adapter(link):
             self.start = self.start or base
@@ -143,11 +147,12 @@ class _Steps:
         lora.check_not_lone_adapter(link, base)
         if not (self.all_diffs or is_diff(link)):
             check_replaced_whole(base, link)
-            return _with_doubts(base.updated(link.entries), base, link)
+            return _with_doubts(base.updated(link.entries), base, link).noting(*_new_keys_note(base, link))
         additive.check_layout(base, link)
         self.start = self.start or base
+        base, link = tied.for_sum(base, link)
         result = additive.apply(base, link, self.totals, scale=scale, grow=self.grow)
-        return result.noting(*additive.whole_model_note(self.start, link))
+        return result.noting(*additive.whole_model_note(self.start, link), *_new_keys_note(base, link))
 
     def _recorded(self, base: Checkpoint, link: Checkpoint, scale: float) -> Checkpoint:
         if not (self.all_diffs and recorded.mode_of(link) == "add"):
@@ -178,6 +183,12 @@ def model_part(source: Checkpoint, like: Checkpoint | None = None) -> Checkpoint
 def layout_of(link: Checkpoint, base: Checkpoint) -> str | None:
     """The link's layout: the stated one, or the one that its shapes show when compared with the base's."""
     return link.layout if link.layout or recorded.mode_of(link) else infer_roles(link, infer_roles(base)).layout
+
+
+def _new_keys_note(base: Checkpoint, link: Checkpoint) -> list[str]:
+    """A config's loader ignores keys that it does not know."""
+    new = [key for key in link if key not in base] if base.config else []
+    return [f"{link.label} has keys that its base lacks, so they are new tensors: {some(new, 3)}."] * bool(new)
 
 
 def _with_doubts(result: Checkpoint, base: Checkpoint, link: Checkpoint) -> Checkpoint:

@@ -97,7 +97,7 @@ def make(base: Checkpoint, tuned: Checkpoint, mode: str) -> Checkpoint:
         section[QUANTIZATION] = settings
     if config := config_changes.between(base, tuned):
         section["config"] = config
-    if ties := tied.between(base, tuned):
+    if ties := tied.between(base, tuned, with_aliases=mode == "add"):
         section["ties"] = ties
     new, removed = len(tuned.keys() - base.keys()), len(base.keys() - tuned.keys())
     notes = [f"{changed - new:,} changed, {len(tuned) - changed:,} unchanged, {new:,} new, {removed:,} removed."]

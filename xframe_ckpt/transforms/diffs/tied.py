@@ -1,12 +1,16 @@
 """Tied keys, of which a live model has all and a file often only one."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from xframe_ckpt.base import some
-from xframe_ckpt.checkpoint import Checkpoint, Entry
-from xframe_ckpt.tensors import LazyTensor, measures
+from xframe_ckpt.checkpoint import IN_OUT, Checkpoint, Entry
+from xframe_ckpt.tensors import LAZY, LazyTensor, measures
 from xframe_ckpt.transforms.lazy_ops import transposed
+from xframe_ckpt.transforms.library_keys import as_saved
+from xframe_ckpt.transforms.roles import families
+from xframe_ckpt.transforms.roles.classes import model_class
 
 
 def keys_by_tensor(model: Checkpoint) -> dict[LazyTensor, list[str]]:
@@ -50,9 +54,57 @@ def labelled(model: Checkpoint) -> Checkpoint:
     return model.updated({key: model.entries[key].but(tie=group[0]) for group in unlabelled for key in group})
 
 
-def between(base: Checkpoint, tuned: Checkpoint) -> dict[str, Any] | None:
-    """What a diff records."""
-    return {"base": before, "tuned": groups(tuned)} if (before := groups(base)) else None
+def between(base: Checkpoint, tuned: Checkpoint, *, with_aliases: bool) -> dict[str, Any] | None:
+    """What a diff records. With the aliases, a scale can reach the tied keys that only the tuned model lists."""
+    before, pairs = groups(base), _aliases(base, tuned) if with_aliases else []
+    return {"base": before, "tuned": groups(tuned) + pairs} if before or pairs else None
+
+
+def _aliases(base: Checkpoint, tuned: Checkpoint) -> list[list[str]]:
+    """Each key that only `tuned` has, after a key of both that it is tied to."""
+    marks = {mark: key for key, entry in tuned.entries.items() if key in base for mark in (entry.tensor, entry.tie)}
+    new = {key: entry for key, entry in tuned.entries.items() if key not in base}
+    leaders = {key: marks.get(entry.tensor) or marks.get(entry.tie or entry.tensor) for key, entry in new.items()}
+    if not all(leaders.values()):
+        leaders |= left_out(base, tuned)
+    pairs = ([leader, key] for key, leader in leaders.items() if leader and leader in tuned)
+    return [[leader, key] for leader, key in pairs if follower(tuned[key], tuned[leader], tuned[leader])]
+
+
+def left_out(base: Checkpoint, other: Checkpoint) -> dict[str, str]:
+    """The keys of `other` that the base's config ties to one of its own, each with that key."""
+    if not base.config or other.keys() <= base.keys():
+        return {}
+    found, head = model_class(replace(base, layout="torch")), families.output_head(base)
+    known = groups(as_saved(found.model, base)) if found else []
+    if not found and head and head.is_tied:
+        known.append([head.embedding, *filter(head.is_head, other)])
+    leaders = ((group, next((key for key in group if key in base), None)) for group in known)
+    return {key: leader for group, leader in leaders if leader for key in group if key in other and key not in base}
+
+
+def for_sum(base: Checkpoint, delta: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
+    """A delta of two state dicts lists each key of a tie. One that the base leaves out is not a new tensor."""
+    leaders = _tied_by_values(base, delta) | left_out(base, delta)
+    repeated = {k for k, lead in leaders.items() if lead in delta and follower(delta[k], delta[lead], delta[lead])}
+    apart = {}  # the tuned model has untied these
+    for key in leaders.keys() - repeated:
+        tensor, entry = base[leaders[key]], delta.entries[key]
+        apart[key] = entry.but(tensor=transposed(tensor) if entry.axes == IN_OUT else tensor, tie=None)
+    return base.updated(apart), delta.only(key for key in delta if key not in repeated) if repeated else delta
+
+
+def _tied_by_values(base: Checkpoint, delta: Checkpoint) -> dict[str, str]:
+    """For a base with no config. Zeros show nothing, since every frozen weight has them."""
+    new = [key for key, tensor in delta.items() if key not in base and tensor.ndim == 2]
+    head, found = families.output_head(base) if new else None, dict[str, str]()
+    for key in new:
+        alike = (k for k in delta if k in base and sorted(delta[k].shape) == sorted(delta[key].shape))
+        for other in (k for k in alike if follower(delta[key], delta[k], delta[k])):
+            is_head = head is not None and head.is_head(key) and other == head.embedding
+            if is_head or measures.gap(delta[key], LAZY.subtract(delta[key], delta[key]), 0).values:
+                found.setdefault(key, other)
+    return found
 
 
 def completed(base: Checkpoint, ties: Mapping[str, Any]) -> Checkpoint:
