@@ -217,3 +217,16 @@ def test_sums_are_rounded_once_to_the_dtype_that_is_asked_for(tmp_path, links):
         assert_same(result["b"], np.full(2, exact, "float16"))
         xc.convert(result, tmp_path / "a.npz", dtype="float32", overwrite=True)
         assert_same(np.load(tmp_path / "a.npz")["b"], np.full(2, exact, "float32"))
+
+
+@pytest.mark.parametrize("job", ["average", "diff"])
+def test_weights_that_attached_rules_transpose_are_summed_the_right_way_round(fw, other, job):
+    def model(each):
+        found = each.randomized(each.nn.Sequential(each.linear(4, 4)))
+        xc.attach(found, [xc.Transpose("0.weight", to="0.kernel")])
+        return found
+
+    a, b, result, x = model(fw), model(other), model(fw), values((2, 4))
+    mean = xc.average([a, b]) if job == "average" else xc.apply_diff(a, xc.make_diff(a, b, mode="add"), scale=0.5)
+    assert xc.load(result, mean).ok
+    assert_close(fw.run(result, x), (fw.run(a, x) + other.run(b, x)) / 2)

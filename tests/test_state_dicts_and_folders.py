@@ -6,19 +6,22 @@ import pytest
 
 import xframe_ckpt as xc
 from kit import assert_close, needs_transformers
-from tiny_models import transformers_model
+from tiny_models import small_model, transformers_llava, transformers_model
 from xframe_ckpt.transforms.roles import classes
 
 pytestmark = needs_transformers
 
-# Saving renames ViT's keys, unstacks Mixtral's experts, and leaves out the others' tied keys.
-MODELS = {"vit": {}, "mixtral": {}, "llama": {"tie_word_embeddings": True}, "t5": {}}
+# Saving renames ViT's and LLaVA's keys, unstacks Mixtral's experts, and leaves out the others' tied keys.
+MODELS = {"vit": {}, "llava": {}, "mixtral": {}, "llama": {"tie_word_embeddings": True}, "t5": {}}
 
 
 class Pair:
     def __init__(self, torch, name, folder):
         self.torch, self.folder, self.base = torch, folder, folder / "base"
-        self.old, self.new = (transformers_model(name, seed, **MODELS[name]) for seed in (0, 1))
+        self.old, self.new = (
+            transformers_llava(seed) if name == "llava" else transformers_model(name, seed, **MODELS[name])
+            for seed in (0, 1)
+        )
         self.old.save_pretrained(self.base)
 
     def saved(self, state):
@@ -31,8 +34,10 @@ class Pair:
             return self.folder / "run"
         if form == "paddle":
             return xc.convert(self.new, self.folder / "tuned.pdparams").path
-        prefix = "module." * (form == "wrapped")
-        return self.new if form == "live" else self.saved({prefix + k: v for k, v in self.new.state_dict().items()})
+        state = {"module." * (form == "wrapped") + key: value for key, value in self.new.state_dict().items()}
+        if form == "cloned":
+            return {key: value.clone() for key, value in state.items()}
+        return self.new if form == "live" else self.saved(state)
 
     def delta(self):
         return {key: self.new.state_dict()[key] - value for key, value in self.old.state_dict().items()}
@@ -60,7 +65,7 @@ def pair(request, torch, tmp_path):
     return Pair(torch, request.param, tmp_path)
 
 
-forms = pytest.mark.parametrize("form", ["file", "live", "step", "wrapped", "paddle"])
+forms = pytest.mark.parametrize("form", ["file", "live", "step", "wrapped", "cloned", "paddle"])
 
 
 @forms
@@ -82,6 +87,38 @@ def test_an_exact_diff(pair, form):
 @forms
 def test_an_average(pair, form):
     pair.check(xc.average([pair.base, pair.tuned(form)], weights=[3, 1]), 0.25)
+
+
+@pytest.mark.parametrize("mode", ["exact", "add", "compact"])
+@pytest.mark.parametrize("form", ["file", "paddle"])
+def test_a_diff_of_a_tied_folder_applies_to_the_live_model(torch, tmp_path, form, mode):
+    pair = Pair(torch, "llama", tmp_path)
+    xc.load_diff_checkpoint(pair.old, xc.make_diff(pair.base, pair.tuned(form), mode=mode), ())
+    for found, expected in zip(pair.old.parameters(), pair.new.parameters()):
+        assert_close(found, expected)
+
+
+@pytest.mark.parametrize("is_delta", [False, True])
+@pytest.mark.parametrize(("name", "start"), [("llama", "lm_head"), ("t5", "encoder.")])
+def test_a_tied_tensor_under_its_other_name_alone(torch, tmp_path, name, start, is_delta):
+    pair = Pair(torch, name, tmp_path)
+    part = {key: value.clone() for key, value in pair.new.state_dict().items() if key.startswith(start)}
+    pair.new = copy.deepcopy(pair.old)
+    pair.new.load_state_dict(part, strict=False)
+    pair.check(xc.apply_diff(pair.base, {key: pair.delta()[key] for key in part}) if is_delta else [pair.base, part])
+
+
+def test_part_of_a_tensor_that_is_saved_fused_is_refused(tmp_path):
+    model = small_model("dinov2", use_swiglu_ffn=True)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(xc.DiffError, match="only part of"):
+        xc.open([tmp_path, {key: value for key, value in model.state_dict().items() if "gate_proj" in key}])
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3", "qwen3_moe"])
+def test_a_recipe_does_not_take_a_qwen_with_no_config_for_llama(tmp_path, name):
+    with pytest.raises(xc.RuleError, match="config"):
+        xc.convert(transformers_model(name).state_dict(), tmp_path / "a.pdparams", recipe="paddleformers")
 
 
 def test_an_average_that_starts_from_the_state_dict(pair):

@@ -59,11 +59,13 @@ def make_diff(base: Source, tuned: Source, *, mode: str = "exact") -> Checkpoint
     before, after = comparable(open_weights(base), open_weights(tuned))
     if {*map(unwrapped, before)}.isdisjoint(map(unwrapped, after)):  # one may be a whole training checkpoint
         before = chain.model_part(before)
-        after = chain.model_part(after, like=before)
+        after = chain.part_like(after, before)
     if mode != "exact":  # which restores the keys too
         after = renamed.with_keys_of(after, before)
     after = replace(after, layout=chain.layout_of(after, before))
     before = chain.aligned(before, after)
+    if mode == "add":
+        after = chain.oriented_like(after, before)
     if mode == "compact":  # or it would hold a tied head whole
         aliases = tied.left_out(before, after).items()
         before = tied.completed(before, {"base": [pair for pair in aliases if after[pair[0]] == after.get(pair[1])]})

@@ -6,7 +6,7 @@ from dataclasses import replace
 from xframe_ckpt.base import MismatchError, some
 from xframe_ckpt.checkpoint import Checkpoint
 from xframe_ckpt.tensors import LAZY, LazyTensor, dtypes, measures, sums
-from xframe_ckpt.transforms.diffs import additive, chain, config_changes, quantized_bases, renamed, tied
+from xframe_ckpt.transforms.diffs import additive, chain, config_changes, quantized_bases, tied
 from xframe_ckpt.transforms.library_keys import as_loaded, with_keys_like
 
 
@@ -26,7 +26,9 @@ def average(sources: Sequence[Checkpoint], weights: Sequence[float]) -> Checkpoi
                 total = LAZY.add(total, term)
             entries[key] = entry.after("averaged", sums.rounded(sums.over(total, sum(weights)), entry.tensor.dtype))
     for model in models[1:]:
-        if extra := [key for key in model if key not in first and not _is_dispensable(model, key, first)]:
+        extra = [key for key in model if key not in first and not _is_dispensable(model, key, first)]
+        aliases = {key for _, key in tied.aliases(first, model)} if extra else set()
+        if extra := [key for key in extra if key not in aliases]:
             raise _error(extra, model, first)
     notes = [f"Kept the first source's {some(unequal, 3)}: integers are not averaged."] * bool(unequal)
     notes += config_changes.check_alike(models)
@@ -36,13 +38,12 @@ def average(sources: Sequence[Checkpoint], weights: Sequence[float]) -> Checkpoi
 
 
 def _like(source: Checkpoint, first: Checkpoint) -> Checkpoint:
-    model = chain.model_part(with_keys_like(source, first, first), like=first)
-    model = renamed.with_keys_of(model, first)
+    model = chain.part_like(with_keys_like(source, first, first), first)
     model = replace(model, layout=chain.layout_of(model, first))
     known = replace(first, layout=chain.layout_of(first, model))
     additive.check_layout(known, model, trust_memory=False)
     additive.check_layout(model, known, trust_memory=False)
-    model = chain.aligned(model, known)
+    model = chain.oriented_like(chain.aligned(model, known), known)
     return model if source.libraries else as_loaded(model, first)
 
 

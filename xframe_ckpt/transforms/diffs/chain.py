@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, replace
 
 from xframe_ckpt.base import DiffError, Fix, LayoutError, some
 from xframe_ckpt.checkpoint import KEEP, Checkpoint, Kind
+from xframe_ckpt.checkpoint.axes import swapped
 from xframe_ckpt.checkpoint.companions import check_replaced_whole
 from xframe_ckpt.checkpoint.evidence import UNKNOWN_LAYOUT
+from xframe_ckpt.checkpoint.keys import container
 from xframe_ckpt.rules import wrappers
 from xframe_ckpt.tensors.gathered import Gatherer
 from xframe_ckpt.transforms.diffs import additive, lora, quantized_bases, recorded, renamed, resized, scaled, tied
@@ -92,9 +94,9 @@ class _Steps:
             result, dequantized = quantized_bases.for_sum(result, link, is_adapter=lora.is_adapter(link))
         if not any(key in result for key in _keys(link)):  # one of them may be a whole training checkpoint
             result = model_part(result)
-            link = link if is_diff(link) else model_part(link, like=result)
+            link = link if is_diff(link) else part_like(link, result)
         if not (recorded.mode_of(link) or lora.is_adapter(link)):
-            link = renamed.with_keys_of(link, result)
+            link = tied.with_stored_names(renamed.with_keys_of(link, result), result)
         base = aligned(result, link)
         if lora.is_adapter(link):
             self.start = self.start or base
@@ -150,7 +152,7 @@ class _Steps:
             return _with_doubts(base.updated(link.entries), base, link).noting(*_new_keys_note(base, link))
         additive.check_layout(base, link)
         self.start = self.start or base
-        base, link = tied.for_sum(base, link)
+        base, link = tied.for_sum(base, oriented_like(link, base))
         result = additive.apply(base, link, self.totals, scale=scale, grow=self.grow)
         return result.noting(*additive.whole_model_note(self.start, link), *_new_keys_note(base, link))
 
@@ -178,6 +180,26 @@ def model_part(source: Checkpoint, like: Checkpoint | None = None) -> Checkpoint
     if not location.scope or location.model_prefix:
         return source
     return source.select(location.scope).noting(f"Found the weights {location}.")
+
+
+def part_like(source: Checkpoint, base: Checkpoint) -> Checkpoint:
+    """The model's weights with the base's keys. What looks like a prefix may be a renaming, as in LLaVA's "model."."""
+    part = model_part(source, like=base)
+    if part.keys() <= base.keys() or not part.selected_from:
+        return renamed.with_keys_of(part, base)
+    readings = (renamed.with_keys_of(each, base) for each in (part, _holder(source, base)))
+    return max(readings, key=lambda each: len(each.keys() & base.keys()))
+
+
+def _holder(source: Checkpoint, base: Checkpoint) -> Checkpoint:
+    return source.select(container(locate(source, Wanted.like(base)).scope))
+
+
+def oriented_like(source: Checkpoint, base: Checkpoint) -> Checkpoint:
+    """Within one layout, a weight may still be stored the other way round, as after an attached `Transpose`."""
+    shared = ((key, entry, base.entries[key]) for key, entry in source.entries.items() if key in base)
+    unlike = (key for key, own, other in shared if own.is_linear and own.axes == swapped(other.axes or ()))
+    return source.updated({key: source.entries[key].transposed() for key in unlike if source[key].ndim == 2})
 
 
 def layout_of(link: Checkpoint, base: Checkpoint) -> str | None:

@@ -126,6 +126,16 @@ def ties_of(diff: Checkpoint) -> dict[str, list[list[str]]]:
         return {side: [list(map(str, group)) for group in groups] for side, groups in ties.items()}
 
 
+def new_aliases(diff: Checkpoint) -> dict[str, str]:
+    """The keys that the diff sets only because its base left them out, each with the key that it is tied to."""
+    changes, found = changes_of(diff), dict[str, str]()
+    for group in ties_of(diff).get("tuned", ()):
+        own = {key: changes[key] for key in group if key in changes}
+        if leader := next((key for key, change in own.items() if change.operation in ("add", "same")), None):
+            found |= {key: leader for key, change in own.items() if change.operation == "set" and change.base is None}
+    return found
+
+
 def with_tuned_config(result: Checkpoint, diff: Checkpoint) -> Checkpoint:
     with parsing(diff.label):
         changes = diff.sections[SECTION].get("config")
@@ -155,6 +165,8 @@ def apply(base: Checkpoint, diff: Checkpoint, fingerprints: Fingerprints) -> Che
             says_more = stored.axes and (not (old and old.axes) or stored.known_by(Kind.GUESS))
             known = old if old and change.operation != "set" and not says_more else stored
             entries[key] = known.replaced("changed by a diff", tensor, sources=())
+    if mode == "add":  # a sum may be rounded, and the tie must hold
+        entries |= {key: tied.following(entries[key], entries[lead]) for key, lead in new_aliases(diff).items()}
     if mode == "compact":
         whole = fingerprints.of({key: entries[key].tensor for key in entries if changes[key].operation == "set"})
         if damaged := [key for key, found in whole.items() if found != changes[key].result]:
@@ -182,6 +194,12 @@ def base_fault(base: Checkpoint, diff: Checkpoint, fingerprints: Fingerprints) -
     changes = changes_of(diff)
     # A tensor that the diff removes or replaces need not be in the base. A live model, for example, may lack it.
     present = base.only(key for key in changes if key in base)
+    # And a live model has the tied keys that the diff's base, a file, left out.
+    stored = {base[key] for key in present if changes[key].base}
+    marks = {base.entries[key].tie for key in present if changes[key].base} - {None}
+    present = base.only(
+        key for key, e in present.entries.items() if changes[key].base or not (e.tensor in stored or e.tie in marks)
+    )
     if not fingerprints.read:
         present.check()  # whose errors name the key
     found = fingerprints.of(present)

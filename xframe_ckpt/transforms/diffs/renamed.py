@@ -69,7 +69,7 @@ def _check_whole(renamed: Checkpoint, source: Checkpoint, base: Checkpoint, mode
     """The library may have joined only some of the tensors that its files hold as one."""
     made = (key for key in renamed if key in base and key not in source)
     short = [key for key in made if math.prod(renamed[key].shape) < math.prod(base[key].shape)]
-    if short and (missing := _lacking(model, source)) and not set(renamed.values()).issubset(source.values()):
+    if short and (missing := _lacking(model, source)):
         raise DiffError(
             f"{source.label} has only part of {some(short, 3)}, which {base.label} holds as one tensor. It lacks "
             f"{some(missing, 3)}. Give the live model as the base."

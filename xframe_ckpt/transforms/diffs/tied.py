@@ -33,6 +33,12 @@ def follower(tensor: LazyTensor, leader: LazyTensor, new: LazyTensor) -> LazyTen
     return transposed(new) if is_paddles_head else None
 
 
+def following(alias: Entry, leader: Entry) -> Entry:
+    """`alias` with the values of the tensor that it is tied to."""
+    is_flipped = (alias.axes == IN_OUT) != (leader.axes == IN_OUT) or alias.shape != leader.shape
+    return alias.but(tensor=transposed(leader.tensor) if is_flipped else leader.tensor)
+
+
 def with_ties_kept(base: Checkpoint, result: Checkpoint, listed: Collection[str]) -> Checkpoint:
     """A diff may list only one of two tied keys, as a file that transformers saved does. The other changes with it."""
     changed = [key for key in listed if key in base and key in result and result[key] != base[key]]
@@ -56,11 +62,11 @@ def labelled(model: Checkpoint) -> Checkpoint:
 
 def between(base: Checkpoint, tuned: Checkpoint, *, with_aliases: bool) -> dict[str, Any] | None:
     """What a diff records. With the aliases, a scale can reach the tied keys that only the tuned model lists."""
-    before, pairs = groups(base), _aliases(base, tuned) if with_aliases else []
+    before, pairs = groups(base), aliases(base, tuned) if with_aliases else []
     return {"base": before, "tuned": groups(tuned) + pairs} if before or pairs else None
 
 
-def _aliases(base: Checkpoint, tuned: Checkpoint) -> list[list[str]]:
+def aliases(base: Checkpoint, tuned: Checkpoint) -> list[list[str]]:
     """Each key that only `tuned` has, after a key of both that it is tied to."""
     marks = {mark: key for key, entry in tuned.entries.items() if key in base for mark in (entry.tensor, entry.tie)}
     new = {key: entry for key, entry in tuned.entries.items() if key not in base}
@@ -81,6 +87,19 @@ def left_out(base: Checkpoint, other: Checkpoint) -> dict[str, str]:
         known.append([head.embedding, *filter(head.is_head, other)])
     leaders = ((group, next((key for key in group if key in base), None)) for group in known)
     return {key: leader for group, leader in leaders if leader for key in group if key in other and key not in base}
+
+
+def with_stored_names(source: Checkpoint, base: Checkpoint) -> Checkpoint:
+    """A partial state dict may have a tied tensor only under a key that the base leaves out."""
+    entries = dict(source.entries)
+    for key, leader in left_out(base, source).items() if not base.keys() <= source.keys() else ():
+        own, shape = entries[key], base[leader].shape
+        own = own.transposed() if own.axes == IN_OUT or own.shape == shape[::-1] != shape else own
+        is_doubtful = source.layout == "paddle" and not own.axes and len(shape) == 2 and shape == shape[::-1]
+        if leader not in entries and own.shape == shape and not is_doubtful:
+            entries[leader] = base.entries[leader].but(tensor=own.tensor, quantized=own.quantized)
+            del entries[key]
+    return source if entries.keys() == source.keys() else source.with_entries(entries, skeleton={})
 
 
 def for_sum(base: Checkpoint, delta: Checkpoint) -> tuple[Checkpoint, Checkpoint]:

@@ -38,7 +38,12 @@ class Recipe:
         model_type, known = checkpoint.config.get("model_type"), self.data[side].get("model_types")
         if known and (model_type is not None or self.data[side].get("needs_config")) and model_type not in known:
             return False
+        if model_type is None and checkpoint.layout != self.data["layout"] and self._is_lookalike(checkpoint):
+            return False
         return all(has_key(checkpoint, text) for text in self.data[side]["signature"])
+
+    def _is_lookalike(self, checkpoint: Checkpoint) -> bool:
+        return any(has_key(checkpoint, text) for text in self.data["ours"].get("lookalikes", ()))
 
     def forward(self, checkpoint: Checkpoint) -> Checkpoint:
         tidy = _run(self.data["ours"].get("tidy", ()), checkpoint)
@@ -173,6 +178,15 @@ def apply(name: str, checkpoint: Checkpoint, to: str | None) -> Checkpoint:
             )
             return recipe.forward(checkpoint).noting(*warn([note]))
     model_type = checkpoint.config.get("model_type")
+    if model_type is None and any(
+        recipe.name == name and recipe.fits(replace(checkpoint, config={"model_type": each}), "ours")
+        for recipe in shipped()
+        for each in recipe.data["ours"].get("model_types", ())
+    ):
+        raise RuleError(
+            f"The keys of {checkpoint.label} do not show which architecture it is, and the {name} recipe needs to "
+            "know. Give a folder with its config.json, or the live model."
+        )
     raise RuleError(
         f"The {name} recipe knows {', '.join(architectures()[name])}, and {checkpoint.label} is none of them"
         f"{f' (its config says {model_type!r})' if model_type else ''}. `xframe-ckpt match` can work out rules for it."
