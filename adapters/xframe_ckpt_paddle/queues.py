@@ -53,7 +53,7 @@ class CudaQueue(PaddleQueue):
         buffer, start = next((buffer, start) for buffer, start in offsets if 0 <= start < buffer.shape[0])
         raw = buffer._slice(start, start + bits.nbytes)._copy_to(self.places()[1], False)
         if dtype != "complex128":  # by way of integers, for the dtypes that Paddle cannot view bytes as
-            raw = raw.view(dtypes.same_width_integer(dtype))
+            raw = self.backend.view(raw, dtypes.same_width_integer(dtype))
         return self.backend.reshape(self.backend.view(raw, dtype), bits.shape)
 
     def download(self, tensor: paddle.Tensor, out: Array) -> Array:

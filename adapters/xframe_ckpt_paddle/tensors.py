@@ -110,6 +110,8 @@ class PaddleBackend(Adapter):
         if dtype in _WITHOUT_KERNELS:
             raise _NoKernelError
         source = _kernel_input(tensor)
+        if source.element_size() < dtypes.itemsize(dtype) and paddle.__version__.startswith("3.0."):
+            raise _NoKernelError  # it would divide by zero, and end the process
         is_same_width = source.element_size() == dtypes.itemsize(dtype)
         return (source if is_same_width else source.contiguous()).view(getattr(paddle, dtype))
 
