@@ -85,8 +85,10 @@ def test_the_same_code_gives_the_same_layers_and_a_pruned_one_is_named(paddle, t
     with pytest.raises(xc.MismatchError, match="by_order=True"):
         xc.match(path, model)
     rules = xc.match(path, model, by_order=True)
-    assert len(rules.questions) == 1 and "nothing for 'unused.*'" in rules.questions[0]
-    assert xc.load(model, path, rules=list(rules), strict=False).missing_keys == ["unused.weight", "unused.bias"]
+    is_pruned = not paddle.__version__.startswith("3.0.")  # which exports unused weights too
+    assert ["nothing for 'unused.*'" in question for question in rules.questions] == [True] * is_pruned
+    missing = xc.load(model, path, rules=list(rules), strict=False).missing_keys
+    assert missing == ["unused.weight", "unused.bias"] * is_pruned
     assert_same(*({k: v for k, v in snapshot(each).items() if "unused" not in k} for each in (model, original)))
 
 
