@@ -357,8 +357,8 @@ def test_loaders_that_write_into_a_state_dict_in_place(other, tmp_path, loader):
         dcp.save(new, checkpoint_id=tmp_path, no_dist=True)
         dcp.load(state, checkpoint_id=tmp_path, no_dist=True)
     elif loader == "distributed":
-        if other.module.__version__.startswith("3.0."):
-            pytest.skip("this Paddle's loader ends the process if it has no GPU")
+        if other.module.__version__.startswith(("3.0.", "3.1.")):
+            pytest.skip("this Paddle's own loader needs a GPU")
         other.module.distributed.save_state_dict(new, str(tmp_path))
         other.module.distributed.load_state_dict(state, str(tmp_path))
     with other.module.no_grad():
