@@ -50,6 +50,7 @@ def test_no_framework_is_imported_for_an_architecture_in_the_table(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["vit", "mixtral", "qwen3_moe", "llava"])
+@pytest.mark.slow
 def test_a_model_and_its_folder_load_compare_and_diff(torch, tmp_path, name):
     base, tuned, model = (
         transformers_llava(seed) if name == "llava" else transformers_model(name, seed) for seed in range(3)
@@ -102,6 +103,7 @@ def test_a_folder_that_paddleformers_would_misread_names_the_recipe(tmp_path):
     assert not xc.convert(tmp_path / "hf", tmp_path / "b", to="paddle", recipe="paddleformers").notes
 
 
+@pytest.mark.slow
 def test_a_renamed_tower_with_a_built_in_attention_layer_loads_from_paddle(paddle, tmp_path):
     source, model = small_model("gemma3", depth=1), small_model("gemma3", depth=1)
     source.save_pretrained(tmp_path / "hf")

@@ -80,6 +80,7 @@ def on_rank(torch, block, shares, ranks):
 
 
 @pytest.mark.parametrize("kind", CASES)
+@pytest.mark.slow
 def test_each_block_adds_up_over_the_ranks(torch, tmp_path, kind):
     model = small_model(kind, is_square=kind == "helium", index_n_heads=2)
     if kind in DECODERS:

@@ -167,6 +167,7 @@ def test_the_command_leads_to_it(tmp_path):
 
 
 @pytest.mark.parametrize("modes", [["compact"], ["exact", "compact", "add"]])
+@pytest.mark.slow
 def test_a_chain_of_a_thousand_links_reads_each_a_few_times(modes, monkeypatch):
     from xframe_ckpt.tensors import LiveTensor, measures
 

@@ -53,6 +53,7 @@ def test_a_save_comes_down_in_the_other_layout(fw, log, tmp_path):
     "dtype", [name for name in dtypes.NAMES if "fnu" not in name and name[:5] not in ("uint1", "uint3", "uint6")]
 )
 @pytest.mark.parametrize("shape", [(), (0, 3), (37, 29)])
+@pytest.mark.slow
 def test_every_dtype_goes_up_and_down_unchanged(fw, log, tmp_path, dtype, shape):
     bits, model = noise(shape, dtype), fw.Module()
     model.register_buffer("w", fw.tensor(np.zeros_like(bits)))

@@ -191,6 +191,7 @@ def build(fw, kinds, seed):
     return fw.nn.Sequential(*layers)
 
 
+@pytest.mark.slow
 def test_any_route_gives_the_right_weights_or_an_error(fw, other, tmp_path):
     right = 0
     for seed in range(120):

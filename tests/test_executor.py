@@ -138,6 +138,7 @@ def random_step(draw, tensor, expected, leaf):
 
 
 @pytest.mark.parametrize("dtypes", [INTEGERS, FLOATS], ids=["integers", "floats"])
+@pytest.mark.slow
 def test_any_expression_streams_to_what_numpy_computes(tmp_path, tiny_buffers, dtypes):
     path, block_counts = tmp_path / "out.safetensors", []
 
@@ -195,6 +196,7 @@ def test_copying_across_file_systems(tmp_path):
 
 
 @pytest.mark.parametrize("dtypes", [INTEGERS, FLOATS], ids=["integers", "floats"])
+@pytest.mark.slow
 def test_any_expression_goes_to_a_device_and_back(fw, tmp_path, tiny_buffers, monkeypatch, dtypes):
     """Without a GPU, the adapter's queue runs on the CPU, with its copies held back."""
     if fw.device == "cpu":

@@ -228,6 +228,7 @@ def outcome(call, model):
     return {key: value.tobytes() for key, value in snapshot(model).items()}
 
 
+@pytest.mark.slow
 def test_load_is_restore_of_one_part(other):
     outcomes = Counter()
     for seed in range(150):
@@ -257,6 +258,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.slow
 def test_no_part_takes_anothers_state_under_any_names(fw, other):
     restored = 0
     for seed in range(60):

@@ -49,6 +49,7 @@ def adapted(name, folder, model_options=None, **options):
         ("vit", {"target_modules": "all-linear"}),
     ],
 )
+@pytest.mark.slow
 def test_a_lora_merges_as_peft_does(torch, tmp_path, name, options):
     expected = adapted(name, tmp_path, **options).merge_and_unload()
     assert cli("apply", tmp_path / "base", tmp_path / "lora", tmp_path / "merged").exit_code == 0

@@ -70,6 +70,7 @@ def edit_json(path, *removed, **changes):
         ("qwen3_moe", {"moe_intermediate_size": 32}, {**EXPERTS, "target_parameters": ["experts.down_proj"]}),
     ],
 )
+@pytest.mark.slow
 def test_a_folder_and_a_live_model_merge_to_pefts_forward_pass(torch, tmp_path, name, model_options, options):
     base = transformers_model(name, **model_options)
     base.save_pretrained(tmp_path / "base")
@@ -237,6 +238,7 @@ def test_square_experts_from_an_unknown_peft_are_refused(torch, tmp_path):
         xc.apply_diff(tmp_path / "base", tmp_path / "lora")
 
 
+@pytest.mark.slow
 def test_planning_takes_linear_time(tmp_path):
     def seconds(layers):
         base = {f"language_model.model.layers.{n}.weight": ones(4, 4) for n in range(layers)}

@@ -77,6 +77,7 @@ def state(value, count=4):
     return {f"l{n}.weight": np.full((8, 16), value + n, "float32") for n in range(count)}
 
 
+@pytest.mark.slow
 def test_a_file_is_written_read_and_replaced(root):
     report = xc.save(state(1), url := f"{root}/a.safetensors")
     assert report.path == url and url in cli("convert", LLAMA, url, "--json").output

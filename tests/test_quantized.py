@@ -103,6 +103,7 @@ def float_model(fw, shapes):
 
 @pytest.mark.parametrize("through_a_queue", [False, True])
 @pytest.mark.parametrize("name", LLAMAS)
+@pytest.mark.slow
 def test_a_float_model_gets_the_real_values(name, fw, real, through_a_queue, monkeypatch):
     if through_a_queue and fw.device == "cpu":
         pretend_device(fw, monkeypatch)
@@ -143,6 +144,7 @@ def one_rank(folder, rank):
 
 
 @pytest.mark.parametrize("name", LLAMAS)
+@pytest.mark.slow
 def test_ranks_stay_quantized_and_no_value_changes(name, real, tmp_path):
     if name in UNCUTTABLE:
         with pytest.raises(QuantizedError, match="dtype="):

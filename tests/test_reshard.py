@@ -75,6 +75,7 @@ PLAN = {
         max_size=4,
     )
 )
+@pytest.mark.slow
 def test_any_chain_of_reshards_restores_every_bit(tmp_path_factory, chain):
     folder = tmp_path_factory.mktemp("chain")
     shapes = {

@@ -122,6 +122,7 @@ def random_rule(draw, state, number):
 
 @settings(max_examples=40)
 @given(data=st.data())
+@pytest.mark.slow
 def test_rules_then_their_inverse_restore_every_bit(maker, tmp_path, data):
     dtype = data.draw(st.sampled_from(["int32", "bfloat16", "float8_e5m2", "float32"]))
     shapes = {"q": (8, 8), "k": (4, 8), "v": (4, 8), "conv": (2, 3, 4)}

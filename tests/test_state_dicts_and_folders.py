@@ -9,7 +9,7 @@ from kit import assert_close, needs_transformers
 from tiny_models import small_model, transformers_llava, transformers_model
 from xframe_ckpt.transforms.roles import classes
 
-pytestmark = needs_transformers
+pytestmark = [needs_transformers, pytest.mark.slow]
 
 # Saving renames ViT's and LLaVA's keys, unstacks Mixtral's experts, and leaves out the others' tied keys.
 MODELS = {"vit": {}, "llava": {}, "mixtral": {}, "llama": {"tie_word_embeddings": True}, "t5": {}}

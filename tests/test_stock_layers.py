@@ -230,6 +230,7 @@ def test_through_a_converted_file_and_back(name, to, tmp_path):
 
 
 @every_pair
+@pytest.mark.slow
 def test_within_one_framework(name, other, tmp_path):
     fw, source = twins(name, other.name)[2:4]
     model = twins(name, other.name)[3]

@@ -71,6 +71,7 @@ def with_stock_writer(torch, model, folder):
 
 
 @pytest.mark.parametrize("name", EVERY_CASE)
+@pytest.mark.slow
 def test_a_suites_file_gives_its_outputs_and_the_way_back_gives_its_weights(torch, paddle, saved, big_tmp, name):
     case, (shapes, expected), path = CASES[name], recorded(name), saved(name)
     live = case.build()
