@@ -134,7 +134,7 @@ def _apply_rules(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     if checkpoint and not result:
         raise RuleError(f"The rules drop every tensor of {checkpoint.label}. Narrow their patterns.")
     check_scales_kept(checkpoint, result)
-    return with_config_following(checkpoint, result) if rules else result
+    return with_config_following(checkpoint, result) if rules and result.config else result
 
 
 def _take_model_keys(checkpoint: Checkpoint, job: Job) -> Checkpoint:

@@ -17,6 +17,7 @@ from xframe_ckpt.transforms.diffs.fingerprints import Fingerprints
 from xframe_ckpt.transforms.layouts.conversion import convert_layout
 from xframe_ckpt.transforms.library_keys import as_loaded, as_saved, with_keys_like
 from xframe_ckpt.transforms.locating.models import Wanted, locate
+from xframe_ckpt.transforms.locating.places import Location
 from xframe_ckpt.transforms.parallel.rank_folders import ACCESSORY_PREFIX, has_accessory_prefix
 from xframe_ckpt.transforms.quantization import decoding
 from xframe_ckpt.transforms.roles.classes import model_class
@@ -174,9 +175,12 @@ class _Steps:
         return scaled.added(base, recorded.apply(start, link, self.fingerprints), start, link, self.totals, scale)
 
 
-def model_part(source: Checkpoint, like: Checkpoint | None = None) -> Checkpoint:
+def model_part(source: Checkpoint) -> Checkpoint:
     """The model's weights in what may be a whole training checkpoint."""
-    location = locate(source, Wanted.like(like))
+    return _part_at(source, locate(source))
+
+
+def _part_at(source: Checkpoint, location: Location) -> Checkpoint:
     if not location.scope or location.model_prefix:
         return source
     return source.select(location.scope).noting(f"Found the weights {location}.")
@@ -184,15 +188,12 @@ def model_part(source: Checkpoint, like: Checkpoint | None = None) -> Checkpoint
 
 def part_like(source: Checkpoint, base: Checkpoint) -> Checkpoint:
     """The model's weights with the base's keys. What looks like a prefix may be a renaming, as in LLaVA's "model."."""
-    part = model_part(source, like=base)
+    location = locate(source, Wanted.like(base))
+    part = _part_at(source, location)
     if part.keys() <= base.keys() or not part.selected_from:
         return renamed.with_keys_of(part, base)
-    readings = (renamed.with_keys_of(each, base) for each in (part, _holder(source, base)))
+    readings = (renamed.with_keys_of(each, base) for each in (part, source.select(container(location.scope))))
     return max(readings, key=lambda each: len(each.keys() & base.keys()))
-
-
-def _holder(source: Checkpoint, base: Checkpoint) -> Checkpoint:
-    return source.select(container(locate(source, Wanted.like(base)).scope))
 
 
 def oriented_like(source: Checkpoint, base: Checkpoint) -> Checkpoint:

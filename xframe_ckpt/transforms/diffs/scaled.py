@@ -12,9 +12,8 @@ def added(
     current: Checkpoint, alone: Checkpoint, start: Checkpoint, diff: Checkpoint, totals: additive.Sums, scale: float
 ) -> Checkpoint:
     """`current` with the diff's changes too. `alone` is what the diff makes of `start`, its own base."""
-    entries, whole, changes = dict(current.entries), [], recorded.changes_of(diff)
-    leaders = recorded.new_aliases(diff)
-    for key, change in changes.items():
+    entries, whole, leaders = dict(current.entries), [], recorded.new_aliases(diff)
+    for key, change in recorded.changes_of(diff).items():
         if change.operation == "add" and key in current and current[key].shape == alone[key].shape:
             total = totals.add(key, current[key], diff[key], scale=scale, dtype=change.dtype)
             entries[key] = alone.entries[key].but(tensor=total)

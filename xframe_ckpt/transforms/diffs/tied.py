@@ -6,8 +6,8 @@ from typing import Any
 
 from xframe_ckpt.base import some
 from xframe_ckpt.checkpoint import IN_OUT, Checkpoint, Entry
-from xframe_ckpt.tensors import LAZY, LazyTensor, measures
-from xframe_ckpt.transforms.lazy_ops import transposed
+from xframe_ckpt.tensors import LazyTensor, measures
+from xframe_ckpt.transforms.lazy_ops import is_all_zeros, transposed
 from xframe_ckpt.transforms.library_keys import as_saved
 from xframe_ckpt.transforms.roles import families
 from xframe_ckpt.transforms.roles.classes import model_class
@@ -81,10 +81,12 @@ def left_out(base: Checkpoint, other: Checkpoint) -> dict[str, str]:
     """The keys of `other` that the base's config ties to one of its own, each with that key."""
     if not base.config or other.keys() <= base.keys():
         return {}
-    found, head = model_class(replace(base, layout="torch")), families.output_head(base)
-    known = groups(as_saved(found.model, base)) if found else []
-    if not found and head and head.is_tied:
-        known.append([head.embedding, *filter(head.is_head, other)])
+    if found := model_class(replace(base, layout="torch")):
+        known = groups(as_saved(found.model, base))
+    elif (head := families.output_head(base)) and head.is_tied:
+        known = [[head.embedding, *filter(head.is_head, other)]]
+    else:
+        return {}
     leaders = ((group, next((key for key in group if key in base), None)) for group in known)
     return {key: leader for group, leader in leaders if leader for key in group if key in other and key not in base}
 
@@ -121,7 +123,7 @@ def _tied_by_values(base: Checkpoint, delta: Checkpoint) -> dict[str, str]:
         alike = (k for k in delta if k in base and sorted(delta[k].shape) == sorted(delta[key].shape))
         for other in (k for k in alike if follower(delta[key], delta[k], delta[k])):
             is_head = head is not None and head.is_head(key) and other == head.embedding
-            if is_head or measures.gap(delta[key], LAZY.subtract(delta[key], delta[key]), 0).values:
+            if is_head or not is_all_zeros(delta[key]):
                 found.setdefault(key, other)
     return found
 
