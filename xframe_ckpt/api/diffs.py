@@ -87,7 +87,8 @@ def apply_diff(
         base: A file, a folder, a URL, `"hf://owner/name"`, a `Checkpoint`, a dict of tensors, a model, or a list of a
             base and its diffs.
         *diffs: Each is a diff from `xc.make_diff` or a LoRA adapter's folder. Any other source is taken for an additive
-            diff: its tensors are added to the base's, and those that the base lacks are set.
+            diff: its tensors are added to the base's, and those that the base lacks are set. A tied head that the
+            base's file leaves out changes with its embedding.
         scale: A factor for additive diffs and adapters: one number for all, or a list with one for each diff. Compact
             and exact diffs cannot be scaled.
         grow: If True, extend a base tensor with zeros where an additive diff is longer, as it is after tokens were
