@@ -178,6 +178,8 @@ def stages_job(ranks, rank):
     xc.CheckpointManager("zero").save(3, old.train(3).parts)
     new.steps = xc.CheckpointManager("zero").restore(new.parts).step
     assert_same(new.train(3).model.state_dict(), old.train(3).model.state_dict())
+    dist.barrier()  # or a gloo thread that still holds ZeRO's last broadcast may abort the process at exit
+    dist.destroy_process_group()
 
 
 def give_each_group_its_own_store():
