@@ -301,3 +301,34 @@ def test_an_averaged_model_goes_on_from_an_average_that_has_no_count(torch):
     assert "set to 1" in str(report)
     ema.update_parameters(network)
     assert_close(ema.module.weight, 0.9 * saved.weight + 0.1 * network.weight)
+
+
+@pytest.mark.parametrize("schedule", ["lambda", "cosine", "sequential"])
+@pytest.mark.parametrize("groups", ["joined", "swapped"])
+def test_a_scheduler_takes_the_base_rates_of_its_regrouped_optimizer(torch, tmp_path, groups, schedule):
+    kinds = torch.optim.lr_scheduler
+
+    def parts(rates):
+        model = torch.nn.Linear(4, 4)
+        held = [{"params": [getattr(model, name) for name in names.split()], "lr": lr} for names, lr in rates.items()]
+        optimizer = torch.optim.SGD(held, momentum=0.9)
+        if schedule == "cosine":
+            scheduler = kinds.CosineAnnealingLR(optimizer, 10)
+        else:
+            scheduler = kinds.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+        if schedule == "sequential":
+            scheduler = kinds.SequentialLR(optimizer, [scheduler, kinds.CosineAnnealingLR(optimizer, 10)], [4])
+        return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+    def train(model, optimizer, scheduler):
+        for _ in range(3):
+            model(torch.ones(4)).square().sum().backward()
+            optimizer.step(), optimizer.zero_grad(), scheduler.step()
+
+    old = parts({"weight": 0.05, "bias": 0.05 if groups == "joined" else 0.02})
+    new = parts({"weight bias": 0.001} if groups == "joined" else {"bias": 0.001, "weight": 0.001})
+    train(**old)
+    xc.restore(xc.save(old, tmp_path / "last.safetensors").path, new)
+    train(**old), train(**new)
+    for key, value in snapshot(old["model"]).items():
+        assert_close(new["model"].state_dict()[key], value)

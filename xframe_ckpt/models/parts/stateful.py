@@ -84,26 +84,34 @@ class StateLoad(PartPlan):
     part: Any
     state: Mapping[Any, Any] | None  # None for a scheduler from the other framework, which only gets its position
     position: tuple[int, float | None] = (0, None)  # the epoch, and the learning rate that the file has for it
-    notes: tuple[str, ...] = ()
+    rate: float = 0.0  # the live scheduler's at that epoch
 
     def attempt(self, undo: ExitStack) -> PartPlan:
         load = partial(_load, self.part)
         undo.callback(load, copy.deepcopy(state_of(self.part)))
-        (epoch, theirs), training = self.position, training_of(self.part)
+        training = training_of(self.part)
         try:
             if self.state is not None or training is None:
                 load(self.state or {})
                 return self
-            rate = training.move_to(self.part, epoch, undo)
+            return replace(self, rate=training.move_to(self.part, self.position[0], undo))
         except Exception as error:  # the object's own code
             raise MismatchError(f"{type(self.part).__name__} rejects its state in the file: {error}") from error
-        note = f"The saved scheduler is of another framework or form, so only its position, {epoch}, was carried over."
-        if theirs is not None and not math.isclose(rate, theirs, rel_tol=1e-5):
-            note += f" The learning rate at that position is {rate:g}, and the file's was {theirs:g}."
-        return replace(self, notes=(note,))
 
     def finish(self, overflowed: Sequence[str]) -> Outcome:
-        return Outcome(self.notes)
+        training, (epoch, theirs) = training_of(self.part), self.position
+        if not (training and training.is_scheduler(self.part)):
+            return Outcome()
+        rate = self.rate * training.follow_optimizer(self.part, was_loaded=self.state is not None)
+        if self.state is not None:
+            return Outcome()
+        note = (
+            "The saved scheduler is of another framework, form or number of parameter groups, so only its position, "
+            f"{epoch}, was carried over."
+        )
+        if theirs is not None and not math.isclose(rate, theirs, rel_tol=1e-5):
+            note += f" The learning rate at that position is {rate:g}, and the file's was {theirs:g}."
+        return Outcome([note])
 
 
 def plan_state(
