@@ -438,3 +438,14 @@ def test_one_open_question_does_not_hide_another():
     model = {"q_proj.weight": matrix[:5], "mlp.x.weight": matrix, "mlp.y.weight": matrix + 1, "net.norm.gain": vector}
     first, second = xc.match(source, model).questions
     assert "'mlp.a'" in first and "'net.norm.gain'" in second and "'net.norm.weight'" in second and "mlp" not in second
+
+
+@pytest.mark.parametrize("names", [("fc", "fc1", "fc2", "fc3"), ("linear", "linear_1", "linear_2", "linear_3")])
+def test_match_does_not_trust_equal_names_when_the_numbering_is_shifted(fw, other, names):
+    source, model = other.nn.Sequential(), fw.nn.Sequential()
+    for side, whole, own in ((other, source, names[:-1]), (fw, model, names[1:])):
+        for name in own:
+            setattr(whole, name, side.randomized(side.linear(4, 4)))
+    assert not xc.match(source, model).ok
+    xc.load(model, source, rules=xc.match(source, model, by_order=True))
+    assert_close(fw.run(model, values((2, 4))), other.run(source, values((2, 4))))

@@ -80,17 +80,20 @@ def common_prefix(names: Iterable[str]) -> str:
 
 
 def _may_have_moved(ours: Layers, theirs: Layers) -> set[str]:
-    """A position in a Sequential is no name, once a layer without weights has been put in or taken out."""
+    """A last number is no name if the two sides count differently, as in "fc, fc1" and "fc1, fc2".
 
-    def positions(layers: Layers) -> dict[str, set[int]]:
-        found: dict[str, set[int]] = {}
-        for parent, _, last in (name.rpartition(".") for name in layers):
-            found.setdefault(parent, set()).update([int(last)] if last.isdecimal() else [])
+    A Sequential's positions do that too, once a layer without weights has been put in or taken out.
+    """
+
+    def by_stem(layers: Layers) -> dict[str, set[str]]:
+        found: dict[str, set[str]] = {}
+        for name in layers:
+            found.setdefault(name.rstrip("0123456789").removesuffix("_"), set()).add(name)
         return found
 
-    a, b = positions(ours), positions(theirs)
-    changed = (parent for parent in a.keys() & b.keys() if not (a[parent] <= b[parent] or b[parent] <= a[parent]))
-    return {f"{parent}.{at}".lstrip(".") for parent in changed for at in a[parent] & b[parent]}
+    a, b = by_stem(ours), by_stem(theirs)
+    changed = (stem for stem in a.keys() & b.keys() if not (a[stem] <= b[stem] or b[stem] <= a[stem]))
+    return {name for stem in changed for name in a[stem] & b[stem]}
 
 
 def with_same_names(ours: Layers, theirs: Layers) -> dict[str, str]:
