@@ -77,6 +77,7 @@ class Change(Flag):
 
     NONE = 0
     TRANSPOSED = auto()  # an odd number of times
+    PERMUTED = auto()  # by a Permute rule
     FUSED = auto()
     CAST = auto()
     TIED = auto()

@@ -131,7 +131,8 @@ class Permute(Rule):
             len(entry.shape) == 3 and not entry.axes and may_be_stack(keys[0], entry)
         )
         evidence = entry.evidence if entry.axes or not is_stack else UNKNOWN_STACK
-        return [replace(entry.permuted(self.axes, transposed_by_rule=is_stack), cut=None, evidence=evidence)]
+        moved = entry.permuted(self.axes, transposed_by_rule=is_stack, changes=entry.changes | Change.PERMUTED)
+        return [replace(moved, cut=None, evidence=evidence)]
 
     def reverse(self, seen: Entries | None, table: Table | None) -> Rule:
         return replace(self, axes=inverse_permutation(self.axes))

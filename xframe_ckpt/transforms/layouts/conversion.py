@@ -4,8 +4,21 @@ from dataclasses import replace
 from functools import lru_cache
 
 from xframe_ckpt.base import Fix, LayoutError
-from xframe_ckpt.checkpoint import KEEP, LINEAR_AXES, OUT_IN, Axes, Change, Checkpoint, Evidence, Kind, RoundTrip
+from xframe_ckpt.checkpoint import (
+    IN_OUT,
+    KEEP,
+    LINEAR_AXES,
+    OUT_IN,
+    Axes,
+    Change,
+    Checkpoint,
+    Entry,
+    Evidence,
+    Kind,
+    RoundTrip,
+)
 from xframe_ckpt.checkpoint.axes import role_of, swapped, unstacked
+from xframe_ckpt.rules.patterns import escape
 from xframe_ckpt.rules.stacking import expert_axis, stacked_along
 from xframe_ckpt.rules.table import Table
 from xframe_ckpt.transforms.layouts import attention, builtin_layers, recurrent, weight_norm
@@ -80,7 +93,10 @@ def _check_not_quantized(source: Checkpoint) -> None:
 
 def _check_reshaped(source: Checkpoint, target: Target) -> None:
     """A linear weight that a rule has reshaped, on either side, can no longer be transposed."""
-    for key, entry in source.entries.items() if target.entries else ():
+    for key, entry in source.entries.items():
+        if not target.entries:
+            _check_not_kernel(key, entry)
+            continue
         wanted = target.entries.get(key)
         if wanted and wanted.known_by(Kind.RESHAPED) and source.layout not in (None, target.layout):
             raise LayoutError(
@@ -101,3 +117,15 @@ def _check_reshaped(source: Checkpoint, target: Target) -> None:
                     f"{key!r} is a {role_of(have)} weight that a rule reshapes, and its destination needs "
                     f"{role_of(want)}. Put a Transpose rule before the Reshape."
                 )
+
+
+def _check_not_kernel(key: str, entry: Entry) -> None:
+    """With no model to ask, the new shape shows that a weight is meant for a convolution, whose outputs come first."""
+    is_kernel = entry.axes == IN_OUT and (len(entry.shape) > 3 or entry.shape[2:] == (1,))
+    if is_kernel and not (entry.transposed_by_rule or Change.PERMUTED in entry.changes):
+        raise LayoutError(
+            f"{key!r} is stored as [in, out], and a rule reshapes it like a convolution's kernel, which starts with "
+            "[out, in]. Put a Transpose rule before the Reshape.",
+            Fix("reshape it as it is stored", {"roles": {escape(name): "keep" for name in entry.sources or (key,)}}),
+            keys=[key],
+        )

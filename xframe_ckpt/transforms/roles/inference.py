@@ -30,7 +30,8 @@ def _from_name_table(survey: Survey) -> Claims:
     attention = names.attention_axes(survey.checkpoint.entries, survey.layout)  # which may be paddle.compat's
     named = {key: entry.layer for key, entry in survey.weights.items() if entry.name and key not in attention}
     yield Evidence(Kind.NAME_TABLE), {key: KEEP for key, layer in named.items() if layer in ("embedding", "bilinear")}
-    yield Evidence(Kind.NAME_TABLE), {key: IN_OUT for key, layer in named.items() if layer == "linear"}
+    own = (key for key in named if names.is_own_weight(key, survey.weights[key]))
+    yield Evidence(Kind.NAME_TABLE), {key: IN_OUT for key in own if named[key] == "linear"}
 
 
 def _from_families(survey: Survey) -> Claims:
@@ -86,6 +87,8 @@ def with_agreed_roles(checkpoint: Checkpoint, keys: Iterable[str]) -> Checkpoint
     known = {entry.axes for entry in survey.weights.values() if entry.is_linear and len(entry.shape) == 2}
     if len(shown := {*survey.by_bias.values(), *known}) != 1 or not survey.by_bias:
         return checkpoint
+    if all(any(map(checkpoint.entries[key].known_by, (Kind.LAYER, Kind.RECORD))) for key in survey.by_bias):
+        return checkpoint  # a live model has named all its Linears, so the other layers are something else
     axes, found = shown.pop(), {}
     for key in keys:
         entry, bias = checkpoint.entries.get(key), checkpoint.get(bias_key(key))

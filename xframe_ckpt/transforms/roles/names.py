@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from xframe_ckpt.checkpoint import IN_OUT, KEEP, OUT_IN, Axes, Checkpoint, Entry, parent
+from xframe_ckpt.checkpoint.keys import WEIGHT
 
 _AXES = [
     (re.compile(r"weight_hr_l\d+(_reverse)?\Z"), OUT_IN),
@@ -33,6 +34,12 @@ def with_layer(entry: Entry) -> Entry:
     """The entry with the kind of layer that Paddle's name for it shows."""
     named = _PADDLE_NAME.fullmatch(entry.name) if entry.name and entry.layer is None else None
     return entry.but(layer=_PADDLE_LAYERS[named["layer"]]) if named and named["layer"] in _PADDLE_LAYERS else entry
+
+
+def is_own_weight(key: str, entry: Entry) -> bool:
+    """Whether it is its Paddle layer's weight, and not a matrix that was added to the layer, such as a LoRA's."""
+    named = _PADDLE_NAME.fullmatch(entry.name or "")
+    return bool(WEIGHT.search(key) or (named and named["layer"] in _PADDLE_LAYERS and ".w_0" in named[0]))
 
 
 def axes_by_key(key: str) -> Axes | None:
