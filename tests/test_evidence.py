@@ -261,3 +261,69 @@ def test_a_bare_square_parameter_is_not_taken_for_a_linears_weight(torch, paddle
         xc.load(model, source, rules=xc.Rename("proj", "weight"))
     xc.load(model, source, rules=xc.Rename("proj", "weight"), roles={"proj": "linear_in_out"})
     assert_close(model(paddle.to_tensor(X)), X @ values((4, 4)))
+
+
+@pytest.mark.parametrize("by", ["save", "command"])
+@pytest.mark.parametrize("mode", ["exact", "add", "compact"])
+def test_a_base_is_written_in_its_own_layout_after_the_other_frameworks_diff(fw, other, tmp_path, mode, by):
+    base, diff, out = (tmp_path / f"{name}.safetensors" for name in ("base", "diff", "out"))
+    model, tuned = square(fw), square(other)
+    xc.save(model, base)
+    xc.save(xc.make_diff(base, tuned, mode=mode), diff)
+    for path in map(out.with_suffix, sorted({out.suffix, fw.suffix, other.suffix})):
+        if by == "save":
+            xc.save(xc.apply_diff(base, diff), path)
+        else:
+            assert cli("apply", base, diff, path).exit_code == 0
+        is_others = other.suffix in (path.suffix, fw.suffix)
+        expected = {key: value if is_others else value.T for key, value in snapshot(tuned).items()}
+        stored = load_file(path) if path == out else (other if is_others else fw).module.load(str(path))
+        for key, value in expected.items():
+            assert_close(stored[key], value)
+
+
+def test_a_live_custom_layer_is_not_taken_for_a_linear_like_its_neighbours(torch, paddle, tmp_path):
+    class GraphConv(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.bias = torch.nn.Parameter(torch.randn(4, 4)), torch.nn.Parameter(torch.randn(4))
+
+    model = torch.nn.Sequential(GraphConv(), torch.nn.Linear(4, 2))
+    for source in (model, xc.save(model, tmp_path / "saved.safetensors").path):
+        with pytest.raises(xc.LayoutError) as error:
+            xc.convert(source, tmp_path / "out.pdparams")
+        assert error.value.details["keys"] == ["0.weight"]
+
+
+def test_matrices_added_to_a_paddle_linear_are_not_its_weight(paddle, tmp_path):
+    layer = paddle.nn.Linear(4, 4)
+    layer.lora_A, layer.lora_B = layer.create_parameter([4, 4]), paddle.create_parameter([4, 4], "float32")
+    paddle.save(layer.state_dict(), str(tmp_path / "saved.pdparams"))
+    for source in (layer, tmp_path / "saved.pdparams"):
+        with pytest.raises(xc.LayoutError) as error:
+            xc.convert(source, tmp_path / "out.safetensors")
+        assert error.value.details["keys"] == ["lora_A", "lora_B"]
+
+
+@pytest.mark.parametrize("outputs", [4, 2])
+def test_a_paddle_linear_is_transposed_before_it_becomes_a_kernel(torch, paddle, tmp_path, outputs):
+    layer, path = paddle.nn.Linear(4, outputs), tmp_path / "conv.pt"
+    reshape = xc.Reshape("weight", [outputs, 4, 1, 1])
+    with pytest.raises(xc.LayoutError) as error:
+        xc.convert(layer, path, rules=reshape)
+    xc.convert(layer, path, rules=reshape, **error.value.fixes[0].options)
+    assert_same(array(torch.load(path)["weight"]).ravel(), array(layer.weight).ravel())
+    permuted = [xc.Reshape("weight", [4, outputs, 1, 1]), xc.Permute("weight", [1, 0, 2, 3])]
+    for rules in ([xc.Transpose("weight"), reshape], permuted):
+        xc.convert(layer, path, rules=rules, overwrite=True)
+        (conv := torch.nn.Conv2d(4, outputs, 1)).load_state_dict(torch.load(path))
+        assert_close(conv(torch.tensor(X)[..., None, None])[..., 0, 0], layer(paddle.to_tensor(X)))
+
+
+def test_like_refuses_different_values_for_its_tied_weights(fw, torch, tmp_path):
+    source = fw.randomized(fw.nn.Sequential(fw.nn.Embedding(4, 4), fw.linear(4, 4)))
+    model = torch.nn.Sequential(torch.nn.Embedding(4, 4), torch.nn.Linear(4, 4))
+    model[1].weight = model[0].weight
+    with pytest.raises(xc.MismatchError) as error:
+        xc.convert(source, tmp_path / "out.pt", like=model)
+    assert error.value.details["keys"] == ["0.weight", "1.weight"]

@@ -171,7 +171,9 @@ def test_scale_is_pefts(torch, tmp_path, use_dora):
     source = adapted("llama", tmp_path, target_modules=["q_proj"], modules_to_save=["norm"], use_dora=use_dora)
     from peft.helpers import rescale_adapter_scale
 
-    result = lora.apply(infer_roles(xc.open(tmp_path / "base")), xc.open(tmp_path / "lora"), untie=False, scale=0.5)
+    result = lora.apply(
+        infer_roles(xc.open(tmp_path / "base")), xc.open(tmp_path / "lora"), untie=False, scale=0.5, originals={}
+    )
     xc.load(model := transformers_model("llama"), result)
     with rescale_adapter_scale(source, 0.5):
         assert_close(logits(model), logits(source), 1e-4)
@@ -251,3 +253,67 @@ def test_planning_takes_linear_time(tmp_path):
         return time.process_time() - start
 
     assert seconds(4000) < 30 * seconds(400)
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "lm_head"], ["embed_tokens", "v_proj"]])
+def test_a_saved_copy_of_the_embeddings_does_not_undo_an_earlier_adapter(tmp_path, targets):
+    peft, base = pytest.importorskip("peft"), transformers_model("llama")
+    base.save_pretrained(tmp_path / "base")
+    for name in "ab":
+        trained(copy.deepcopy(base), tmp_path / name, target_modules=targets)
+    model = copy.deepcopy(base)
+    both = peft.PeftModel.from_pretrained(base, tmp_path / "a/lora", adapter_name="a")
+    both.load_adapter(tmp_path / "b/lora", "b")
+    both.base_model.set_adapter(["a", "b"])
+    result = xc.load(model, [tmp_path / name for name in ("base", "a/lora", "b/lora")])
+    assert_close(logits(model), logits(both))
+    assert not any("lost" in note for note in result.notes)
+
+
+def test_an_adapter_that_replaces_an_earlier_ones_head_says_so(tmp_path):
+    base = transformers_model("llama")
+    base.save_pretrained(tmp_path / "base")
+    trained(copy.deepcopy(base), tmp_path / "a", target_modules=["lm_head"])
+    last = trained(base, tmp_path / "b", target_modules=["q_proj"], modules_to_save=["lm_head"])
+    result, model = (
+        xc.apply_diff(*(tmp_path / name for name in ("base", "a/lora", "b/lora"))),
+        transformers_model("llama"),
+    )
+    assert any("'lm_head.weight'" in note and "lost" in note for note in xc.load(model, result).notes)
+    assert_close(logits(model), logits(last))
+
+
+@pytest.mark.parametrize("tokens", [44, 36])
+def test_barts_logits_bias_follows_the_vocabulary(tmp_path, torch, tokens):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    base = transformers.BartForConditionalGeneration(transformers.BartConfig(vocab_size=40, d_model=16, **sizes))
+    base.final_logits_bias.normal_()
+    base.save_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(tokens)
+    model = trained(base, tmp_path, {"save_embedding_layers": True}, target_modules=["q_proj"])
+    assert_close(logits(merged_model(tmp_path)), logits(model))
+
+
+def test_a_new_head_on_a_bare_model_loads_without_the_bases_prefix(tmp_path, torch):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.BertModel(transformers.BertConfig(vocab_size=64, **sizes)).save_pretrained(tmp_path / "base")
+    tuned, model = (transformers.BertForSequenceClassification.from_pretrained(tmp_path / "base") for _ in range(2))
+    tuned = trained(tuned, tmp_path, target_modules=["query"], task_type="SEQ_CLS")
+    assert xc.load(model, [tmp_path / "base", tmp_path / "lora"]).ok
+    assert_close(logits(model), logits(tuned))
+
+
+def test_a_folder_with_a_model_and_an_adapter(tmp_path):
+    base, folder = transformers_model("llama"), tmp_path / "lora"
+    base.save_pretrained(folder)
+    tuned = trained(copy.deepcopy(base), tmp_path, target_modules=["q_proj"])
+    assert "adapter_model.safetensors" in xc.save(folder, tmp_path / "plain").notes[0]
+    assert_close(logits(type(base).from_pretrained(tmp_path / "plain")), logits(base))
+    with pytest.raises(xc.DiffError, match=r"adapter_model\.safetensors"):
+        xc.apply_diff(base, folder)
+    xc.save(xc.apply_diff(folder, folder / "adapter_model.safetensors"), tmp_path / "merged")
+    model = type(base).from_pretrained(tmp_path / "merged")
+    assert_close(logits(model), logits(tuned))

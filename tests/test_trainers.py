@@ -454,3 +454,10 @@ def test_with_the_trainer_itself(name, torch, tmp_path):
         check_megatron(folder)
     else:
         assert_close(*(arrays(each / "logits.safetensors")["logits"] for each in (folder, FOLDER / name)))
+
+
+def test_a_model_at_the_top_of_a_run_is_said_not_to_be_its_latest_step(tmp_path):
+    for name, value in (("", 4.0), ("checkpoint-4", 4.0), ("checkpoint-12", 12.0)):
+        xc.save({"bias": np.array([value])}, tmp_path / "run" / name / "model.safetensors")
+    report = xc.save(tmp_path / "run", tmp_path / "out.npz")
+    assert np.load(report.path)["bias"] == 4 and "checkpoint-12" in report.notes[0]

@@ -14,7 +14,7 @@ from xframe_ckpt.base.collector import collector_paused
 from xframe_ckpt.checkpoint import EXTRA_STATE, LINEAR_AXES, Checkpoint, unwrapped
 from xframe_ckpt.formats import steps, storing
 from xframe_ckpt.formats.folder_plans import json_file
-from xframe_ckpt.models.fitting import match_keys
+from xframe_ckpt.models.fitting import match_keys, without_tied_repeats
 from xframe_ckpt.rules.sequence import RuleList, RuleSource
 from xframe_ckpt.transforms.casting import cast_floats
 from xframe_ckpt.transforms.diffs.chain import check_not_diff
@@ -77,8 +77,9 @@ def save(
     def plan() -> WriteJob:
         out = Destination.of(path, overwrite=overwrite, format=format, max_shard_size=max_shard_size)
         checkpoint = opened = storing.with_tie_labels(open_source(source))
-        if (rule_list := RuleList(rules)) or rule_list.questions:
-            checkpoint = transform(check_not_diff(opened), Location(), Target(), Options(rules=rule_list))
+        rule_list, layout = RuleList(rules), out.layout_to_return_to(opened)
+        if rule_list or rule_list.questions or layout:
+            checkpoint = transform(check_not_diff(opened), Location(), Target(layout), Options(rules=rule_list))
         return WriteJob.of(out, opened, encoded(checkpoint), "safetensors", dry_run)
 
     return write_with(process_group_for(source, distributed), plan)
@@ -135,7 +136,7 @@ def convert(
         recipe: The name of a shipped set of rules to or from another library's keys, such as `"paddlenlp"`.
             `xframe-ckpt recipes` lists them.
         like: The model that will load the result, or a checkpoint of it. Its layers show which matrices to transpose.
-            Shapes that do not fit it are errors, and keys that do not are warnings.
+            Shapes and ties that do not fit it are errors, and keys that do not are warnings.
         select: Take only the keys under this prefix, such as `"state_dict"` or `"encoder."`, and remove the prefix.
         dtype: Cast floating-point tensors to this dtype: a name such as `"bfloat16"`, or a numpy, torch or Paddle
             dtype. Quantized weights are dequantized. What the model's library keeps in float32 stays float32.
@@ -176,7 +177,8 @@ def convert(
         result = encoded(transform(with_location_noted(opened, location, options), location, target, options))
         result = steps.without_step_sections(result) if location.scope else result
         result = result if model is None else _checked_against(result, model)
-        if out.is_folder and result.converted_from == "torch" != new_layout and not (recipe or options.rules or model):
+        leaves_torch = (opened.converted_from or result.converted_from) == "torch" != new_layout
+        if out.is_folder and leaves_torch and not (recipe or options.rules or model):
             result = result.noting(*catalogue.misread_note(opened))
         result = result.noting(*_left_out_note(opened, location)) if select is None else result
         if out.is_folder or dtype is not None or select:
@@ -267,6 +269,7 @@ def _layout_to_write(
 def _checked_against(checkpoint: Checkpoint, model: Checkpoint) -> Checkpoint:
     match = match_keys(checkpoint, model)
     match.check(keys=False, shapes=True, not_empty=True)
+    without_tied_repeats(match.values, model, checkpoint.label)  # a loader would keep whichever came last
     lists = {"also needs": match.missing, "has no place for": match.unexpected}
     notes = [
         f"The output does not fit exactly: {model.label} {words} {some(keys)}." for words, keys in lists.items() if keys

@@ -13,6 +13,8 @@ from xframe_ckpt.formats.plan import FilePlan
 from xframe_ckpt.formats.reading import ByteRange, read_json
 from xframe_ckpt.tensors import LazyTensor
 from xframe_ckpt.transforms.diffs import recorded
+from xframe_ckpt.transforms.diffs.chain import is_diff
+from xframe_ckpt.transforms.diffs.lora.settings import CONFIG_NAMES as ADAPTER_CONFIGS
 from xframe_ckpt.transforms.parallel.rank_folders import is_rank_file
 
 PathLike = str | os.PathLike[str]
@@ -73,6 +75,11 @@ class Destination:
     @property
     def implied_layout(self) -> str | None:
         return None if self.is_folder or self.format is None else FORMATS[self.format].layout
+
+    def layout_to_return_to(self, checkpoint: Checkpoint) -> str | None:
+        """A base takes on the layout of the other framework's diff. It gets its own back, if this format suits that."""
+        is_changed_base = checkpoint.converted_from and not is_diff(checkpoint)
+        return checkpoint.converted_from if is_changed_base and self.only_reader != checkpoint.layout else None
 
     def plan(self, checkpoint: Checkpoint, format: str) -> dict[str, FilePlan]:
         """The files by name. The one that readers open first, such as an index, comes last."""
@@ -147,6 +154,8 @@ def companions(checkpoint: Checkpoint) -> dict[str, FilePlan]:
     names = [name for name in folders.file_names(folder) if folders.is_companion(name) and name != steps.MARKER]
     if not any(entry.quantized for entry in checkpoint.entries.values()):
         names = [name for name in names if name not in folders.QUANTIZERS_FILES]
+    if checkpoint.origin.adapter_beside:  # or transformers would look for the adapter's weights in the output
+        names = [name for name in names if name not in ADAPTER_CONFIGS.values()]
     if config_name not in names:  # a recipe has replaced one library's config with another's
         names = [name for name in names if name not in folders.CONFIG_NAMES]
     plans = {}

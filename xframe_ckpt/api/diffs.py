@@ -43,7 +43,7 @@ def make_diff(base: Source, tuned: Source, *, mode: str = "exact") -> Checkpoint
 
     Returns:
         A `Checkpoint`, to write with `xc.save` or to pass to `xc.apply_diff`. A compact or exact diff can be saved only
-        as safetensors.
+        as safetensors. An exact or additive diff reads a live model when it is saved, so save it before training on.
 
     Raises:
         DiffError: The two sources have no key in common.
@@ -98,6 +98,8 @@ def apply_diff(
 
     Returns:
         A `Checkpoint` whose tensors are computed when they are read. Pass it to `xc.save`, `xc.convert` or `xc.load`.
+        After a diff from the other framework, its tensors are in that diff's layout. `xc.save` writes them in the
+        base's again, unless only the diff's framework reads the format.
 
     Raises:
         DiffError: A diff was made from another base, has been applied already, or does not fit.
@@ -155,11 +157,11 @@ def _numbers(name: str, given: Any, wanted: int, each: str) -> list[float]:
 
 
 def write_applied(result: Checkpoint, path: PathLike, **options: Any) -> WriteReport:
-    """Write all that `apply_diff` or `average` gave, in its own layout unless the options or path ask for another."""
-    reader = Destination.of(path, overwrite=False, format=options["format"]).only_reader
-    crosses = reader == "paddle" or (reader == "torch" and result.layout == "paddle")
+    """Write all that `apply_diff` or `average` gave, in the base's layout unless options or path ask for another."""
+    out = Destination.of(path, overwrite=False, format=options["format"])
+    crosses = out.only_reader == "paddle" or (out.only_reader == "torch" and result.layout == "paddle")
     if not (crosses or options["to"] or options["like"] or options["layout"]):
-        options["layout"] = "same"
+        options |= {"to": layout} if (layout := out.layout_to_return_to(result)) else {"layout": "same"}
     return convert(result, path, **{**options, "select": options["select"] or ""})
 
 

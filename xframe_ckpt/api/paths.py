@@ -89,7 +89,14 @@ def _open_folder(folder: AnyPath, plan: ShardingPlan, replicas: str) -> Checkpoi
         return found
     if step := runs.step_to_open(folder, names):
         return _open_path(step, plan, replicas).noting(f"Took the run's latest step, {step.name}.")
-    return folders.read_folder(folder).noting(*accelerate.notes(names))
+    checkpoint = folders.read_folder(folder).noting(*accelerate.notes(names), *runs.note_on_steps(folder))
+    if (name := folders.adapter_beside_model(names)) is None:
+        return checkpoint
+    # The model may or may not have the adapter merged into it already.
+    return replace(checkpoint, origin=replace(checkpoint.origin, adapter_beside=str(folder / name))).noting(
+        f"{folder} also holds an adapter, {name}, which from_pretrained would apply. The folder stands for the model "
+        "without it. To merge the adapter, give that file as a diff."
+    )
 
 
 def _as_adapter(checkpoint: Checkpoint, folder: AnyPath) -> Checkpoint:

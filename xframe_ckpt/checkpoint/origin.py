@@ -28,6 +28,7 @@ class Origin:
     is_diff: bool = False  # its file names say that it is an additive diff
     has_record: bool = False  # xframe_ckpt wrote it
     adapter_config: Mapping[str, Any] | None = None  # a LoRA's: peft's if the layout is torch's, or else PaddleNLP's
+    adapter_beside: str | None = None  # the path of a LoRA's weights, in a folder that was read as a whole model
     trainer: str | None = None  # the trainer that wrote the folder, such as "DeepSpeed"
     # What that folder holds besides the weights, by name. Each is read only for a restore.
     training_state: Mapping[str, Callable[[], Any]] = field(default_factory=dict)

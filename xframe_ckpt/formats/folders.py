@@ -80,6 +80,10 @@ def weight_files(names: Sequence[str], where: object) -> list[str]:
     return files
 
 
+def adapter_beside_model(names: Sequence[str]) -> str | None:
+    return next((name for name in _ADAPTER_NAMES if name in names), None) if any(map(is_weights, names)) else None
+
+
 def read_folder(folder: AnyPath) -> Checkpoint:
     names = file_names(folder)
     if not any(map(has_weights_suffix, names)):

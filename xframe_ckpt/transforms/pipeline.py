@@ -147,7 +147,9 @@ def _take_model_keys(checkpoint: Checkpoint, job: Job) -> Checkpoint:
         location = Location(location.scope, found.prefix, found.model_prefix)
     checkpoint = checkpoint.select(location.rest)
     own = [key for key in checkpoint if "/" not in key or key in model or f"{EXTRA_STATE}/" in key] or checkpoint
-    entries = {location.model_prefix + key: checkpoint.entries[key] for key in own}
+    # As in from_pretrained, a head that is saved beside a bare model's keys takes no prefix.
+    heads = {key for key in own if "" in model.libraries and key in model and location.model_prefix + key not in model}
+    entries = {key if key in heads else location.model_prefix + key: checkpoint.entries[key] for key in own}
     versions = {
         unwrapped(location.model_prefix + prefix[len(location.prefix) :]): version
         for prefix, version in tree.module_versions(job.source.skeleton).items()

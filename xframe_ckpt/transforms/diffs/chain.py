@@ -55,18 +55,22 @@ def chain(
     first = result = check_not_diff(links[0])
     steps = _Steps(all_diffs, grow, untie, Fingerprints(gatherer))
     last_recorded = next(filter(recorded.mode_of, reversed(links)), None)
-    brought = dict(first.links)
+    brought, base_layout = dict(first.links), first.converted_from
     for number, (link, scale) in enumerate(zip(links[1:], scales or itertools.repeat(1.0)), 1):
         if link is last_recorded:
             steps.fingerprints.promised.clear()
         result = steps.take(result, link, scale)
+        base_layout = base_layout or result.converted_from
         brought |= {} if is_diff(link) else {link.label: list(link)}
         before = [first.label, f"{number - 1} more"] if number > 3 else [each.label for each in links[:number]]
         result = replace(result, label=" + ".join([*before, link.label]))
     result = steps.as_stored(result)
     if first.config and result.keys() != first.keys():  # the config's loader knows no wrappers such as "module."
         result = renamed.with_wrappers_of(result, first)
-    return replace(result, files=tuple(file for link in links for file in link.files), links=brought)
+    files, converted_from = tuple(file for link in links for file in link.files), base_layout
+    if base_layout == result.layout:
+        converted_from = None
+    return replace(result, files=files, links=brought, converted_from=converted_from)
 
 
 @dataclass
@@ -83,6 +87,7 @@ class _Steps:
     # Set while the result has been given a live model's keys, to suit a diff: that model, and the result's earlier
     # keys.
     loaded: tuple[Checkpoint, Collection[str]] | None = None
+    original: Checkpoint | None = None  # the base, before any link changed it
 
     def take(self, result: Checkpoint, link: Checkpoint, scale: float) -> Checkpoint:
         if self.loaded and (not recorded.mode_of(link) or _lacking(result, link)):
@@ -99,9 +104,11 @@ class _Steps:
         if not (recorded.mode_of(link) or lora.is_adapter(link)):
             link = tied.with_stored_names(renamed.with_keys_of(link, result), result)
         base = aligned(result, link)
+        self.original = self.original or base
         if lora.is_adapter(link):
-            self.start = self.start or base
-            result = lora.apply(infer_roles(base), link, untie=self.untie, scale=scale)
+            self.start, original = self.start or base, aligned(self.original, link)
+            originals = {base[key]: tensor for key, tensor in original.items() if base.get(key, tensor) != tensor}
+            result = lora.apply(infer_roles(base), link, untie=self.untie, scale=scale, originals=originals)
             if not self.untie:
                 result = tied.with_ties_kept(base, result, {key for key in base if result[key] != base[key]})
         else:
@@ -151,6 +158,10 @@ class _Steps:
         if not (self.all_diffs or is_diff(link)):
             check_replaced_whole(base, link)
             return _with_doubts(base.updated(link.entries), base, link).noting(*_new_keys_note(base, link))
+        if adapter := link.origin.adapter_beside:
+            raise DiffError(
+                f"{link.label} holds both a whole model and an adapter. To merge the adapter, give {adapter}."
+            )
         additive.check_layout(base, link)
         self.start = self.start or base
         base, link = tied.for_sum(base, oriented_like(link, base))

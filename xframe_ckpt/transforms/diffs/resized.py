@@ -6,9 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from xframe_ckpt.checkpoint import IN_OUT, Checkpoint
+from xframe_ckpt.tensors import LAZY
+from xframe_ckpt.tensors.shards import zero_extended
 from xframe_ckpt.transforms.roles import families, table
 
 _LABELS = re.compile(r"(score|classifier|classification_head|qa_outputs)(\.out_proj)?\.weight")
+_LOGITS_BIAS = "final_logits_bias"
 _TASK = re.compile(r"(For[A-Z]\w*|LMHeadModel|Model)\Z")
 
 
@@ -31,6 +34,15 @@ def with_config_updated(base: Checkpoint, result: Checkpoint, new_head: str | No
         )
     note = f"Changed vocab_size from {old} to {new}. Use the tokenizer that has the added tokens."
     return replace(result, config=_with_vocabulary(result.config, old, new)).noting(note)
+
+
+def with_logits_bias_resized(base: Checkpoint, result: Checkpoint) -> Checkpoint:
+    """BART and its relatives have a buffer that transformers resizes with the vocabulary, and peft does not save."""
+    entry = result.entries.get(_LOGITS_BIAS)
+    if not (entry and (sizes := _vocabulary_sizes(base, result)) and entry.shape == (1, sizes[0])):
+        return result
+    tensor = zero_extended(LAZY.take(entry.tensor, range(min(sizes)), 1), 1, sizes[1])
+    return result.updated({_LOGITS_BIAS: entry.after("resized with the vocabulary", tensor)})
 
 
 def left_behind(base: Checkpoint, result: Checkpoint) -> str | None:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 
 from xframe_ckpt.base import SourceError
 from xframe_ckpt.base.paths import AnyPath, is_dir, is_file, listing, open_file
@@ -34,15 +35,27 @@ def latest_step(folder: AnyPath) -> AnyPath | None:
     if named := named_step(folder):
         return named
     names = sorted(listing(folder))
-    if steps := {int(found[1]): name for name in names if (found := _STEP_FOLDER.fullmatch(name))}:
-        return folder / steps[max(steps)]
+    if name := _highest(_STEP_FOLDER, names):
+        return folder / name
     if files := list(filter(None, map(_LIGHTNING.fullmatch, names))):
         return folder / _latest_of_lightning(folder, files)
     if last := next((name for name in _LAST_FILES if name in names), None):
         return folder / last
-    if steps := {int(found[1]): name for name in names if (found := _STEP_FILE.fullmatch(name))}:
-        return folder / steps[max(steps)]
+    if name := _highest(_STEP_FILE, names):
+        return folder / name
     return latest_step(folder / "checkpoints") if is_dir(folder / "checkpoints") else None
+
+
+def _highest(pattern: re.Pattern[str], names: Iterable[str]) -> str | None:
+    steps = {int(found[1]): name for name in names if (found := pattern.fullmatch(name))}
+    return steps[max(steps)] if steps else None
+
+
+def note_on_steps(folder: AnyPath) -> list[str]:
+    """A model at the top of a run may be its last or its best, or be left from before the run was resumed."""
+    latest = _highest(_STEP_FOLDER, listing(folder))
+    note = f"Took the model at the top of the run, which may be older than its latest step. For that, give {latest}."
+    return [note] if latest else []
 
 
 def _latest_of_lightning(folder: AnyPath, files: list[re.Match[str]]) -> str:

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
 from xframe_ckpt.base import DiffError, about, count, some
 from xframe_ckpt.checkpoint import IN_OUT, Change, Checkpoint, Entry
 from xframe_ckpt.checkpoint.library import ModelClass
-from xframe_ckpt.tensors import Shape, measures
+from xframe_ckpt.tensors import LazyTensor, Shape, measures, sums
 from xframe_ckpt.transforms import library_keys
 from xframe_ckpt.transforms.diffs import additive, resized
 from xframe_ckpt.transforms.diffs.lora import keys, ties
@@ -17,8 +19,10 @@ from xframe_ckpt.transforms.roles import classes, families
 
 _HUB_NAME = re.compile(r"hf://\w[\w.-]*/[\w.-]+")
 
+Originals = Mapping[LazyTensor, LazyTensor]  # for each tensor that earlier links of a chain changed, what it was before
 
-def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool, scale: float = 1.0) -> Checkpoint:
+
+def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool, scale: float, originals: Originals) -> Checkpoint:
     """`base` is in the adapter's layout, with its roles. `scale` multiplies each B @ A, and nothing else."""
     parts = Adapter.of(adapter)
     if parts.settings.is_paddle and base.converted_from:
@@ -27,16 +31,17 @@ def apply(base: Checkpoint, adapter: Checkpoint, *, untie: bool, scale: float = 
     additive.check_not_quantized(base, map(finder.key, parts.names))
     needs_class = untie or not base.libraries  # a live model knows its own keys and ties
     found = classes.model_class(base) if needs_class and not _adapts_only_inner_linears(finder) else None
+    merged = partial(_merged, found=found, untie=untie, scale=scale, originals=originals)
     if finder.absent and base.libraries:  # the adapter may have the keys of the library's files
         saved = Finder(library_keys.as_saved(base, parts.names), parts)
         if saved.absent < finder.absent:
             finder = Finder(saved.base.with_entries(saved.base.entries, libraries=base.libraries), parts)
-            return library_keys.as_loaded(_merged(finder, found, untie, scale), base)
+            return library_keys.as_loaded(merged(finder), base)
     elif finder.absent and found:  # or the live model's
         loaded = Finder(library_keys.as_loaded(base, found.model), parts)
         if loaded.absent < finder.absent:
-            return keys.in_stored_keys(base, loaded.base, _merged(loaded, found, untie, scale), found.model)
-    return _merged(finder, found, untie, scale)
+            return keys.in_stored_keys(base, loaded.base, merged(loaded), found.model)
+    return merged(finder)
 
 
 def _adapts_only_inner_linears(finder: Finder) -> bool:
@@ -51,12 +56,12 @@ def _adapts_only_inner_linears(finder: Finder) -> bool:
     return not any(base.config.get("vocab_size") in base[key].shape for key in adapted)
 
 
-def _merged(finder: Finder, found: ModelClass | None, untie: bool, scale: float) -> Checkpoint:
+def _merged(finder: Finder, found: ModelClass | None, untie: bool, scale: float, originals: Originals) -> Checkpoint:
     base, adapter = finder.base, finder.adapter
     tied = ties.Ties.of(finder, found)
     known = {**base.entries, **tied.aliases}
     with about(f"Cannot merge {adapter.label}"):
-        own = edits_of(finder, known, scale)
+        own = _without_unchanged_copies(edits_of(finder, known, scale), known, originals)
         if not adapter.settings.new_head:
             ties.check_known(base, tied, own)
         groups = [ties.edits_through_tie(names, own, base) for names in tied.groups if not own.keys().isdisjoint(names)]
@@ -84,13 +89,29 @@ def _merged(finder: Finder, found: ModelClass | None, untie: bool, scale: float)
     notes += _merge_notes(base, adapter, [entries[key] for key in own if key in entries])
     if scale != 1 and any(edit.value or edit.rows for edit in own.values()):
         notes.append(f"The scale does not apply to the tensors and rows that {adapter.label} replaces.")
-    result = base.with_entries(entries, config=config).noting(*notes)
+    if lost := [key for key, edit in own.items() if edit.value and key in known and known[key].tensor in originals]:
+        notes.append(f"{adapter.label} replaces {some(lost, 3)}, so what earlier diffs or adapters did there is lost.")
+    result = resized.with_logits_bias_resized(base, base.with_entries(entries, config=config).noting(*notes))
     if not adapter.settings.new_head and (behind := resized.left_behind(base, result)):
         raise DiffError(
             f"{adapter.label} changes the size of the vocabulary, but lacks {behind!r}. Resize the base's embeddings "
             "as they were for training."
         )
     return resized.with_config_updated(base, result, adapter.settings.new_head)
+
+
+def _without_unchanged_copies(
+    edits: Mapping[str, Edit], known: Mapping[str, Entry], originals: Originals
+) -> dict[str, Edit]:
+    """peft saves a copy of the embeddings that it adapts. That must not undo what earlier links did to them."""
+    kept = dict(edits)
+    for key, edit in edits.items():
+        original = originals.get(known[key].tensor) if key in known else None
+        if not (original and edit.value) or edit.is_copy or original.shape != known[key].shape:
+            continue
+        if measures.same_bits(sums.recast(original, edit.value.dtype), edit.value):
+            kept[key] = replace(edit, value=None)
+    return {key: edit for key, edit in kept.items() if edit != Edit()}
 
 
 def _merge_notes(base: Checkpoint, adapter: Adapter, changed: Sequence[Entry]) -> list[str]:
