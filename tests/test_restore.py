@@ -303,32 +303,55 @@ def test_an_averaged_model_goes_on_from_an_average_that_has_no_count(torch):
     assert_close(ema.module.weight, 0.9 * saved.weight + 0.1 * network.weight)
 
 
-@pytest.mark.parametrize("schedule", ["lambda", "cosine", "sequential"])
-@pytest.mark.parametrize("groups", ["joined", "swapped"])
-def test_a_scheduler_takes_the_base_rates_of_its_regrouped_optimizer(torch, tmp_path, groups, schedule):
-    kinds = torch.optim.lr_scheduler
+class Decay:
+    def __init__(self, speed):
+        self.speed = speed
 
+    def __call__(self, step):
+        return 1 / (1 + self.speed * step)
+
+
+def scheduler_of(kind, optimizer):
+    kinds = pytest.importorskip("torch").optim.lr_scheduler
+    rates = [group["lr"] for group in optimizer.param_groups]
+    if kind == "timm":
+        return pytest.importorskip("timm.scheduler").CosineLRScheduler(optimizer, 10, warmup_t=5)
+    if kind == "cyclic":
+        return kinds.CyclicLR(optimizer, [rate / 10 for rate in rates], rates, 4, max_momentum=[0.9 - r for r in rates])
+    if kind == "plateau":
+        return kinds.ReduceLROnPlateau(optimizer, patience=0, min_lr=[rate / 3 for rate in rates])
+    if kind == "steps":  # two milestones are not one for each of two groups
+        return kinds.MultiStepLR(optimizer, [2, 5])
+    first = kinds.LambdaLR(optimizer, [Decay(10 * rate) for rate in rates])
+    if kind == "sequential":
+        return kinds.SequentialLR(optimizer, [first, kinds.CosineAnnealingLR(optimizer, 10)], [4])
+    return first
+
+
+@pytest.mark.parametrize("schedule", ["lambda", "cyclic", "plateau", "steps", "sequential", "timm"])
+@pytest.mark.parametrize(
+    ("saved", "live"),
+    [
+        ({"weight": 0.05, "bias": 0.05}, ["weight bias"]),
+        ({"weight": 0.05, "bias": 0.02}, ["bias", "weight"]),
+        ({"weight bias": 0.05}, ["weight", "bias"]),
+    ],
+)
+def test_a_scheduler_follows_its_regrouped_optimizer(torch, tmp_path, saved, live, schedule):
     def parts(rates):
         model = torch.nn.Linear(4, 4)
         held = [{"params": [getattr(model, name) for name in names.split()], "lr": lr} for names, lr in rates.items()]
         optimizer = torch.optim.SGD(held, momentum=0.9)
-        if schedule == "cosine":
-            scheduler = kinds.CosineAnnealingLR(optimizer, 10)
-        else:
-            scheduler = kinds.LambdaLR(optimizer, lambda step: 1 / (1 + step))
-        if schedule == "sequential":
-            scheduler = kinds.SequentialLR(optimizer, [scheduler, kinds.CosineAnnealingLR(optimizer, 10)], [4])
-        return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+        return {"model": model, "optimizer": optimizer, "scheduler": scheduler_of(schedule, optimizer)}
 
-    def train(model, optimizer, scheduler):
-        for _ in range(3):
+    def train(steps, model, optimizer, scheduler):
+        for step in steps:
             model(torch.ones(4)).square().sum().backward()
-            optimizer.step(), optimizer.zero_grad(), scheduler.step()
+            optimizer.step(), optimizer.zero_grad(), scheduler.step(*[step] * (schedule in ("plateau", "timm")))
 
-    old = parts({"weight": 0.05, "bias": 0.05 if groups == "joined" else 0.02})
-    new = parts({"weight bias": 0.001} if groups == "joined" else {"bias": 0.001, "weight": 0.001})
-    train(**old)
+    old, new = parts(saved), parts(dict.fromkeys(live, 0.001))
+    train(range(3), **old)
     xc.restore(xc.save(old, tmp_path / "last.safetensors").path, new)
-    train(**old), train(**new)
+    train(range(3, 7), **old), train(range(3, 7), **new)
     for key, value in snapshot(old["model"]).items():
         assert_close(new["model"].state_dict()[key], value)

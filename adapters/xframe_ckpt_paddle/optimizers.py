@@ -130,9 +130,6 @@ class PaddleTraining:
             scheduler.step()
         return float(scheduler())
 
-    def follow_optimizer(self, scheduler: Any, *, was_loaded: bool) -> float:
-        return 1.0  # Paddle's optimizers have no base rate of their own
-
     def random_state(self) -> Any:
         devices = dict.fromkeys(["cpu", paddle.get_device().partition(":")[0]])
         states = {device: [state.__getstate__() for state in paddle.get_rng_state(device)] for device in devices}

@@ -170,22 +170,6 @@ class TorchTraining:
                 scheduler.step()
         return float(scheduler.get_last_lr()[0])
 
-    def follow_optimizer(self, scheduler: Any, *, was_loaded: bool) -> float:
-        """The optimizer's settings went to its groups by their weights, but the scheduler's rates go by position."""
-        factors = [self.follow_optimizer(each, was_loaded=was_loaded) for each in getattr(scheduler, "_schedulers", ())]
-        groups, old = (
-            getattr(getattr(scheduler, "optimizer", None), "param_groups", ()),
-            vars(scheduler).get("base_lrs"),
-        )
-        new = [group.get("initial_lr") for group in groups]
-        # Saved rates that are not the optimizer's at all were changed on purpose.
-        if old and new and None not in new and new != old and (not was_loaded or all(rate in old for rate in new)):
-            scheduler.base_lrs = copy.deepcopy(new)
-            factors.append(float(new[0] / old[0]) if old[0] else 1.0)
-        if any(factor != 1 for factor in factors):
-            scheduler._last_lr = copy.deepcopy([group["lr"] for group in groups])
-        return factors[0] if factors else 1.0
-
     def random_state(self) -> Any:
         on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
         return [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_gpu)]

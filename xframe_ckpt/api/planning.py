@@ -12,6 +12,7 @@ from xframe_ckpt.api.moving_averages import with_average, with_count
 from xframe_ckpt.base import CheckpointError, Fix, MismatchError, SourceError, some
 from xframe_ckpt.checkpoint import Checkpoint, tree
 from xframe_ckpt.models.loading import ModelLoad
+from xframe_ckpt.models.optimizers.loading import OptimizerLoad
 from xframe_ckpt.models.parts.kinds import (
     HANDLERS,
     ModelPart,
@@ -180,6 +181,8 @@ def _plan_other(
         plan.skipped[name] = "The checkpoint has no state for it."
         return
     plan.prefixes[name] = found[0]
+    if isinstance(optimizer := plan.plans.get(owners[0]) if owners else None, OptimizerLoad):
+        restoring = restoring._replace(regrouping=optimizer.regrouping)
     try:
         plan.plans[name] = part.plan(found[1], restoring)
     except MismatchError as error:

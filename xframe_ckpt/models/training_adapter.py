@@ -70,9 +70,6 @@ class TrainingAdapter(Protocol):
     def move_to(self, scheduler: Any, epoch: int, undo: ExitStack) -> float:
         """Step a scheduler forward, and return its learning rate there. What that changes outside it goes on `undo`."""
 
-    def follow_optimizer(self, scheduler: Any, *, was_loaded: bool) -> float:
-        """Give a scheduler the base rates of its restored optimizer. Returns the factor by which the first changed."""
-
     def random_state(self) -> Any:
         """As plain values."""
 

@@ -21,7 +21,7 @@ from xframe_ckpt.models.optimizers.orders import possible_orders
 from xframe_ckpt.models.optimizers.saved import Part, SavedOptimizer, scalars
 from xframe_ckpt.models.optimizers.translating import TRANSLATIONS, adam_counters, number
 from xframe_ckpt.models.parts import arrays
-from xframe_ckpt.models.parts.plan import Outcome, PartPlan
+from xframe_ckpt.models.parts.plan import Outcome, PartPlan, Regrouping
 from xframe_ckpt.models.training_adapter import OwnState, Slots
 from xframe_ckpt.models.writing import Write
 from xframe_ckpt.tensors import LAZY, Constant, LazyTensor, dtypes, tracing
@@ -36,6 +36,7 @@ class OptimizerLoad(PartPlan):
     settings: Sequence[Mapping[str, Any]] | None  # for each group, if the file's are to be restored
     masters: Sequence[Write]  # float32 copies of the weights, for a framework that trains those themselves
     notes: Sequence[str]
+    regrouping: Regrouping | None  # if the groups are not the file's
     own: OwnState = OwnState()  # noqa: RUF009
 
     def finish(self, overflowed: Sequence[str]) -> Outcome:
@@ -133,8 +134,13 @@ def _plan_slots(
     fresh = [weight.key for group in groups for weight in group if weight.is_trainable and weight not in state]
     if state and fresh and live.facts.kind:
         notes.append(f"The file has no optimizer state for {some(fresh)}, which start afresh.")
-    settings, more = _settings(live, saved, groups, source)
-    return OptimizerLoad(live, state, settings, masters, [*notes, *more])
+    sources = _saved_groups_of(groups, saved, source)
+    settings, more = _settings(live, saved, sources)
+    regrouping = Regrouping(len(saved.groups), [next(iter(numbers), None) for numbers in sources])
+    is_same = len(sources) == len(saved.groups) and all(at in (None, own) for own, at in enumerate(regrouping.sources))
+    return OptimizerLoad(
+        live, state, settings, masters, [*notes, *more], None if is_same or not settings else regrouping
+    )
 
 
 def _in_live_dtypes(slots: Slots, weight: Weight, saved_dtypes: Collection[str], *, is_own: bool) -> Slots:
@@ -216,18 +222,23 @@ def _follow_weight(
     return {name: follow(name, value) for name, value in stored[first].items()}
 
 
+def _saved_groups_of(groups: Sequence[Sequence[Weight]], saved: SavedOptimizer, source: Checkpoint) -> list[list[int]]:
+    """For each live group, the numbers of the saved groups that held its weights."""
+    numbers = {identity(source, key): at for at, (_, keys) in enumerate(saved.groups) for key in keys if key in source}
+    identities = ([identity(source, key) for weight in weights for key in weight.sources] for weights in groups)
+    return [list(dict.fromkeys(numbers[each] for each in own if each in numbers)) for own in identities]
+
+
 def _settings(
-    live: LiveOptimizer, saved: SavedOptimizer, groups: Sequence[Sequence[Weight]], source: Checkpoint
+    live: LiveOptimizer, saved: SavedOptimizer, sources: Sequence[Sequence[int]]
 ) -> tuple[list[Mapping[str, Any]] | None, list[str]]:
     """The file's hyperparameters, where the framework's own loader would restore them; and notes on differences."""
     if not saved.groups:
         return None, ["The file has no hyperparameters, so the live optimizer keeps its own."]
     restores = saved.framework == live.adapter.name and live.training.saves_settings
-    by_weight = {identity(source, key): settings for settings, keys in saved.groups for key in keys if key in source}
     chosen, notes, differences = [], [], dict[str, None]()
-    for group, weights in zip(live.facts.groups, groups):
-        identities = (identity(source, key) for weight in weights for key in weight.sources)
-        theirs = list({id(by_weight[each]): by_weight[each] for each in identities if each in by_weight}.values())
+    for group, numbers in zip(live.facts.groups, sources):
+        theirs = [saved.groups[at][0] for at in numbers]
         chosen.append(theirs[0] if theirs else group.settings)
         if restores and len(theirs) > 1:
             notes.append(

@@ -16,7 +16,7 @@ from xframe_ckpt.models.optimizers.live import LiveOptimizer, Weights
 from xframe_ckpt.models.optimizers.loading import plan_optimizer
 from xframe_ckpt.models.optimizers.saving import optimizer_state
 from xframe_ckpt.models.parts import generators, stateful
-from xframe_ckpt.models.parts.plan import Outcome, PartPlan
+from xframe_ckpt.models.parts.plan import Outcome, PartPlan, Regrouping
 from xframe_ckpt.models.writing import Write
 from xframe_ckpt.tensors import LAZY, LazyTensor, as_lazy, dtypes
 from xframe_ckpt.tensors.arithmetic import overflow_note
@@ -32,6 +32,7 @@ class Restoring(NamedTuple):
     optimizer_step: int | None = None
     optimizer_order: str | None = None
     lone: Mapping[str, Any] = {}  # the tensors that have been planned so far, by the source's keys
+    regrouping: Regrouping | None = None  # for a scheduler, that of its optimizer
 
 
 class Part:
@@ -138,6 +139,8 @@ class StatefulPart(Part):
         )
 
     def plan(self, saved: Any, restoring: Restoring) -> PartPlan:
+        if restoring.regrouping:
+            saved = stateful.regrouped(saved, stateful.state_of(self.value), restoring.regrouping)
         return stateful.plan_state(
             self.value, saved, restoring.layout, restoring.source, strict=restoring.strictness.keys
         )

@@ -16,6 +16,13 @@ class Outcome(NamedTuple):
     has_lost_values: bool = False  # for any other part: some were too large for its dtype
 
 
+class Regrouping(NamedTuple):
+    """How a saved optimizer's parameter groups became the live one's."""
+
+    saved_count: int
+    sources: Sequence[int | None]  # for each live group, the saved one whose settings it takes
+
+
 class PartPlan:
     """Made once all the checks have passed. A subclass is frozen, and overrides the phases that it needs."""
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -16,11 +17,13 @@ from xframe_ckpt.checkpoint import Checkpoint, tree
 from xframe_ckpt.models.adapter import training_of
 from xframe_ckpt.models.optimizers.translating import number
 from xframe_ckpt.models.parts import arrays
-from xframe_ckpt.models.parts.plan import Outcome, PartPlan
+from xframe_ckpt.models.parts.plan import Outcome, PartPlan, Regrouping
 from xframe_ckpt.tensors import LazyTensor, find_backend
 from xframe_ckpt.tensors.lookup import framework_of
 
 _GOOD_STEPS = ("_growth_tracker", "incr_count")  # a scaler's count, in torch and in Paddle
+# The lists in which torch's and timm's schedulers keep one value for each parameter group.
+_PER_GROUP = re.compile(r".*_(lrs?|momentums)|lr_lambdas|base_values|warmup_steps")
 
 
 def has_state(value: Any) -> bool:
@@ -84,34 +87,44 @@ class StateLoad(PartPlan):
     part: Any
     state: Mapping[Any, Any] | None  # None for a scheduler from the other framework, which only gets its position
     position: tuple[int, float | None] = (0, None)  # the epoch, and the learning rate that the file has for it
-    rate: float = 0.0  # the live scheduler's at that epoch
+    notes: tuple[str, ...] = ()
 
     def attempt(self, undo: ExitStack) -> PartPlan:
         load = partial(_load, self.part)
         undo.callback(load, copy.deepcopy(state_of(self.part)))
-        training = training_of(self.part)
+        (epoch, theirs), training = self.position, training_of(self.part)
         try:
             if self.state is not None or training is None:
                 load(self.state or {})
                 return self
-            return replace(self, rate=training.move_to(self.part, self.position[0], undo))
+            rate = training.move_to(self.part, epoch, undo)
         except Exception as error:  # the object's own code
             raise MismatchError(f"{type(self.part).__name__} rejects its state in the file: {error}") from error
-
-    def finish(self, overflowed: Sequence[str]) -> Outcome:
-        training, (epoch, theirs) = training_of(self.part), self.position
-        if not (training and training.is_scheduler(self.part)):
-            return Outcome()
-        rate = self.rate * training.follow_optimizer(self.part, was_loaded=self.state is not None)
-        if self.state is not None:
-            return Outcome()
         note = (
             "The saved scheduler is of another framework, form or number of parameter groups, so only its position, "
             f"{epoch}, was carried over."
         )
         if theirs is not None and not math.isclose(rate, theirs, rel_tol=1e-5):
             note += f" The learning rate at that position is {rate:g}, and the file's was {theirs:g}."
-        return Outcome([note])
+        return replace(self, notes=(note,))
+
+    def finish(self, overflowed: Sequence[str]) -> Outcome:
+        return Outcome(self.notes)
+
+
+def regrouped(saved: Any, own: Any, groups: Regrouping) -> Any:
+    """A scheduler's saved state, with each group's values where the live optimizer has that group."""
+    if not (isinstance(saved, Mapping | list | tuple) and isinstance(own, Mapping | list | tuple)):
+        return saved
+    held = dict(tree.children(own))
+
+    def moved(name: object, theirs: Any, ours: Any) -> Any:
+        are_lists = isinstance(theirs, list) and isinstance(ours, list) and _PER_GROUP.fullmatch(str(name))
+        if are_lists and (len(theirs), len(ours)) == (groups.saved_count, len(groups.sources)):
+            return [value if at is None else theirs[at] for at, value in zip(groups.sources, ours)]
+        return regrouped(theirs, ours, groups)
+
+    return tree.rebuilt(saved, [(name, moved(name, node, held.get(name))) for name, node in tree.children(saved)])
 
 
 def plan_state(
