@@ -449,3 +449,17 @@ def test_match_does_not_trust_equal_names_when_the_numbering_is_shifted(fw, othe
     assert not xc.match(source, model).ok
     xc.load(model, source, rules=xc.match(source, model, by_order=True))
     assert_close(fw.run(model, values((2, 4))), other.run(source, values((2, 4))))
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("up3 up2 up1", "up0 up1 up2"), ("inp fc1 fc2", "fc1 fc2 fc3")])
+@pytest.mark.parametrize("by_order", [False, True])
+def test_match_does_not_pair_numbers_against_both_orders(fw, other, ours, theirs, by_order):
+    source, model = other.nn.Sequential(), fw.nn.Sequential()
+    for side, whole, names in ((other, source, ours), (fw, model, theirs)):
+        for name in names.split():
+            setattr(whole, name, side.randomized(side.linear(4, 4)))
+    rules = xc.match(source, model, by_order=by_order)
+    assert rules.ok == (by_order and "up" in ours)
+    if rules.ok:
+        xc.load(model, source, rules=rules)
+        assert_close(fw.run(model, values((2, 4))), other.run(source, values((2, 4))))

@@ -172,7 +172,17 @@ def _names_by_order(opened: Checkpoint, target: Checkpoint, known: Mapping[str, 
             not said[a] & said[b] and any(said[a] & said[other] for other in rivals)
         )
 
-    return {a: b for a, b in found if uses[0, a] == uses[1, b] == 1 and not is_against_names(a, b)}
+    places = [{name(layer): at for at, layer in enumerate(side)} for side in (ours, theirs)]
+    named = [(a, b, pairing.stem(a), pairing.stem(b)) for a, b in known.items() if a in places[0] and b in places[1]]
+
+    def is_against_numbers(a: str, b: str) -> bool:
+        """Between "inp, fc1, fc2" and "fc1, fc2, fc3", the names leave "inp" and "fc3", which are at opposite ends."""
+        own, other = pairing.stem(a), pairing.stem(b)
+        related = ((x, y) for x, y, *stems in named if (stems[0] == own) != (stems[1] == other))
+        return any((places[0][x] < places[0][a]) != (places[1][y] < places[1][b]) for x, y in related)
+
+    single = ((a, b) for a, b in found if uses[0, a] == uses[1, b] == 1)
+    return {a: b for a, b in single if not (is_against_names(a, b) or is_against_numbers(a, b))}
 
 
 def _open(doubted: Iterable[Series], paired: Collection[str]) -> list[Series]:

@@ -31,6 +31,10 @@ class Series:
     def example(self) -> str:
         return next(iter(self.members.values()))
 
+    @property
+    def counts_down(self) -> bool:
+        return len(self.members) > 1 and list(self.members) == sorted(self.members, reverse=True)
+
     @classmethod
     def of_one(cls, name: str) -> "Series":
         return cls((name,), {(): name}, (), frozenset())
@@ -79,6 +83,11 @@ def common_prefix(names: Iterable[str]) -> str:
     return "".join(f"{column[0]}." for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns))
 
 
+def stem(name: str) -> str:
+    """Without its last number."""
+    return name.rstrip("0123456789").removesuffix("_")
+
+
 def _may_have_moved(ours: Layers, theirs: Layers) -> set[str]:
     """A last number is no name if the two sides count differently, as in "fc, fc1" and "fc1, fc2".
 
@@ -88,12 +97,12 @@ def _may_have_moved(ours: Layers, theirs: Layers) -> set[str]:
     def by_stem(layers: Layers) -> dict[str, set[str]]:
         found: dict[str, set[str]] = {}
         for name in layers:
-            found.setdefault(name.rstrip("0123456789").removesuffix("_"), set()).add(name)
+            found.setdefault(stem(name), set()).add(name)
         return found
 
     a, b = by_stem(ours), by_stem(theirs)
-    changed = (stem for stem in a.keys() & b.keys() if not (a[stem] <= b[stem] or b[stem] <= a[stem]))
-    return {name for stem in changed for name in a[stem] & b[stem]}
+    changed = (each for each in a.keys() & b.keys() if not (a[each] <= b[each] or b[each] <= a[each]))
+    return {name for each in changed for name in a[each] & b[each]}
 
 
 def with_same_names(ours: Layers, theirs: Layers) -> dict[str, str]:
@@ -162,6 +171,8 @@ def _by_names(
         return others[shared.index(max(shared))] if shared.count(max(shared)) == 1 else None
 
     def agree(a: Series, b: Series) -> bool:
+        if a.starts != b.starts and a.counts_down != b.counts_down:  # as in "up3, up2, up1" and "up0, up1, up2"
+            return False
         if a.members == b.members and any(has_rivals) and not moved.isdisjoint(a.members.values()):
             return False
         if a.members == b.members or (a.words and a.words == b.words and not any(has_rivals)):
