@@ -257,3 +257,10 @@ def test_a_change_of_shape_warns_of_the_bases_config(tmp_path):
 def test_compare_tells_large_integers_apart():
     a, b = ({"x": np.array([2**60 + n], "int64")} for n in (0, 1))
     assert not xc.compare(a, b, tolerance=0).ok and xc.compare(a, b, tolerance=1).ok
+
+
+def test_a_diff_after_a_rounded_additive_one_names_that_cause():
+    first, second, third = ({"w": np.array([value], "float32")} for value in (1.0, 1e-9, 2.0))
+    with pytest.raises(xc.DiffError, match="up to rounding"):
+        xc.apply_diff(first, xc.make_diff(first, second, mode="add"), xc.make_diff(second, third, mode="add"))
+    assert xc.apply_diff(first, xc.make_diff(first, second), xc.make_diff(second, third))["w"].numpy() == 2

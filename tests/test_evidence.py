@@ -327,3 +327,22 @@ def test_like_refuses_different_values_for_its_tied_weights(fw, torch, tmp_path)
     with pytest.raises(xc.MismatchError) as error:
         xc.convert(source, tmp_path / "out.pt", like=model)
     assert error.value.details["keys"] == ["0.weight", "1.weight"]
+
+
+@pytest.mark.parametrize("option", [{"layout": "same"}, {"layout": "torch"}, {"roles": {"0.weight": "linear_out_in"}}])
+def test_options_describe_the_base_and_not_the_other_frameworks_diff(torch, paddle, tmp_path, option):
+    base, model = (torch.nn.Sequential(torch.nn.Linear(4, 4, bias=False)) for _ in range(2))
+    tuned = paddle.nn.Sequential(paddle.nn.Linear(4, 4, bias_attr=False))
+    result, expected = xc.apply_diff(base, xc.make_diff(base, tuned)), array(tuned[0].weight).T
+    xc.load(model, result, **option)
+    assert_same(array(model[0].weight), expected)
+    xc.convert(result, tmp_path / "out.safetensors", **option)
+    assert_same(load_file(tmp_path / "out.safetensors")["0.weight"], expected)
+    xc.convert(result, tmp_path / "out.npz", **option)
+    assert_same(np.load(tmp_path / "out.npz")["0.weight"], expected)
+    xc.convert(result, tmp_path / "out.pdparams", **option)
+    assert_same(array(paddle.load(str(tmp_path / "out.pdparams"))["0.weight"]), expected.T)
+    xc.save({"model": result, "epoch": 3}, tmp_path / "last.pt")
+    assert_same(array(torch.load(tmp_path / "last.pt")["model"]["0.weight"]), expected)
+    with pytest.raises(xc.LayoutError):
+        xc.set_state_dict(model, result)

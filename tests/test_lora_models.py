@@ -312,8 +312,45 @@ def test_a_folder_with_a_model_and_an_adapter(tmp_path):
     tuned = trained(copy.deepcopy(base), tmp_path, target_modules=["q_proj"])
     assert "adapter_model.safetensors" in xc.save(folder, tmp_path / "plain").notes[0]
     assert_close(logits(type(base).from_pretrained(tmp_path / "plain")), logits(base))
+    assert "adapter_model.safetensors" in xc.open([base, folder]).notes[0]
     with pytest.raises(xc.DiffError, match=r"adapter_model\.safetensors"):
         xc.apply_diff(base, folder)
     xc.save(xc.apply_diff(folder, folder / "adapter_model.safetensors"), tmp_path / "merged")
     model = type(base).from_pretrained(tmp_path / "merged")
     assert_close(logits(model), logits(tuned))
+
+
+def test_a_model_written_beside_an_adapter(tmp_path):
+    base, folder = transformers_model("llama"), tmp_path / "lora"
+    trained(copy.deepcopy(base), tmp_path, target_modules=["q_proj"])
+    before = sorted(folder.iterdir())
+    with pytest.raises(xc.OutputError, match="a second time"):
+        xc.save(xc.apply_diff(base, folder), folder)
+    assert sorted(folder.iterdir()) == before
+    with pytest.warns(UserWarning, match="from_pretrained will apply"):
+        xc.save(base, folder)
+
+
+@pytest.mark.parametrize("has_originals", [True, False])
+@pytest.mark.parametrize("name", ["t5", "bert"])
+def test_added_tokens_reach_the_layers_that_were_tied_to_a_trained_copy(tmp_path, torch, name, has_originals):
+    transformers = pytest.importorskip("transformers")
+    if name == "t5":
+        config = transformers.T5Config(vocab_size=40, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
+        base, target, copied = transformers.T5ForConditionalGeneration(config), "q", ["shared", "lm_head"]
+    else:
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        base = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=40, **sizes))
+        target, copied = "query", ["word_embeddings", "decoder"]
+    base.save_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(44, mean_resizing=False)
+    saving = {"save_embedding_layers": has_originals}
+    tuned = trained(base, tmp_path, saving, target_modules=[target], modules_to_save=copied)
+    if not has_originals:
+        with pytest.raises(xc.DiffError, match="size of the vocabulary"):
+            xc.apply_diff(tmp_path / "base", tmp_path / "lora", untie=True)
+        return
+    xc.save(xc.apply_diff(tmp_path / "base", tmp_path / "lora", untie=True), tmp_path / "merged")
+    merged, tokens = type(base).from_pretrained(tmp_path / "merged").eval(), torch.tensor([[1, 43, 7, 41]])
+    inputs = {"input_ids": tokens} | ({"decoder_input_ids": tokens} if name == "t5" else {})
+    assert_close(merged(**inputs).logits, tuned.eval()(**inputs).logits, 1e-4)

@@ -76,13 +76,24 @@ def save(
 
     def plan() -> WriteJob:
         out = Destination.of(path, overwrite=overwrite, format=format, max_shard_size=max_shard_size)
-        checkpoint = opened = storing.with_tie_labels(open_source(source))
+        checkpoint = opened = storing.with_tie_labels(open_source(_parts_in_own_layouts(source, out)))
         rule_list, layout = RuleList(rules), out.layout_to_return_to(opened)
         if rule_list or rule_list.questions or layout:
             checkpoint = transform(check_not_diff(opened), Location(), Target(layout), Options(rules=rule_list))
         return WriteJob.of(out, opened, encoded(checkpoint), "safetensors", dry_run)
 
     return write_with(process_group_for(source, distributed), plan)
+
+
+def _parts_in_own_layouts(source: Source, out: Destination) -> Source:
+    """What `apply_diff` gave is written as it would be alone, when it is one part of a training checkpoint."""
+    parts = source.items() if isinstance(source, dict) else ()
+    returned = {
+        name: transform(part, Location(), Target(layout), Options())
+        for name, part in parts
+        if isinstance(part, Checkpoint) and (layout := out.layout_to_return_to(part))
+    }
+    return source | returned if returned else source
 
 
 @public
@@ -172,6 +183,10 @@ def convert(
             return _adapter_job(opened, out, Target(_layout_to_write(to, model, out, None)[0], model), options, dry_run)
         opened = storing.with_tie_labels(check_not_diff(opened))
         new_layout, why = _layout_to_write(to, model, out, layout)
+        if not (to or model) and (layout == "same" or new_layout is None):
+            new_layout, why = (
+                (own, ", as the base is") if (own := out.layout_to_return_to(opened)) else (new_layout, why)
+            )
         target = Target(new_layout, model)
         location = _locate_for_file(opened, target, options)
         result = encoded(transform(with_location_noted(opened, location, options), location, target, options))

@@ -95,6 +95,19 @@ class Destination:
             checkpoint, name, FORMATS[format].plan, self.shard_bytes
         )
 
+    def adapter_notes(self, plans: Mapping[str, FilePlan], source: Checkpoint) -> list[str]:
+        """from_pretrained applies an adapter that it finds beside a model."""
+        there = folders.file_names(self.path) if self.is_folder and is_dir(self.path) else []
+        name = folders.adapter_beside_model([*plans, *there]) if any(map(folders.is_weights, plans)) else None
+        if name is None or name in plans:
+            return []
+        if output_paths.first_source([self.path / name], source.files):
+            raise OutputError(
+                f"{self.path} holds the adapter that is being merged, so from_pretrained would apply it a second time. "
+                "Write to another folder."
+            )
+        return [f"{self.path} also holds an adapter, {name}, which from_pretrained will apply to the new model."]
+
     def write(
         self, plans: Mapping[str, FilePlan], source: Checkpoint, *, dry_run: bool, group: ProcessGroup
     ) -> tuple[list[str], set[LazyTensor]]:

@@ -161,7 +161,7 @@ def write_applied(result: Checkpoint, path: PathLike, **options: Any) -> WriteRe
     out = Destination.of(path, overwrite=False, format=options["format"])
     crosses = out.only_reader == "paddle" or (out.only_reader == "torch" and result.layout == "paddle")
     if not (crosses or options["to"] or options["like"] or options["layout"]):
-        options |= {"to": layout} if (layout := out.layout_to_return_to(result)) else {"layout": "same"}
+        options["layout"] = "same"
     return convert(result, path, **{**options, "select": options["select"] or ""})
 
 

@@ -189,6 +189,6 @@ def _with_layout_checked(source: Checkpoint, model: Checkpoint) -> Checkpoint:
         f"{source.label} is in the {source.layout} layout, and set_state_dict does not transpose {some(linear, 3)}. "
         "Use xc.load, which transposes them, or takes them as they are if you pass layout='same'."
     )
-    if source.files:
+    if source.files or source.converted_from:
         raise LayoutError(doubt, keys=linear)
     return source.noting(*warn([doubt]))  # a dict's tensors may have been laid out for this model

@@ -64,11 +64,12 @@ class WriteJob:
     def write(self, group: ProcessGroup) -> WriteReport:
         if not self.dry_run:
             group.run_on_all(lambda: verified(self.source, group))
+        beside = group.run_on_rank0(lambda: self.out.adapter_notes(self.plans, self.source))
         deleted, lost = self.out.write(self.plans, self.source, dry_run=self.dry_run, group=group)
         by_rank = group.gather(lambda: [key for part in self.written if lost for key in part if part[key] in lost])
         overflowed = dict.fromkeys(key for keys in by_rank for key in keys)
         notes = list(dict.fromkeys(note for part in self.written for note in part.notes))
-        notes += warn([*self._layout_notes(), *overflow_note(overflowed)])
+        notes += warn([*self._layout_notes(), *beside, *overflow_note(overflowed)])
         if deleted:
             notes.append(f"{'Would delete' if self.dry_run else 'Deleted'} the older checkpoint: {some(deleted)}.")
         return WriteReport.of(

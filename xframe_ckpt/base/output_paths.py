@@ -38,16 +38,17 @@ def output_path(path: object) -> AnyPath:
         raise OutputError(error.problem) from None
 
 
+def first_source(paths: Sequence[AnyPath], sources: Iterable[AnyPath] = ()) -> AnyPath | None:
+    """The first of `paths` that is one of `sources`, or any other file that this job has read."""
+    paths, read = [path for path in paths if exists(path)], {*sources, *files_read()}
+    real = [Path(os.path.realpath(path)) for path in read if paths and isinstance(path, Path)]
+    source_identities = {_identity(path) for path in (*read, *real) if paths}
+    return next((path for path in paths if _identity(path) in source_identities), None)
+
+
 def check_not_sources(taken: Sequence[AnyPath], sources: Iterable[AnyPath] = ()) -> None:
-    """Refuse to replace any of `sources`, or any other file that this job has read."""
-    taken, read = [path for path in taken if exists(path)], {*sources, *files_read()}
-    real = [Path(os.path.realpath(path)) for path in read if taken and isinstance(path, Path)]
-    source_identities = {_identity(path) for path in (*read, *real) if taken}
-    for path in taken:
-        if _identity(path) in source_identities:
-            raise OutputError(
-                f"{path} is also an input of this job, and inputs are never changed. Write somewhere else."
-            )
+    if path := first_source(taken, sources):
+        raise OutputError(f"{path} is also an input of this job, and inputs are never changed. Write somewhere else.")
 
 
 def check_free(taken: Sequence[AnyPath], overwrite: bool) -> None:

@@ -1,7 +1,7 @@
 """From a source to tensors that are ready for their target. Every job runs the same `STAGES`, in the same order."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from xframe_ckpt.base import DiffError, LayoutError, RuleError, check_choice
@@ -65,6 +65,9 @@ def transform(source: Checkpoint, location: Location, target: Target, options: O
 
     For a file, weights that are to stay quantized are left decoded, so that the caller can cut them first.
     """
+    # After the other framework's diff, a base is in that diff's layout, but the user still speaks of the base's.
+    if (base := source.converted_from) and base == (target.layout if options.layout == "same" else options.layout):
+        options = replace(options, layout=None)
     job, checkpoint = Job(source, location, target, options), source.select(location.scope)
     for stage in STAGES:
         checkpoint = stage(checkpoint, job)

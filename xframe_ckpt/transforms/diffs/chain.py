@@ -60,6 +60,7 @@ def chain(
         if link is last_recorded:
             steps.fingerprints.promised.clear()
         result = steps.take(result, link, scale)
+        result = result if is_diff(link) else result.noting(*(note for note in link.notes if note not in result.notes))
         base_layout = base_layout or result.converted_from
         brought |= {} if is_diff(link) else {link.label: list(link)}
         before = [first.label, f"{number - 1} more"] if number > 3 else [each.label for each in links[:number]]
@@ -88,6 +89,7 @@ class _Steps:
     # keys.
     loaded: tuple[Checkpoint, Collection[str]] | None = None
     original: Checkpoint | None = None  # the base, before any link changed it
+    rounded_by: str | None = None  # the last additive diff that did not restore its tuned model exactly
 
     def take(self, result: Checkpoint, link: Checkpoint, scale: float) -> Checkpoint:
         if self.loaded and (not recorded.mode_of(link) or _lacking(result, link)):
@@ -148,7 +150,9 @@ class _Steps:
 
     def _applied(self, base: Checkpoint, link: Checkpoint, scale: float) -> Checkpoint:
         if recorded.mode_of(link):
-            return recorded.with_tuned_config(_with_doubts(self._recorded(base, link, scale), base, link), link)
+            result = self._recorded(base, link, scale)
+            self.rounded_by = link.label if recorded.is_inexact(link) else self.rounded_by
+            return recorded.with_tuned_config(_with_doubts(result, base, link), link)
         if recorded.has_lost_record(link):
             raise DiffError(
                 f"{link.label} is a diff that has lost its metadata, perhaps because another tool saved it again. Use "
@@ -176,14 +180,15 @@ class _Steps:
                     Fix("apply it as it is, then take a weighted mean of the result and the base", call="average"),
                 )
             self.start = None
-            return recorded.apply(base, link, self.fingerprints)
+            return recorded.apply(base, link, self.fingerprints, self.rounded_by)
         changes = tuple(recorded.changes_of(link).values())
         start = aligned(self.start, link) if self.start and changes not in self.added else base
         if start is base or recorded.base_fault(start, link, self.fingerprints):
             start, self.totals, self.added = base, additive.Sums(), set()
         self.start = start
         self.added.add(changes)
-        return scaled.added(base, recorded.apply(start, link, self.fingerprints), start, link, self.totals, scale)
+        alone = recorded.apply(start, link, self.fingerprints, self.rounded_by)
+        return scaled.added(base, alone, start, link, self.totals, scale)
 
 
 def model_part(source: Checkpoint) -> Checkpoint:

@@ -28,6 +28,11 @@ def mode_of(checkpoint: Checkpoint) -> str | None:
     return str(section.get("mode")) if isinstance(section, dict) else None
 
 
+def is_inexact(diff: Checkpoint) -> bool:
+    """Whether adding it leaves some values a rounding away from the tuned model's."""
+    return bool(diff.sections[SECTION].get("inexact_values"))
+
+
 def has_lost_record(checkpoint: Checkpoint) -> bool:
     return not mode_of(checkpoint) and any(key.endswith(("::xor", "::compact")) for key in checkpoint)
 
@@ -142,12 +147,12 @@ def with_tuned_config(result: Checkpoint, diff: Checkpoint) -> Checkpoint:
         return config_changes.applied(result, changes) if changes else result
 
 
-def apply(base: Checkpoint, diff: Checkpoint, fingerprints: Fingerprints) -> Checkpoint:
-    """Reads all of `base` once, to be sure that it is the right one."""
+def apply(base: Checkpoint, diff: Checkpoint, fingerprints: Fingerprints, rounded_by: str | None = None) -> Checkpoint:
+    """Reads all of `base` once, to be sure that it is the right one. `rounded_by` is an earlier, inexact diff."""
     section, mode, changes = diff.sections[SECTION], str(mode_of(diff)), changes_of(diff)
     with parsing(diff.label):
         skeleton = values.from_json(section["structure"]) if "structure" in section else {}
-    if fault := base_fault(base, diff, fingerprints):
+    if fault := base_fault(base, diff, fingerprints, rounded_by):
         raise fault
     compacted = {key: str(change.dtype) for key, change in changes.items() if change.operation == "compact"}
     patched = compact.applied(base, diff, section.get("compact"), compacted) if mode == "compact" else {}
@@ -189,7 +194,9 @@ def _fits(change: TensorChange, old: Entry | None, stored: LazyTensor) -> bool:
     return old.shape == stored.shape and change.dtype in dtypes.NAMES and (is_xor or change.operation == "add")
 
 
-def base_fault(base: Checkpoint, diff: Checkpoint, fingerprints: Fingerprints) -> DiffError | None:
+def base_fault(
+    base: Checkpoint, diff: Checkpoint, fingerprints: Fingerprints, rounded_by: str | None = None
+) -> DiffError | None:
     """Why `base` is not the one that the diff was made from."""
     changes = changes_of(diff)
     # A tensor that the diff removes or replaces need not be in the base. A live model, for example, may lack it.
@@ -217,8 +224,13 @@ def base_fault(base: Checkpoint, diff: Checkpoint, fingerprints: Fingerprints) -
         fault = "is absent"
     else:
         fault = "has other values" if kinds[0] == kinds[1] else f"is {kinds[0]}, not {kinds[1]}"
+    advice = "Give the model, and the revision of it, that the diff's author started from."
+    if rounded_by:
+        advice = (
+            f"The cause may be {rounded_by}, which is additive and restores its model only up to rounding. For diffs "
+            "that follow one another, use the compact mode."
+        )
     return DiffError(
         f"{base.label} is not the base that {diff.label} was made from. "
-        f"{len(wrong):,} of {count(len(needed), 'tensor')} differ ({some(wrong, 3)}); the first {fault}. "
-        "Give the model, and the revision of it, that the diff's author started from."
+        f"{len(wrong):,} of {count(len(needed), 'tensor')} differ ({some(wrong, 3)}); the first {fault}. {advice}"
     )

@@ -104,7 +104,10 @@ def with_stated_roles(checkpoint: Checkpoint, roles: Mapping[str, str], prefixes
         is_free = not (entry.known_by(Kind.USER) or entry.transposed_by_rule)
         if is_free and (len(entry.shape) == 2 or needs_axes(key, entry)):
             found = (first_match(roles, prefix + key) for prefix in prefixes)
-            if role := next(filter(None, found), None):
+            role = next(filter(None, found), None)
+            # A base that has taken on a diff's layout no longer stores its Linears as the user knows them.
+            is_moved = checkpoint.converted_from and entry.is_linear and not entry.known_by(Kind.GUESS)
+            if role and not (is_moved and ROLES[role] != KEEP):
                 stated[key] = entry.with_axes(stacked_along(ROLES[role], expert_axis(entry)), Kind.USER)
     return checkpoint.updated(stated)
 

@@ -1,7 +1,7 @@
 """Merging an adapter into its base, so that the result computes what the adapted model did."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -64,7 +64,9 @@ def _merged(finder: Finder, found: ModelClass | None, untie: bool, scale: float,
         own = _without_unchanged_copies(edits_of(finder, known, scale), known, originals)
         if not adapter.settings.new_head:
             ties.check_known(base, tied, own)
-        groups = [ties.edits_through_tie(names, own, base) for names in tied.groups if not own.keys().isdisjoint(names)]
+        groups = [
+            ties.edits_through_tie(names, own, finder) for names in tied.groups if not own.keys().isdisjoint(names)
+        ]
         verdicts = [(group, ties.is_still_tied(group, known)) for group in groups]
     broken = [group for group, holds in verdicts if not holds]
     if broken and not untie:
@@ -92,12 +94,21 @@ def _merged(finder: Finder, found: ModelClass | None, untie: bool, scale: float,
     if lost := [key for key, edit in own.items() if edit.value and key in known and known[key].tensor in originals]:
         notes.append(f"{adapter.label} replaces {some(lost, 3)}, so what earlier diffs or adapters did there is lost.")
     result = resized.with_logits_bias_resized(base, base.with_entries(entries, config=config).noting(*notes))
-    if not adapter.settings.new_head and (behind := resized.left_behind(base, result)):
+    behind = None if adapter.settings.new_head else resized.left_behind(base, result)
+    if behind := behind or _not_resized(broken, known, entries):
         raise DiffError(
             f"{adapter.label} changes the size of the vocabulary, but lacks {behind!r}. Resize the base's embeddings "
             "as they were for training."
         )
     return resized.with_config_updated(base, result, adapter.settings.new_head)
+
+
+def _not_resized(groups: Iterable[Collection[str]], old: Mapping[str, Entry], new: Mapping[str, Entry]) -> str | None:
+    """A key that has kept its size, while one that was tied to it has not."""
+    for names in groups:
+        if 0 < len(kept := [key for key in names if new[key].shape == old[key].shape]) < len(names):
+            return kept[0]
+    return None
 
 
 def _without_unchanged_copies(

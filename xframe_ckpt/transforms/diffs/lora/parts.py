@@ -52,10 +52,11 @@ class Keys(NamedTuple):
     layers: dict[str, dict[str, str]]  # by module and part. LoRAs on one module's parameters nest in "base_layer".
     whole: dict[str, str]  # by the base's name for each
     copies: set[str]  # those of `whole` whose keys say that they are copies
+    originals: dict[str, str]  # what a copy was made from, which the layers that were tied to it still use
 
     @classmethod
     def of(cls, keys: Collection[str], adapter_name: str) -> "Keys":
-        found = cls({}, {}, set())
+        found = cls({}, {}, set(), {})
         for key in keys:
             name = key[prefix.end() :] if (prefix := _PREFIX.match(key)) else key
             if part := _PART.fullmatch(name):
@@ -67,7 +68,9 @@ class Keys(NamedTuple):
                 name = plain(f"{module}.{rest.removeprefix(f'{adapter_name}.')}")
                 found.whole[name] = key
                 found.copies.add(name)
-            elif ".original_module." not in name:
+            elif ".original_module." in name:
+                found.originals[plain(name.replace(".original_module.", "."))] = key
+            else:
                 found.whole.setdefault(plain(name), key)
         return found
 
@@ -81,6 +84,7 @@ class Adapter:
     layers: dict[str, dict[str, LazyTensor]]
     whole: dict[str, Entry]  # trained or resized tensors, which replace the base's. They are in the library's layout.
     copies: set[str]
+    originals: dict[str, LazyTensor]
     keys: Keys  # where the source has each tensor
 
     @classmethod
@@ -105,7 +109,9 @@ class Adapter:
             for module, parts in keys.layers.items()
         }
         whole = {name: source.entries[key] for name, key in keys.whole.items()}
-        return cls(source.label, settings, layers, whole, keys.copies | set(filter(settings.is_a_copy, whole)), keys)
+        originals = {name: source[key] for name, key in keys.originals.items()}
+        copies = keys.copies | set(filter(settings.is_a_copy, whole))
+        return cls(source.label, settings, layers, whole, copies, originals, keys)
 
     def targets(self, module: str) -> list[str]:
         """The keys that this module's LoRA may be for."""

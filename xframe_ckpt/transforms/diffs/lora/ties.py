@@ -93,13 +93,18 @@ def _joined(groups: Iterable[list[str]]) -> list[list[str]]:
     return list({id(keys): keys for keys in homes.values()}.values())
 
 
-def edits_through_tie(keys: list[str], edits: Mapping[str, Edit], base: Checkpoint) -> dict[str, Edit]:
+def edits_through_tie(keys: list[str], edits: Mapping[str, Edit], finder: Finder) -> dict[str, Edit]:
     """The edit of each key of a tie. In the adapted model, a change to one may reach the others."""
-    own = {key: edits.get(key, Edit()) for key in keys}
+    base, own = finder.base, {key: edits.get(key, Edit()) for key in keys}
     leader = next((key for key in keys if own[key].value and not own[key].is_copy), None)
     for key in keys:
         if leader and (value := own[leader].value) and not own[key].value:
             own[key] = replace(own[key], value=transposed(value) if _is_transposed(key, leader, base) else value)
+    # If tokens were added before a copy was made, the others have the rows that it started with.
+    shape = next(base[key].shape for key in keys if key in base) if any(key in base for key in keys) else None
+    originals = (tensor for name, tensor in finder.adapter.originals.items() if finder.key(name) in keys)
+    if original := next((tensor for tensor in originals if tensor.shape != shape), None):
+        own |= {key: replace(edit, value=original) for key, edit in own.items() if not edit.value}
     # peft gives the head the embedding's trained rows, unless it has its own.
     for key in keys[1:] if (rows := own[keys[0]].rows) else ():
         if own[key].update or own[key].is_copy or not (own[key].rows or base.config):
