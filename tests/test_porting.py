@@ -463,3 +463,25 @@ def test_match_does_not_pair_numbers_against_both_orders(fw, other, ours, theirs
     if rules.ok:
         xc.load(model, source, rules=rules)
         assert_close(fw.run(model, values((2, 4))), other.run(source, values((2, 4))))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "is_clear"),
+    [
+        ("stage{i}.branch{j}", "branch{j}.stage{i}", False),
+        ("experts.{i}.fc{j}", "experts.fc{j}.{i}", False),
+        ("layers.{i}.experts.{j}", "experts.{j}.layers.{i}", False),
+        ("stage{i}.branch{j}", "stage.{i}.branch.{j}", True),
+    ],
+)
+def test_match_asks_when_two_numbers_are_nested_the_other_way(torch, ours, theirs, is_clear):
+    weights = {(i, j): torch.randn(4, 4) for i in range(2) for j in range(2)}
+    source, model = (
+        {f"{name.format(i=i, j=j)}.weight": weight for (i, j), weight in weights.items()} for name in (ours, theirs)
+    )
+    rules = xc.match(source, model)
+    assert rules.ok == is_clear
+    if is_clear:
+        assert all(weight.equal(model[key]) for key, weight in rules.apply(source).items())
+    else:
+        assert "Which number" in rules.questions[0]

@@ -196,6 +196,8 @@ def _members(doubts: Iterable[Sequence[Sequence[Series]]], side: int) -> set[str
 def _question(left: Sequence[Series], right: Sequence[Series]) -> str:
     ours, theirs = (some(series.pattern() for series in side) for side in (left, right))
     if len(left) == len(right) == 1:
+        if pairing.numbers_may_be_swapped(left[0], right[0]):
+            return f"Which number in {ours} is which in the model's {theirs}? Their order may differ. Add a rename."
         return f"Is {ours} the model's {theirs}? Only their shapes say so. If it is, add a rename."
     return f"Which of {ours} is which of {theirs}? Add a rename for each."
 

@@ -173,6 +173,8 @@ def _by_names(
     def agree(a: Series, b: Series) -> bool:
         if a.starts != b.starts and a.counts_down != b.counts_down:  # as in "up3, up2, up1" and "up0, up1, up2"
             return False
+        if numbers_may_be_swapped(a, b):
+            return False
         if a.members == b.members and any(has_rivals) and not moved.isdisjoint(a.members.values()):
             return False
         if a.members == b.members or (a.words and a.words == b.words and not any(has_rivals)):
@@ -197,3 +199,17 @@ def _numbers_agree(a: Series, b: Series) -> bool:
     """The numbers in "w1" and "wi_1" need not mean the same. Those in "bn1" and "1.normalization" do."""
     last = ["".join(part or "#" for part in series.parts if part != "").rpartition(".")[2] for series in (a, b)]
     return not any("#" in name and name != "#" for name in last) or bool(plain_words(last[0]) & plain_words(last[1]))
+
+
+def numbers_may_be_swapped(a: Series, b: Series) -> bool:
+    """As in "stage0.branch1" and "branch1.stage0": a word has the other number, and the counts allow either pairing."""
+
+    def labels(series: Series) -> list[set[str]]:
+        texts = "".join("\0" if part is None else part for part in series.parts).split("\0")[:-1]
+        return [plain_words(text.rstrip(".").rpartition(".")[2]) for text in texts]
+
+    ours, theirs, counts = labels(a), labels(b), [len(set(column)) for column in zip(*a.members)]
+    return any(
+        counts[i] == counts[j] and (ours[i] - theirs[i]) & (theirs[j] - ours[j])
+        for i, j in itertools.permutations(range(len(counts)), 2)
+    )
