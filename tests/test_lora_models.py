@@ -139,6 +139,7 @@ def test_the_table_knows_a_tie_without_the_class(torch, tmp_path, monkeypatch):
     [
         {"modules_to_save": ["embed_tokens", "lm_head"], "ensure_weight_tying": True},
         {"trainable_token_indices": [24, 25, 26]},
+        {"trainable_token_indices": {"embed_tokens": [26, 24, 25]}},
         {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
     ],
 )

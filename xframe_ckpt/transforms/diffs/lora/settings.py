@@ -146,7 +146,9 @@ class Settings:
     def token_indices(self, module: str) -> list[int]:
         found = self.config.get("trainable_token_indices")
         if isinstance(found, dict):
-            found = next((rows for name, rows in found.items() if module.endswith(name)), None)
+            # A layer that the dict does not name is tied to the embedding, and has its rows.
+            lists = [rows for name, rows in found.items() if module.endswith(name)][:1] or list(found.values())
+            found = lists[0] if lists and lists.count(lists[0]) == len(lists) else None
         if not (isinstance(found, list) and all(isinstance(row, int) and row >= 0 for row in found)):
             raise SourceError(
                 f"The adapter's trainable_token_indices do not say which rows of {module!r} were trained."
