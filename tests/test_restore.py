@@ -355,3 +355,16 @@ def test_a_scheduler_follows_its_regrouped_optimizer(torch, tmp_path, saved, liv
     train(range(3, 7), **old), train(range(3, 7), **new)
     for key, value in snapshot(old["model"]).items():
         assert_close(new["model"].state_dict()[key], value)
+
+
+@pytest.mark.parametrize("order", [("weight", "bias"), ("bias", "weight")])
+def test_a_regrouped_optimizer_asks_for_its_scheduler(torch, tmp_path, order):
+    def parts(names):
+        model = torch.nn.Linear(4, 4)
+        optimizer = torch.optim.SGD([{"params": [getattr(model, name)]} for name in names], lr=0.1)
+        return {"model": model, "optimizer": optimizer, "scheduler": scheduler_of("lambda", optimizer)}
+
+    path, live = xc.save(parts(("weight", "bias")), tmp_path / "last.safetensors").path, parts(order)
+    assert "in one call" not in str(xc.restore(path, live))
+    del live["scheduler"]
+    assert ("in one call" in str(xc.restore(path, live))) == (order[0] == "bias")

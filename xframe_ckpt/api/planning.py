@@ -94,6 +94,13 @@ def plan_restore(parts: Mapping[str, Part], options: Mapping[str, Options], rest
         lone = {key: parts[own].value for own, key in plan.prefixes.items() if isinstance(parts.get(own), TensorPart)}
         with about_part(name):
             _plan_other(name, {**parts, **others}, options.get(name), restoring._replace(loads=loads, lone=lone), plan)
+    for name, each in plan.plans.items():
+        is_regrouped = isinstance(each, OptimizerLoad) and each.regrouping
+        if is_regrouped and not any(other.works_on(parts[name]) for other in others.values()):
+            plan.notes[name] = [
+                "Its groups differ from the file's. If it has a scheduler, restore both in one call, or the scheduler "
+                "may give a group another's learning rate."
+            ]
     if not plan.plans:
         raise MismatchError(
             f"Nothing would be restored from {source.label}: {some(plan.skipped) or 'no part has state'}."
