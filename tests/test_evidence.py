@@ -346,3 +346,28 @@ def test_options_describe_the_base_and_not_the_other_frameworks_diff(torch, padd
     assert_same(array(torch.load(tmp_path / "last.pt")["model"]["0.weight"]), expected)
     with pytest.raises(xc.LayoutError):
         xc.set_state_dict(model, result)
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        (xc.Transpose("0.weight"), lambda weight: weight.T),
+        (xc.Reshape("0.weight", [2, 2, 4]), lambda weight: weight.reshape(2, 2, 4)),
+        (xc.Split("0.weight", ["0.weight", "1.weight"], sizes="equal", dim=0), lambda weight: weight[:2]),
+    ],
+)
+@pytest.mark.parametrize("write", [xc.save, xc.convert])
+def test_rules_see_the_base_and_not_the_other_frameworks_diff(torch, paddle, tmp_path, write, rule, expected):
+    base = torch.nn.Sequential(torch.nn.Linear(4, 4, bias=False))
+    tuned = paddle.nn.Sequential(paddle.nn.Linear(4, 4, bias_attr=False))
+    result = xc.apply_diff(base, xc.make_diff(base, tuned))
+    write(result, tmp_path / "out.safetensors", rules=rule)
+    assert_same(load_file(tmp_path / "out.safetensors")["0.weight"], expected(array(tuned[0].weight).T))
+    assert "in the diff's paddle layout" in str(write(result, tmp_path / "out.pdparams", rules=rule))
+
+
+def test_square_arrays_are_not_added_after_the_other_frameworks_diff(torch, paddle):
+    base = torch.nn.Sequential(torch.nn.Linear(4, 4, bias=False))
+    diff = xc.make_diff(base, paddle.nn.Sequential(paddle.nn.Linear(4, 4, bias_attr=False)))
+    with pytest.raises(xc.LayoutError, match="square"):
+        xc.apply_diff(base, diff, {"0.weight": np.eye(4, k=1, dtype="float32")})

@@ -12,6 +12,7 @@ from xframe_ckpt.checkpoint.keys import container
 from xframe_ckpt.rules import wrappers
 from xframe_ckpt.rules.patterns import check_all_match
 from xframe_ckpt.rules.sequence import RuleList
+from xframe_ckpt.rules.single import Cast, Drop, Rename
 from xframe_ckpt.transforms import library_keys
 from xframe_ckpt.transforms.casting import cast_floats, check_dtypes_known, with_config_following, with_known_dtypes
 from xframe_ckpt.transforms.layouts.conversion import convert_layout
@@ -23,6 +24,8 @@ from xframe_ckpt.transforms.quantization import decoding, encoding
 from xframe_ckpt.transforms.recipes import catalogue
 from xframe_ckpt.transforms.roles.inference import infer_roles, with_stated_layout, with_stated_roles
 from xframe_ckpt.transforms.target import Target
+
+_KEEP_AXES = Rename | Drop | Cast  # the rules that mean the same in either layout
 
 
 @dataclass(frozen=True)
@@ -69,9 +72,20 @@ def transform(source: Checkpoint, location: Location, target: Target, options: O
     if (base := source.converted_from) and base == (target.layout if options.layout == "same" else options.layout):
         options = replace(options, layout=None)
     job, checkpoint = Job(source, location, target, options), source.select(location.scope)
+    if base and options.layout != source.layout and not all(isinstance(rule, _KEEP_AXES) for rule in options.rules):
+        checkpoint = _for_rules_on_axes(checkpoint, base, target)
     for stage in STAGES:
         checkpoint = stage(checkpoint, job)
     return checkpoint
+
+
+def _for_rules_on_axes(checkpoint: Checkpoint, base: str, target: Target) -> Checkpoint:
+    """The tensors go back to the base's layout before the rules, unless the target has the diff's."""
+    if target.layout == base:
+        return convert_layout(checkpoint, Target(base))
+    return checkpoint.noting(
+        f"The rules ran on tensors in the diff's {checkpoint.layout} layout, and not in the base's {base} layout."
+    )
 
 
 def with_location_noted(source: Checkpoint, location: Location, options: Options) -> Checkpoint:

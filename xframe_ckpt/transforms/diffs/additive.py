@@ -76,8 +76,11 @@ def _of_one_kind(key: str, base: LazyTensor, delta: LazyTensor) -> LazyTensor:
 
 
 def check_layout(base: Checkpoint, delta: Checkpoint, *, trust_memory: bool = True) -> None:
-    """A square delta would also add if it were transposed. With `trust_memory`, arrays in memory are not doubted."""
-    if delta.layout or not base.layout or (trust_memory and not delta.files):
+    """A square delta would also add if it were transposed.
+
+    With `trust_memory`, arrays in memory are taken to be in the base's layout, unless an earlier diff has changed that.
+    """
+    if delta.layout or not base.layout or (trust_memory and not (delta.files or base.converted_from)):
         return
     known = infer_roles(base).entries
     linear = [
