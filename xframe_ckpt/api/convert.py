@@ -183,10 +183,9 @@ def convert(
             return _adapter_job(opened, out, Target(_layout_to_write(to, model, out, None)[0], model), options, dry_run)
         opened = storing.with_tie_labels(check_not_diff(opened))
         new_layout, why = _layout_to_write(to, model, out, layout)
-        if not (to or model) and (layout == "same" or new_layout is None):
-            new_layout, why = (
-                (own, ", as the base is") if (own := out.layout_to_return_to(opened)) else (new_layout, why)
-            )
+        keeps_layout = not (to or model) and (layout == "same" or new_layout is None)
+        if keeps_layout and (base_layout := out.layout_to_return_to(opened)):
+            new_layout, why = base_layout, ", as the base is"
         target = Target(new_layout, model)
         location = _locate_for_file(opened, target, options)
         result = encoded(transform(with_location_noted(opened, location, options), location, target, options))

@@ -97,8 +97,9 @@ class Destination:
 
     def adapter_notes(self, plans: Mapping[str, FilePlan], source: Checkpoint) -> list[str]:
         """from_pretrained applies an adapter that it finds beside a model."""
-        there = folders.file_names(self.path) if self.is_folder and is_dir(self.path) else []
-        name = folders.adapter_beside_model([*plans, *there]) if any(map(folders.is_weights, plans)) else None
+        if not (self.is_folder and any(map(folders.is_weights, plans)) and is_dir(self.path)):
+            return []
+        name = folders.adapter_beside_model([*plans, *folders.file_names(self.path)])
         if name is None or name in plans:
             return []
         if output_paths.first_source([self.path / name], source.files):

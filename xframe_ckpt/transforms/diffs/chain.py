@@ -60,17 +60,17 @@ def chain(
         if link is last_recorded:
             steps.fingerprints.promised.clear()
         result = steps.take(result, link, scale)
-        result = result if is_diff(link) else result.noting(*(note for note in link.notes if note not in result.notes))
         base_layout = base_layout or result.converted_from
-        brought |= {} if is_diff(link) else {link.label: list(link)}
+        if not is_diff(link):
+            result = result.noting(*(note for note in link.notes if note not in result.notes))
+            brought[link.label] = list(link)
         before = [first.label, f"{number - 1} more"] if number > 3 else [each.label for each in links[:number]]
         result = replace(result, label=" + ".join([*before, link.label]))
     result = steps.as_stored(result)
     if first.config and result.keys() != first.keys():  # the config's loader knows no wrappers such as "module."
         result = renamed.with_wrappers_of(result, first)
-    files, converted_from = tuple(file for link in links for file in link.files), base_layout
-    if base_layout == result.layout:
-        converted_from = None
+    files = tuple(file for link in links for file in link.files)
+    converted_from = None if base_layout == result.layout else base_layout
     return replace(result, files=files, links=brought, converted_from=converted_from)
 
 

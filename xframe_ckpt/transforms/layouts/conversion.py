@@ -81,7 +81,11 @@ def _prepare(checkpoint: Checkpoint, target: Target) -> tuple[Table, Orienter]:
     for rename in _RENAMES:
         rename(table, target)
     renamed = table.checkpoint()
-    _check_reshaped(renamed, target)
+    if target.entries:
+        _check_reshaped(renamed, target)
+    else:
+        for key, entry in renamed.entries.items():
+            _check_not_kernel(key, entry)
     return table, Orienter(renamed, target)
 
 
@@ -94,9 +98,6 @@ def _check_not_quantized(source: Checkpoint) -> None:
 def _check_reshaped(source: Checkpoint, target: Target) -> None:
     """A linear weight that a rule has reshaped, on either side, can no longer be transposed."""
     for key, entry in source.entries.items():
-        if not target.entries:
-            _check_not_kernel(key, entry)
-            continue
         wanted = target.entries.get(key)
         if wanted and wanted.known_by(Kind.RESHAPED) and source.layout not in (None, target.layout):
             raise LayoutError(

@@ -101,7 +101,7 @@ def edits_through_tie(keys: list[str], edits: Mapping[str, Edit], finder: Finder
         if leader and (value := own[leader].value) and not own[key].value:
             own[key] = replace(own[key], value=transposed(value) if _is_transposed(key, leader, base) else value)
     # If tokens were added before a copy was made, the others have the rows that it started with.
-    shape = next(base[key].shape for key in keys if key in base) if any(key in base for key in keys) else None
+    shape = next((base[key].shape for key in keys if key in base), None)
     originals = (tensor for name, tensor in finder.adapter.originals.items() if finder.key(name) in keys)
     if original := next((tensor for tensor in originals if tensor.shape != shape), None):
         own |= {key: replace(edit, value=original) for key, edit in own.items() if not edit.value}
